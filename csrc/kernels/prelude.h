@@ -1,0 +1,20 @@
+// Every library header that a tier uses. They are read before the tier's target pragma, so that their inline functions,
+// which the linker shares between tiers, are compiled for the baseline instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "kernels/api.h"
+#include <cstdlib>
+#define TUNE(name, value) (std::getenv("T_" #name) ? int64_t{std::atol(std::getenv("T_" #name))} : int64_t{value})

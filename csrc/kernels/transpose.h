@@ -1,0 +1,150 @@
+// Transposition: of activations to and from channels-last, and of weights to and from panels.
+#pragma once
+
+#include "kernels/gemm.h"
+#include "kernels/pixels.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+constexpr int kEdge = kLanes < 8 ? kLanes : 8;
+using Row = float __attribute__((vector_size(4 * kEdge)));
+using RowIndex = std::int32_t __attribute__((vector_size(4 * kEdge)));
+
+// Exchanges the off-diagonal Step x Step blocks of two rows that are Step apart.
+template <int Step, int... J>
+ALWAYS_INLINE void exchange(Row& a, Row& b, std::integer_sequence<int, J...>) {
+  const Row first = __builtin_shuffle(a, b, RowIndex{(J & Step ? J - Step + kEdge : J)...});
+  b = __builtin_shuffle(a, b, RowIndex{(J & Step ? J + kEdge : J + Step)...});
+  a = first;
+}
+
+template <int Step = kEdge / 2>
+ALWAYS_INLINE void transpose_block(Row* rows) {
+  UNROLL for (int i = 0; i < kEdge; i++) {
+    if (!(i & Step)) exchange<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kEdge>{});
+  }
+  if constexpr (Step > 1) transpose_block<Step / 2>(rows);
+}
+
+template <class T>
+ALWAYS_INLINE Row load_row(const T* p, int count) {
+  const Vec v = count == kLanes ? load(p) : load(p, count);
+  Row row;
+  std::memcpy(&row, &v, sizeof row);
+  return row;
+}
+
+template <class T>
+ALWAYS_INLINE void store_row(T* p, Row row, int count) {
+  Vec v{};
+  std::memcpy(&v, &row, sizeof row);
+  count == kLanes ? store(p, v) : store(p, v, count);
+}
+
+// to(j)[i] = from(i)[j], where `from` and `to` give the address of a row. A last partial block overlaps the one before.
+template <class From, class To>
+void transpose(int64_t rows, int64_t columns, From from, To to) {
+  const auto sweep = [&](auto height, auto width) INLINE_LAMBDA {
+    for (int64_t j = 0; j < columns; j += width) {
+      j = std::min(j, columns - width);
+      decltype(to(0)) targets[kEdge] = {};
+      UNROLL for (int k = 0; k < kEdge; k++) {
+        if (k < width) targets[k] = to(j + k);
+      }
+      for (int64_t i = 0; i < rows; i += height) {
+        i = std::min(i, rows - height);
+        Row block[kEdge];
+        UNROLL for (int k = 0; k < kEdge; k++) block[k] = k < height ? load_row(from(i + k) + j, width) : Row{};
+        transpose_block(block);
+        UNROLL for (int k = 0; k < kEdge; k++) {
+          if (k < width) store_row(targets[k] + i, block[k], height);
+        }
+      }
+    }
+  };
+  if (rows >= kEdge && columns >= kEdge) {
+    return sweep(std::integral_constant<int, kEdge>{}, std::integral_constant<int, kEdge>{});
+  }
+  sweep(static_cast<int>(std::min<int64_t>(rows, kEdge)), static_cast<int>(std::min<int64_t>(columns, kEdge)));
+}
+
+inline void transpose_batch(const void* source, void* target, Dtype dtype, int64_t batch, int64_t rows,
+                            int64_t columns) {
+  const int64_t height = std::min<int64_t>(rows, std::max<int64_t>(64, 8192 / columns));
+  const int64_t width = std::min<int64_t>(columns, 8192 / height);
+  const int64_t down = ceil_div(rows, height), across = ceil_div(columns, width);
+  with_type(dtype, [&]<class T>(T) {
+    parallel_tasks(threads_for(1.0 * batch * rows * columns), batch * down * across, 0, [&](int64_t task, float*) {
+      const Range i = piece(rows, height, task / across % down), j = piece(columns, width, task % across);
+      const int64_t base = task / across / down * rows * columns;
+      const T* from = static_cast<const T*>(source) + base + i.first * columns + j.first;
+      T* to = static_cast<T*>(target) + base + j.first * rows + i.first;
+      transpose(
+          i.count, j.count, [=](int64_t r) { return from + r * columns; }, [=](int64_t c) { return to + c * rows; });
+    });
+  });
+}
+
+// The weights of the convolution that maps y back to x, for one group whose first row is `k_first`.
+inline Weights swapped(Weights w, int64_t k_first) {
+  w.data = static_cast<char*>(w.data) + k_first * w.k_stride * (w.dtype == Dtype::f32 ? 4 : 2);
+  std::swap(w.k_stride, w.c_stride);
+  return w;
+}
+
+// Copies the weights of result channels `k` and reduced channels `c` to [tap][c][k], with k padded by zeros to whole
+// vectors.
+inline void pack_panel(const Weights& w, int64_t taps, Range k, Range c, float* to) {
+  const int64_t width = round_up(k.count, kLanes), plane = c.count * width;
+  if (width != k.count) fill(to, 0, taps * plane);
+  with_type(w.dtype, [&]<class T>(T) {
+    const T* from = static_cast<const T*>(w.data) + k.first * w.k_stride + c.first * w.c_stride;
+    const auto rows_from = [&](int64_t offset) {
+      return [first = from + offset, step = w.k_stride](int64_t i) { return first + i * step; };
+    };
+    const auto rows_to = [](float* first, int64_t step) { return [=](int64_t j) { return first + j * step; }; };
+    if (w.k_stride == 1) {
+      for (int64_t j = 0; j < c.count; j++) {
+        for (int64_t t = 0; t < taps; t++) {
+          convert(from + j * w.c_stride + t * w.tap_stride, to + t * plane + j * width, k.count);
+        }
+      }
+    } else if (w.c_stride == 1 && (taps == 1 || w.tap_stride != 1)) {
+      for (int64_t t = 0; t < taps; t++) {
+        transpose(k.count, c.count, rows_from(t * w.tap_stride), rows_to(to + t * plane, width));
+      }
+    } else if (w.c_stride == taps) {
+      const auto n = static_cast<std::uint32_t>(taps);
+      transpose(k.count, c.count * taps, rows_from(0),
+                [=](std::uint32_t j) { return to + j % n * plane + j / n * width; });
+    } else {
+      for (int64_t j = 0; j < c.count; j++) {
+        transpose(k.count, taps, rows_from(j * w.c_stride), rows_to(to + j * width, plane));
+      }
+    }
+  });
+}
+
+// The reverse, for a weight gradient whose [tap][c] rows are `pitch` apart.
+inline void unpack_panel(const float* from, int64_t pitch, int64_t taps, Range k, Range c, const Weights& w) {
+  with_type(w.dtype, [&]<class T>(T) {
+    T* to = static_cast<T*>(w.data) + k.first * w.k_stride + c.first * w.c_stride;
+    const auto rows_to = [&](int64_t offset) {
+      return [first = to + offset, step = w.k_stride](int64_t j) { return first + j * step; };
+    };
+    if (taps > 1 && w.tap_stride == 1) {
+      std::vector<const float*> rows;
+      rows.reserve(c.count * taps);
+      for (int64_t j = 0; j < c.count; j++) {
+        for (int64_t t = 0; t < taps; t++) rows.push_back(from + (t * c.count + j) * pitch);
+      }
+      return transpose(c.count * taps, k.count, [&](int64_t i) { return rows[i]; }, rows_to(0));
+    }
+    for (int64_t t = 0; t < taps; t++) {
+      transpose(
+          c.count, k.count, [=](int64_t i) { return from + (t * c.count + i) * pitch; }, rows_to(t * w.tap_stride));
+    }
+  });
+}
+
+}  // namespace mkldnn_ext::kernels::TIER

@@ -1,0 +1,33 @@
+// One pass of a convolution, by whichever algorithm is fastest.
+#pragma once
+
+#include "ops/geometry.h"
+#include "ops/operand.h"
+
+namespace mkldnn_ext {
+
+// sum(y * conv(x, weight)) is linear in each of the three, and each pass is its derivative by one of them. So the passes
+// are each other's gradients, and a transposed convolution is an input gradient. Indexed by kernels::Pass: y, x, weight.
+using ConvolutionOperands = std::array<Operand, 3>;
+
+struct ConvolutionPass {
+  kernels::Pass pass;
+  at::ScalarType dtype;  // of the result
+  bool winograd;
+  bool channels_last = true;  // the result's order; otherwise contiguous
+};
+
+// Computes the operand that `pass` names from the other two, without history. `bias` is optional.
+Tensor convolve(const Geometry& geometry, const ConvolutionPass& pass, ConvolutionOperands operands,
+                const Tensor& bias = {});
+
+// The same through the dispatcher, and so with history.
+Tensor convolve_with_history(const Geometry& geometry, const ConvolutionPass& pass, const std::array<Tensor, 3>& operands);
+
+// The same in dense operators, in the operands' dtype.
+Tensor convolve_dense(const Geometry& geometry, kernels::Pass pass, std::array<Tensor, 3> operands);
+
+// Sums over all dimensions but the channels.
+Tensor bias_gradient(const Tensor& grad, at::ScalarType dtype);
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,18 @@
+// What an activation's backward pass hands to the norm before it.
+#pragma once
+
+#include "ops/operand.h"
+
+namespace mkldnn_ext {
+
+// A note on a gradient: the per-channel sums that the backward of the norm with these coefficients begins with. The
+// activation gathers them while it writes the gradient, which saves the norm a pass over memory.
+struct GradientSums : Note {
+  std::shared_ptr<const Affine> affine;
+  std::vector<double> values;  // [set][kernels::kSums][channel]
+};
+
+// Runs the sweep over `sweep.grad`, and returns its sums. `norm` gives x and its mean, and may be empty.
+std::shared_ptr<GradientSums> sweep_with_sums(kernels::GradientSweep sweep, const Operand& norm);
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,46 @@
+#include "ops/onednn.h"
+
+// The stub's layout depends on the instruction sets that torch was built with.
+#ifdef __x86_64__
+#define HAVE_AVX2_CPU_DEFINITION
+#define HAVE_AVX512_CPU_DEFINITION
+#elif defined(__aarch64__)
+#define HAVE_SVE_CPU_DEFINITION
+#define HAVE_SVE256_CPU_DEFINITION
+#endif
+#include <ATen/native/ConvUtils.h>
+#include <ATen/ops/mkldnn_convolution.h>
+
+namespace mkldnn_ext {
+
+// at::convolution would choose a backend, and for small batches it passes over oneDNN for kernels 9 times slower.
+Tensor onednn_convolution(const Geometry& geometry, kernels::Pass pass, Tensor x, Tensor y, Tensor weight,
+                          const Tensor& bias) {
+  using kernels::Pass;
+  Geometry g = geometry;
+  const auto dtype = (x.defined() ? x : y).scalar_type();
+  if (pass == Pass::input_gradient) x = pooled_channels_last(g.x, dtype);  // these two are read for their shape only
+  if (pass == Pass::weight_gradient) weight = pooled_channels_last(g.weight, dtype);
+  if (geometry.rank() == 1) {
+    g.padding.insert(g.padding.begin(), 0);
+    g.stride.insert(g.stride.begin(), 1);
+    g.dilation.insert(g.dilation.begin(), 1);
+  }
+  for (Tensor* tensor : {&x, &y, &weight}) {
+    if (tensor->defined()) *tensor = as_channels_last(geometry.rank() == 1 ? tensor->unsqueeze(2) : *tensor);
+  }
+  Tensor result;
+  if (pass == Pass::forward) {
+    result = at::mkldnn_convolution(x, weight, bias.defined() ? bias.contiguous() : bias, g.padding, g.stride,
+                                    g.dilation, g.groups);
+  } else {
+    const std::array mask{pass == Pass::input_gradient, pass == Pass::weight_gradient, false};
+    const auto gradients =
+        at::native::mkldnn_convolution_backward_stub(at::kCPU, x, y, weight, g.padding, g.stride, g.dilation, g.groups, mask);
+    result = mask[0] ? std::get<0>(gradients) : std::get<1>(gradients);
+    if (bias.defined()) result.movedim(1, -1).add_(bias);
+  }
+  return geometry.rank() == 1 ? result.squeeze_(2) : result;
+}
+
+}  // namespace mkldnn_ext

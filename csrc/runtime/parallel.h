@@ -1,0 +1,39 @@
+// Threads and scratch memory for the kernels, declared without torch's headers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace mkldnn_ext {
+
+using std::int64_t;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Threads that a kernel may count on: torch's setting, or 1 inside a parallel region.
+int64_t thread_count();
+
+// Threads worth waking for about `cycles` of work.
+int64_t threads_for(double cycles);
+
+// Calls body(task, scratch) for every task in [0, tasks). Threads claim tasks as they become free, so a result must
+// not depend on which thread ran a task. `scratch` is that thread's own 64-byte aligned, uninitialised buffer.
+void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
+                    const std::function<void(int64_t, float*)>& body);
+
+// Uninitialised floats from the buffer pool.
+class Scratch {
+ public:
+  explicit Scratch(int64_t floats);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  float* data() const { return data_; }
+
+ private:
+  int64_t bytes_;
+  float* data_;
+};
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,21 @@
+// The buffer pool. Large buffers come from mapped regions that stay resident between steps, so that a training step
+// takes no page faults. Free neighbours merge, which keeps the pool near the largest live total when shapes vary.
+#pragma once
+
+#include <cstddef>
+
+namespace mkldnn_ext::pool {
+
+// Returns 64-byte aligned memory, or throws torch's out-of-memory error.
+void* allocate(std::size_t bytes);
+void release(void* data, std::size_t bytes);
+
+// Returns all unused memory to the operating system.
+void empty_cache();
+
+struct Usage {
+  std::size_t live, held;
+};
+Usage usage();
+
+}  // namespace mkldnn_ext::pool

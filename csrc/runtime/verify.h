@@ -1,0 +1,23 @@
+// The self-check behind verify().
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+
+namespace mkldnn_ext {
+
+bool verifying(const char* name);
+
+// A result may be a sum that cancels, so its error is judged against the size of its terms as well as its own.
+struct Terms {
+  double magnitude = 0;  // the root mean square of one term
+  double count = 1;
+};
+
+double root_mean_square(const at::Tensor& tensor);
+
+// Throws unless `got` is `expected` (float64) to within the precision of the least precise of `got` and `operands`.
+void verify(const char* name, const std::string& what, at::ArrayRef<at::Tensor> operands, const at::Tensor& got,
+            const at::Tensor& expected, Terms terms = {});
+
+}  // namespace mkldnn_ext

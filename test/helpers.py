@@ -1,0 +1,125 @@
+"""Comparison with dense float64, shared by all tests."""
+
+import contextlib
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch import nn
+
+import torch_mkldnn_ext as ext
+
+F32, BF16 = torch.float32, torch.bfloat16
+LIMITS = {F32: 2e-5, BF16: 1e-2}
+
+
+def dense64(tensor):
+    return tensor.detach().to_dense().double()
+
+
+def relative_error(got, expected, floor=1e-30):
+    got, expected = dense64(got), dense64(expected)
+    assert got.shape == expected.shape
+    return ((got - expected).norm() / expected.norm().clamp_min(floor)).item()
+
+
+def assert_close(got, expected, limit=None, what="", floor=1e-30):
+    """The relative L2 error is within the limit for `got`'s dtype."""
+    error = relative_error(got, expected, floor)
+    assert error <= (LIMITS[got.dtype] if limit is None else limit), f"{what}: relative error {error:.3g}"
+
+
+def mkldnn(tensor):
+    return tensor.detach().to_mkldnn()
+
+
+def channels_last(tensor):
+    return tensor.detach().movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def mkldnn_channels_last(tensor):
+    """An MKLDNN tensor on channels-last memory, as a convolution leaves it."""
+    return mkldnn(tensor.movedim(1, -1)).movedim(-1, 1).detach()
+
+
+def as_list(value):
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def check_function(function, *inputs, run=None, limit=None):
+    """`run` (by default `function`) gives the values and gradients that `function` gives on dense float64."""
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    references = [dense64(t).requires_grad_() for t in inputs]
+    outputs, expected = as_list((run or function)(*leaves)), as_list(function(*references))
+    limit = LIMITS[BF16 if any(t.dtype == BF16 for t in inputs) else F32] if limit is None else limit
+    grads = [torch.randn(y.shape).to(y.dtype) for y in outputs]
+    for i, (got, want) in enumerate(zip(outputs, expected, strict=True)):
+        assert_close(got, want, limit, f"output {i}")
+    torch.autograd.backward(outputs, [g.to_mkldnn() if y.is_mkldnn else g for y, g in zip(outputs, grads, strict=True)])
+    torch.autograd.backward(expected, [g.double() for g in grads])
+    for i, (leaf, reference) in enumerate(zip(leaves, references, strict=True)):
+        assert (leaf.grad is None) == (reference.grad is None)
+        if leaf.grad is not None:
+            assert (leaf.grad.layout, leaf.grad.dtype) == (leaf.layout, leaf.dtype)
+            assert_close(leaf.grad, reference.grad, limit, f"gradient {i}")
+    return outputs[0]
+
+
+class Lambda(nn.Module):
+    """A module whose forward is `function(self, *inputs)`, with the given children."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def routed(function):
+    """`function` as the forward of a converted model."""
+    return ext.to_mkldnn(Lambda(lambda _, *inputs: function(*inputs)))
+
+
+def step(model, x):
+    """The output and all gradients, as one vector, of a fixed loss; and the model's buffers afterwards."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    y = model(x)
+    assert y.layout == x.layout
+    weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(2))
+    (y.to_dense() * weights).sum().backward()
+    grads = [x.grad, *(p.grad for p in model.parameters() if p.grad is not None)]
+    return y, torch.cat([dense64(g).flatten() for g in grads]), *(b.double() for b in model.buffers())
+
+
+def check_model(model, x, limit=2e-5):
+    """Converted, the model gives what it gives in dense float64, on dense and on MKLDNN input."""
+    expected = step(copy.deepcopy(model).double(), x.double())
+    for given in (x, mkldnn(x)):
+        for i, (got, want) in enumerate(zip(step(ext.to_mkldnn(copy.deepcopy(model)), given), expected, strict=True)):
+            assert_close(got, want, limit, f"result {i} on {given.layout}")
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_python(code, *args, **env):
+    """Run code in a new process, which must succeed, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout

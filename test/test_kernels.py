@@ -1,0 +1,256 @@
+"""Seeded property tests of every kernel. test_tiers.py runs this file again on the other instruction sets."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    BF16,
+    F32,
+    assert_close,
+    channels_last,
+    check_function,
+    dense64,
+    mkldnn,
+    mkldnn_channels_last,
+    routed,
+    threads,
+)
+
+import torch_mkldnn_ext as ext
+
+ops = torch.ops.mkldnn_ext
+CONV = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+CONV_TRANSPOSE = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
+MIXES = [(F32, F32), (F32, F32), (BF16, BF16), (BF16, F32)]
+CHANNELS = [1, 2, 3, 5, 8, 13, 16, 24, 33, 64, 70]
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu_": torch.relu_,
+    "relu6": F.relu6,
+    "hardtanh_": lambda x: F.hardtanh_(x, -0.5, 1.0),
+    "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
+    "leaky_relu_": lambda x: F.leaky_relu_(x, 0.1),
+    "silu": F.silu,
+    "silu_": lambda x: F.silu(x, inplace=True),
+    "hardswish": F.hardswish,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+
+
+@pytest.fixture
+def rng(seed):
+    torch.manual_seed(seed)
+    with threads([1, 2, 3, 16][seed % 4]):
+        yield random.Random(seed)
+
+
+def gapped(tensor):
+    return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def channel_slice(tensor):
+    return channels_last(torch.cat([tensor, tensor], 1))[:, tensor.shape[1] :]
+
+
+def any_layout(rng, tensor):
+    return rng.choice([torch.clone, channels_last, mkldnn, mkldnn_channels_last, gapped, channel_slice])(tensor)
+
+
+def random_convolution(rng):
+    """The input's and weight's sizes, and (stride, padding, dilation, groups)."""
+    rank, kind = rng.choice([1, 2, 2, 3]), rng.choice(["plain", "plain", "grouped", "depthwise"])
+    groups = {"plain": 1, "grouped": rng.choice([2, 3, 4]), "depthwise": rng.choice([*CHANNELS[1:], 300])}[kind]
+    cin, cout = (1, 1) if kind == "depthwise" else rng.choices(CHANNELS + [290] * (rank < 3 and groups == 1), k=2)
+    kernel = rng.choices([1, 1, 2, 3, 3, 4, 5, 7][: 8 if rank < 3 else 5], k=rank)
+    stride, dilation = rng.choices([1, 1, 2, 2, 3, 5], k=rank), rng.choices([1, 1, 1, 2, 3, 9], k=rank)
+    padding = rng.choices([0, 0, 1, 2, 5], k=rank)
+    size = [
+        max(1, (k - 1) * d + 1 - 2 * p) + rng.randrange([0, 200, 24, 7][rank])
+        for k, d, p in zip(kernel, dilation, padding, strict=True)
+    ]
+    return (rng.choice([1, 2, 3]), cin * groups, *size), (cout * groups, cin, *kernel), (stride, padding, dilation, groups)
+
+
+@pytest.mark.parametrize("seed", range(160))
+def test_convolution_of_small_integers_is_exact(rng):
+    x_size, w_size, (stride, padding, dilation, groups) = random_convolution(rng)
+    x, w, b = (torch.randint(-2, 3, size).float() for size in (x_size, w_size, w_size[:1]))
+    references = [t.double().requires_grad_() for t in (x, w, b)]
+    expected = CONV[x.dim() - 2](*references, stride, padding, dilation, groups)
+    grad = torch.randint(-2, 3, expected.shape).float()
+    expected_grads = torch.autograd.grad(expected, references, grad.double())
+
+    x_dtype, w_dtype = rng.choice(MIXES)
+    x, w, grad = any_layout(rng, x.to(x_dtype)), any_layout(rng, w.to(w_dtype)), any_layout(rng, grad.to(x_dtype))
+    mask = [rng.random() < 0.8 for _ in range(3)]
+    with ext.flags(winograd=False):
+        y = ops.mkldnn_convolution(x, w, b.to(w_dtype), padding, stride, dilation, groups)
+        grads = ops.mkldnn_convolution_backward(x, grad, w, padding, stride, dilation, groups, mask)
+    for got, want, like, asked in zip((y, *grads), (expected, *expected_grads), (x, x, w, w), (True, *mask), strict=True):
+        assert (got is not None) == asked
+        if asked:
+            assert (got.layout, got.dtype) == (like.layout, like.dtype)
+            assert torch.equal(got.to_dense(), want.to(got.dtype))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_transposed_convolution(rng):
+    x_size, w_size, (stride, padding, dilation, groups) = random_convolution(rng)
+    rank, (x_dtype, w_dtype) = len(x_size) - 2, rng.choice(MIXES)
+    y = CONV[rank](torch.randn(x_size), torch.randn(w_size), None, stride, padding, dilation, groups)
+    extra = [
+        (n + 2 * p - (k - 1) * d - 1) % s
+        for n, p, k, d, s in zip(x_size[2:], padding, w_size[2:], dilation, stride, strict=True)
+    ]
+    check_function(
+        lambda *inputs: CONV_TRANSPOSE[rank](*inputs, stride, padding, extra, groups, dilation),
+        mkldnn(torch.randn_like(y, dtype=x_dtype)),
+        any_layout(rng, torch.randn(w_size, dtype=w_dtype)),
+        torch.randn(x_size[1], dtype=w_dtype),
+    )
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_winograd(rng):
+    rank, groups = rng.choice([2, 2, 3]), rng.choice([1, 1, 1, 2])
+    cin, cout = rng.choices([48, 64, 67, 80] + [150] * (rank == 2), k=2)
+    size = [rng.randint(*{2: (5, 30), 3: (4, 11)}[rank]) for _ in range(rank)]
+    padding, (x_dtype, w_dtype) = rng.choices([0, 1, 1, 2, 4], k=rank), rng.choice(MIXES)
+    transposed = rng.random() < 0.25 and max(padding) < 3
+    function = (CONV_TRANSPOSE if transposed else CONV)[rank]
+    with ext.report() as report:
+        check_function(
+            lambda *inputs: function(*inputs, padding=padding, groups=groups),
+            mkldnn_channels_last(torch.randn(4, (cout if transposed else cin) * groups, *size, dtype=x_dtype)),
+            any_layout(rng, torch.randn(cout * groups, cin, *[3] * rank, dtype=w_dtype)),
+            torch.randn((cin if transposed else cout) * groups, dtype=w_dtype),
+        )
+    if w_dtype == F32 and min(size) > 7:
+        assert "Winograd" in str(report)
+
+
+@pytest.mark.parametrize("size", [(8, 512, 7, 7), (1, 256, 14, 14), (2, 16, 20, 20, 20), (2, 128, 8, 8, 8)])
+def test_winograd_with_many_blocks_and_a_large_mean(size):
+    weight = torch.randn(size[1], size[1], *[3] * (len(size) - 2))
+    check_function(lambda x, w: CONV[x.dim() - 2](x, w, padding=1), mkldnn(torch.rand(size) + 1), weight)
+
+
+def random_norm(rng, channels):
+    groups = rng.choice([g for g in range(1, channels + 1) if channels % g == 0])
+    mean, variance = torch.randn(channels), torch.rand(channels) + 0.5
+    return rng.choice(
+        [
+            lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+            lambda x, w, b: F.batch_norm(x, mean.to(w.dtype), variance.to(w.dtype), w, b),
+            lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+            lambda x, w, b: F.group_norm(x, groups, w, b),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_norm_residual_and_activation_before_any_consumer(rng, seed):
+    rank, channels = rng.choice([1, 2, 2, 3]), rng.choice([*CHANNELS, 300])
+    size = (rng.choice([1, 2, 5]), channels, *(rng.randint(3, [0, 90, 20, 7][rank]) for _ in range(rank)))
+    norm, name = random_norm(rng, channels), list(ACTIVATIONS)[seed % len(ACTIVATIONS)]
+    # Rounding to bf16 moves values across a kink, so only smooth activations can be compared with float64.
+    dtype = rng.choice([F32, BF16]) if name.startswith(("silu", "gelu")) else F32
+    shortcut = rng.choice([None, None, "add", "add_", "normed"])
+    consumers = ["none", "conv", "depthwise", "cat", "pad", *["pool"] * (dtype == F32 and "hardtanh" not in name)]
+    consumer = rng.choice(consumers)
+    w = torch.randn(channels if consumer == "depthwise" else 20, 1 if consumer == "depthwise" else channels, *[3] * rank)
+
+    def block(x, other, weight, bias, w):
+        y = norm(x, weight, bias)
+        if shortcut:
+            y = y.add_(other) if shortcut == "add_" else y + (norm(other, bias, weight) if shortcut == "normed" else other)
+        y = ACTIVATIONS[name](y)
+        if consumer in ("conv", "depthwise"):
+            return CONV[rank](y, w, padding=1, groups=channels if consumer == "depthwise" else 1)
+        if consumer == "pool":
+            return getattr(F, f"max_pool{rank}d")(y, 3, 2, 1)
+        return {"none": lambda: y, "cat": lambda: torch.cat([x, y], 1), "pad": lambda: F.pad(y, (1, 2), value=3)}[consumer]()
+
+    images = [rng.choice([channels_last, channels_last, torch.clone])(torch.randn(size, dtype=dtype)) for _ in range(2)]
+    check_function(block, *images, torch.rand(channels) + 0.5, torch.randn(channels), w, run=routed(block))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_prelu(rng, seed):
+    channels = rng.choice([8, 13, 40])
+    norm = random_norm(rng, channels) if seed % 3 else lambda x, w, b: x
+
+    def block(x, weight, bias, slopes):
+        return F.prelu(norm(x, weight, bias), slopes)
+
+    x, slopes = channels_last(torch.randn(3, channels, 30, 31)), torch.randn(rng.choice([1, channels]))
+    check_function(block, x, torch.randn(channels), torch.randn(channels), slopes, run=routed(block))
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_activation_alone(name, dtype):
+    x = mkldnn_channels_last(torch.randn(2, 19, 30, 30, dtype=dtype) * 3)
+    with ext.report() as report:
+        check_function(lambda t: ACTIVATIONS[name](t.clone()), x)
+    assert {row.direction for row in report.rows if row.implementation == "fused"} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_of_nan_and_extremes(name):
+    x = torch.tensor([torch.nan, 0, -200, 200, -1e10, 1e10, 1e-20, 6]).repeat(2, 8, 32, 4)
+    got = ACTIVATIONS[name](mkldnn_channels_last(x))
+    torch.testing.assert_close(got.to_dense(), ACTIVATIONS[name](x.double()).float(), equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_statistics_survive_a_large_mean(rng, seed):
+    norm = [
+        lambda x, w: F.batch_norm(x, None, None, w, training=True),
+        lambda x, w: F.instance_norm(x, weight=w),
+        lambda x, w: F.group_norm(x, 2, w),
+    ][seed % 3]
+    check_function(norm, mkldnn(torch.randn(3, 10, 40, 50) + 1e4), torch.rand(10) + 0.5)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_max_pool_is_exact_with_ties_nan_and_infinity(rng):
+    rank, dtype = rng.choice([1, 2, 3]), rng.choice([F32, BF16])
+    kernel, stride = rng.choices([1, 2, 3, 4], k=rank), rng.choices([1, 2, 3], k=rank)
+    options = dict(padding=[rng.randint(0, k // 2) for k in kernel], ceil_mode=rng.random() < 0.5)
+    x = torch.randint(-2, 3, (2, rng.choice(CHANNELS[3:]), *(rng.randint(4, 13) for _ in range(rank)))).to(dtype)
+    x[x == -2], x[0, 0], x[torch.rand(x.shape) < 0.02] = -torch.inf, -torch.inf, torch.nan
+    pool = getattr(F, f"max_pool{rank}d")
+    given, reference = mkldnn_channels_last(x).requires_grad_(), x.double().requires_grad_()
+    y, expected = pool(given, kernel, stride, **options), pool(reference, kernel, stride, **options)
+    grad = torch.randint(-2, 3, y.shape).to(dtype)
+    y.backward(grad.to_mkldnn())
+    expected.backward(grad.double())
+    torch.testing.assert_close(dense64(y), expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(dense64(given.grad), reference.grad)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_softmax_backward_into(rng):
+    size, dtype = [rng.choice([1, 2, 7, 33]) for _ in range(3)], rng.choice([F32, BF16])
+    dim, accumulate = rng.randint(-3, 2), rng.random() < 0.5
+    size[dim], size[rng.randrange(3)] = rng.choice([2, 19, 64]), rng.choice([9, 300])
+    output, grad = any_layout(rng, torch.randn(size).softmax(dim).to(dtype)), any_layout(rng, torch.randn(size, dtype=dtype))
+    buffer = grad if rng.random() < 0.4 else any_layout(rng, torch.randn(size, dtype=dtype) / 8)
+    expected = torch._softmax_backward_data(dense64(grad), dense64(output), dim, torch.float64) + accumulate * dense64(buffer)
+    ops.softmax_backward_into(grad, output, dim, buffer, accumulate)
+    assert_close(buffer, expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_results_repeat_bit_for_bit(rng):
+    def block(x, w, depthwise):
+        y = F.relu(F.batch_norm(F.conv2d(x, w, padding=1), None, None, training=True))
+        return F.conv2d(F.conv2d(y, depthwise, groups=48), w, stride=2)
+
+    inputs = [torch.randn(size, requires_grad=True) for size in ((4, 48, 30, 30), (48, 48, 3, 3), (48, 1, 3, 3))]
+    runs = [(y := routed(block)(*inputs), *torch.autograd.grad(y, inputs, y.detach())) for _ in range(3)]
+    assert all(torch.equal(a, b) for run in runs[1:] for a, b in zip(runs[0], run, strict=True))

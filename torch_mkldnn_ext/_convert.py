@@ -1,0 +1,106 @@
+"""Converts a model and back. Its classes, hooks and Parameter objects stay its own, and its parameters stay dense."""
+
+import inspect
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ._forward import RoutedForward
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_DTYPES = (torch.float32, torch.bfloat16)
+_WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+
+
+def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
+    """Make `model` run on this package's kernels, in place, and return it.
+
+    It then takes dense or MKLDNN input and answers in the same layout. Convolution and linear layers get `dtype`
+    (float32 or bfloat16), norms get float32, and other parameters are left alone.
+    """
+    _check_model("to_mkldnn", model)
+    if dtype not in _DTYPES:
+        raise ValueError(f"to_mkldnn: dtype must be torch.float32 or torch.bfloat16, got {dtype!r}")
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if not tensor.is_cpu:
+            raise ValueError(f"to_mkldnn: {name} must be on the CPU, but is on {tensor.device}")
+
+    modules = _convertible(model)
+    # Norms go last, so that they win a tensor that is shared.
+    targets = [(m, dtype) for m in modules.values() if isinstance(m, _WEIGHTED)]
+    targets += [(m, torch.float32) for m in modules.values() if isinstance(m, _NORMS)]
+    paths = {module: path for path, module in modules.items()}
+    casts = [(m, name, t, to) for m, to in targets for name, t in _floats(m) if t.dtype != to]
+    for module, name, tensor, _ in casts:
+        if tensor.dtype not in _DTYPES:
+            where = f"{paths[module]}.{name}".lstrip(".")
+            raise TypeError(f"to_mkldnn: {where} must be float32 or bfloat16, got {tensor.dtype}; call .float() first")
+    originals = [(module, name, tensor.dtype) for module, name, tensor, _ in casts]
+    _cast([(tensor, to) for _, _, tensor, to in casts])
+
+    for module in modules.values():
+        if _routed_forward(module) is None:
+            module.forward = RoutedForward(module, vars(module).get("forward"))
+    forwards = {module: forward for module in modules.values() if (forward := _routed_forward(module))}
+    for module, name, original in originals:
+        forwards[module].original_dtypes.setdefault(name, original)
+    for module, forward in forwards.items():
+        layers = (m for m in module.modules() if isinstance(m, _WEIGHTED))
+        forward.bf16_layer = next(layers, None) if dtype == torch.bfloat16 else None
+    return model
+
+
+def to_dense(model: _Model) -> _Model:
+    """Undo `to_mkldnn` in place, parameter dtypes included, and return the model."""
+    _check_model("to_dense", model)
+    forwards = {m: forward for m in _convertible(model).values() if (forward := _routed_forward(m))}
+    for module, forward in forwards.items():
+        if module.forward is not forward:
+            raise RuntimeError(
+                f"to_dense: another library has wrapped {type(module).__name__}.forward since the conversion; "
+                "undo that first"
+            )
+    _cast([(t, f.original_dtypes[n]) for m, f in forwards.items() for n, t in _floats(m) if n in f.original_dtypes])
+    for module, forward in forwards.items():
+        del module.forward
+        if forward.replaced is not None:
+            module.forward = forward.replaced
+    return model
+
+
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        hint = f"; for a tensor, call its .{function}()" if isinstance(model, Tensor) else ""
+        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}{hint}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"{function}: model is a TorchScript module, which cannot be converted")
+
+
+def _convertible(model: nn.Module) -> dict[str, nn.Module]:
+    """TorchScript modules take no attributes; their operators are routed when a converted parent calls them."""
+    return {path: module for path, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
+
+
+def _routed_forward(module: nn.Module) -> RoutedForward | None:
+    """The module's own RoutedForward, also where another library has wrapped it."""
+    found = inspect.unwrap(vars(module).get("forward", _routed_forward), stop=lambda f: isinstance(f, RoutedForward))
+    return found if isinstance(found, RoutedForward) and found.module is module else None
+
+
+def _floats(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """A layer's floating-point tensors, with those of its parametrizations but not of its other children."""
+    for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
+        if tensor.is_floating_point() and ("." not in name or name.startswith("parametrizations.")):
+            yield name, tensor
+
+
+def _cast(targets: list[tuple[Tensor, torch.dtype]]) -> None:
+    """Everything is allocated before anything changes, so running out of memory leaves the model as it was."""
+    staged = [(t, t.data.to(dtype), None if t.grad is None else t.grad.to(dtype)) for t, dtype in targets]
+    for tensor, data, grad in staged:
+        tensor.grad = None
+        tensor.data = data
+        tensor.grad = grad

@@ -1,0 +1,64 @@
+"""Loads the compiled extension, after ruling out whatever would make loading it crash."""
+
+import gc
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+_MODULE = f"{__package__}._C"
+_REBUILD = (
+    "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
+)
+
+
+def _check_environment() -> None:
+    if not torch.backends.mkldnn.is_available():
+        raise ImportError(
+            f"torch_mkldnn_ext needs a torch with MKLDNN (oneDNN), and torch {torch.__version__} here has none. "
+            "Install one of the official Linux builds of torch."
+        )
+    spec = importlib.util.find_spec(_MODULE)
+    if spec is None or spec.origin is None:
+        raise ImportError(f"torch_mkldnn_ext has not been compiled. {_REBUILD}")
+    stamp = re.search(rb"torch_mkldnn_ext was built against torch (\d+\.\d+);", Path(spec.origin).read_bytes())
+    built = stamp[1].decode() if stamp else "unknown"
+    if built.split(".") != torch.__version__.split(".")[:2]:
+        raise ImportError(
+            f"torch_mkldnn_ext was built against torch {built}, but this is torch {torch.__version__}, "
+            f"so it has to be rebuilt. {_REBUILD}"
+        )
+    if torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key("DeferredInit")):
+        raise ImportError(
+            "torch_mkldnn_ext needs torch's DeferredInit dispatch key, which another library (such as torchdistx) "
+            "has taken. Do not import both in one process."
+        )
+
+
+def _tag_existing_tensors() -> None:
+    """Send MKLDNN tensors that were made before the import through our fallback too."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), torch.Tensor):
+            with torch._C.DisableTorchFunction():
+                if candidate.is_mkldnn and type(candidate) in (torch.Tensor, torch.nn.Parameter):
+                    ops.tag(candidate)
+
+
+if _MODULE not in sys.modules:
+    _check_environment()
+    importlib.import_module(_MODULE)
+ops = torch.ops._mkldnn_ext
+_tag_existing_tensors()
+
+
+def empty_cache() -> None:
+    """Return the buffer pool's unused memory to the operating system."""
+    ops.empty_cache()
+
+
+def watched_operators() -> list[str]:
+    """The torch operators whose schemas the extension depends on."""
+    return list(ops.watched_operators())
