@@ -63,7 +63,8 @@ def random_convolution(rng):
     """The input's and weight's sizes, and (stride, padding, dilation, groups)."""
     rank, kind = rng.choice([1, 2, 2, 3]), rng.choice(["plain", "plain", "grouped", "depthwise"])
     groups = {"plain": 1, "grouped": rng.choice([2, 3, 4]), "depthwise": rng.choice([*CHANNELS[1:], 300])}[kind]
-    cin, cout = (1, 1) if kind == "depthwise" else rng.choices(CHANNELS + [290] * (rank < 3 and groups == 1), k=2)
+    narrow = rng.choice([1, 1, 1, 2, 4, 8]) if groups < 100 else 1
+    cin, cout = (narrow, narrow) if kind == "depthwise" else rng.choices(CHANNELS + [290] * (rank < 3 and groups == 1), k=2)
     kernel = rng.choices([1, 1, 2, 3, 3, 4, 5, 7][: 8 if rank < 3 else 5], k=rank)
     stride, dilation = rng.choices([1, 1, 2, 2, 3, 5], k=rank), rng.choices([1, 1, 1, 2, 3, 9], k=rank)
     padding = rng.choices([0, 0, 1, 2, 5], k=rank)
@@ -157,7 +158,8 @@ def test_norm_residual_and_activation_before_any_consumer(rng, seed):
     size = (rng.choice([1, 2, 5]), channels, *(rng.randint(3, [0, 90, 20, 7][rank]) for _ in range(rank)))
     norm, name = random_norm(rng, channels), list(ACTIVATIONS)[seed % len(ACTIVATIONS)]
     # Rounding to bf16 moves values across a kink, so only smooth activations can be compared with float64.
-    dtype = rng.choice([F32, BF16]) if name.startswith(("silu", "gelu")) else F32
+    # With few channels, one sum of rounded terms that happens to cancel would decide a parameter's relative error.
+    dtype = rng.choice([F32, BF16]) if name.startswith(("silu", "gelu")) and channels >= 8 else F32
     shortcut = rng.choice([None, None, "add", "add_", "normed"])
     consumers = ["none", "conv", "depthwise", "cat", "pad", *["pool"] * (dtype == F32 and "hardtanh" not in name)]
     consumer = rng.choice(consumers)

@@ -2,6 +2,7 @@
 // scratch ("staging"). The staged copy is f32, padded, normalised and in cache, so inner loops have no edge cases.
 #pragma once
 
+#include "kernels/lookahead.h"
 #include "kernels/pixels.h"
 
 namespace mkldnn_ext::kernels::TIER {
@@ -123,6 +124,33 @@ class Boxes {
   }
 
   void stage(const Source& x, const Box& box, Range channels, float* to, float padding = 0) const {
+    const int64_t pitch = strides_[2], length = axes_[2].staged(box.axis[2].count);
+    for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run) INLINE_LAMBDA {
+      fill(to + offset, padding, left * pitch);
+      if (run.count) load_pixels(x, run, channels, to + offset + left * pitch, pitch);
+      fill(to + offset + (left + run.count) * pitch, padding, (length - left - run.count) * pitch);
+    });
+  }
+
+  // Lists what staging box number `index` will read, if there is such a box.
+  void look_ahead(const Image& x, int64_t index, Range channels, Lookahead& ahead) const {
+    if (index >= count()) return;
+    const int64_t element = x.dtype == Dtype::f32 ? 4 : 2;
+    for_input_rows(x, (*this)[index], [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
+      if (!run.count) return;
+      const int64_t first = (run.sample * volume(x.size) + run.pixel) * x.pitch + channels.first;
+      const int64_t step = run.step * x.pitch, pieces = step == channels.count ? 1 : run.count;
+      for (int64_t i = 0; i < pieces; i++) {
+        ahead.add(static_cast<const char*>(x.data) + (first + i * step) * element,
+                  run.count / pieces * channels.count * element);
+      }
+    });
+  }
+
+ private:
+  // Calls body(offset, left, run) for each row of the staged copy: `left` pixels of padding, the run, and padding again.
+  template <class F>
+  ALWAYS_INLINE void for_input_rows(const Image& x, const Box& box, F body) const {
     Extent first, count, skip;
     for (int d = 0; d < 3; d++) {
       first[d] = box.axis[d].first * axes_[d].step + axes_[d].low;
@@ -132,26 +160,19 @@ class Boxes {
     const auto before = [&](int64_t column) {
       return std::min(ceil_div(std::max<int64_t>(column - first[2], 0), skip[2]), count[2]);
     };
-    const int64_t left = before(0), right = before(x.size[2]), pitch = strides_[2];
+    const int64_t left = before(0), right = before(x.size[2]);
     for (int64_t n = 0; n < box.samples.count; n++) {
       for (int64_t d = 0; d < count[0]; d++) {
         for (int64_t h = 0; h < count[1]; h++) {
-          float* row = to + n * sample_stride_ + d * strides_[0] + h * strides_[1];
           const Extent at{first[0] + d * skip[0], first[1] + h * skip[1], first[2] + left * skip[2]};
-          if (at[0] < 0 || at[0] >= x.size[0] || at[1] < 0 || at[1] >= x.size[1] || left == right) {
-            fill(row, padding, count[2] * pitch);
-            continue;
-          }
-          fill(row, padding, left * pitch);
-          const Run run{box.samples.first + n, pixel_at(x, at), right - left, skip[2]};
-          load_pixels(x, run, channels, row + left * pitch, pitch);
-          fill(row + right * pitch, padding, (count[2] - right) * pitch);
+          const bool inside = at[0] >= 0 && at[0] < x.size[0] && at[1] >= 0 && at[1] < x.size[1];
+          body(n * sample_stride_ + d * strides_[0] + h * strides_[1], left,
+               Run{box.samples.first + n, pixel_at(x, at), inside ? right - left : 0, skip[2]});
         }
       }
     }
   }
 
- private:
   void lay_out(int64_t pitch) {
     strides_[2] = pitch;
     strides_[1] = strides_[2] * axes_[2].staged(size_[2]);

@@ -1,22 +1,25 @@
 // Direct convolution of any kernel, stride, dilation and grouping, depthwise included, as GEMMs over staged boxes.
 #pragma once
 
+#include "kernels/narrow_groups.h"
 #include "kernels/transpose.h"
 #include "kernels/weight_blocks.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// How result channels fall into panels. A depthwise convolution is one group whose lanes each read their own channel.
+// How result channels fall into panels. Groups narrower than a vector, as in a depthwise convolution, lie side by side
+// in its lanes and count as one.
 struct Panels {
   bool lanewise;
   int64_t groups, reduced, results;  // the last two for each group
 
   Panels(int64_t from, int64_t to, int64_t group_count)
-      : lanewise(group_count > 1 && group_count == from && from == to),
+      : lanewise(group_count > 1 && from == to && kLanes / 2 % (from / group_count) == 0),
         groups(lanewise ? 1 : group_count),
         reduced(from / group_count),
         results(to / groups) {}
 
+  int lane_group() const { return lanewise ? reduced : 0; }
   int64_t per_group() const { return ceil_div(results, kPanel); }
   int64_t count() const { return groups * per_group(); }
   int64_t group(int64_t panel) const { return panel / per_group(); }
@@ -82,7 +85,7 @@ struct Walk {
 // Joins each run of `run` segments into one, if they follow each other in memory.
 inline void join_segments(std::vector<Segment>& segments, int64_t& length, int64_t run, Segment step) {
   const int64_t count = std::ssize(segments);
-  if (run < 2) return;
+  if (run < 2 || (length == 1 && run < 8)) return;  // single steps have a leaner loop
   for (int64_t i = 0; i < count; i++) {
     if (i % run == 0) continue;
     const Segment &before = segments[i - 1], &now = segments[i];
@@ -118,16 +121,22 @@ inline std::vector<Walk> walks(const Gather& gather, const Boxes& boxes, const E
 // Runs `g` for the result channels `k`, whose rows start at g.c_rows in `to`. Anything but whole f32 vectors goes
 // through `spill`.
 inline void gemm_to_image(Gemm g, const Image& to, Range k, float* spill, const int64_t* spill_rows) {
+  const auto multiply = [&] { g.group > 1 ? narrow_gemm<false>(g) : gemm(g); };
   if (to.dtype == Dtype::f32 && k.count % kLanes == 0) {
     g.c = static_cast<float*>(to.data) + k.first;
-    return gemm(g);
+    return multiply();
   }
   const int64_t* rows = std::exchange(g.c_rows, spill_rows);
   g.c = spill;
-  gemm(g);
+  g.streams = false;
+  multiply();
   with_type(to.dtype, [&]<class T>(T) {
     for (int64_t i = 0; i < g.rows; i++) convert(spill + i * kPanel, static_cast<T*>(to.data) + rows[i] + k.first, k.count);
   });
+}
+
+inline bool is_pointwise(const Window& w) {
+  return volume(w.kernel) == 1 && volume(w.stride) == 1 && w.padding == Extent{};
 }
 
 // The forward pass, or with `backward` the input gradient.
@@ -146,7 +155,10 @@ inline void direct_gather(const Convolution& conv, bool backward) {
   const int64_t block = few_points        ? ceil_div(panels.count(), threads)
                         : conv.groups > 1 ? even_size(panels.count(), TUNE(GB, 256) / kPanel, panels.lanewise ? 1 : panels.per_group())
                                           : panels.count();
-  const int64_t blocks = ceil_div(panels.count(), block), pitch = panels.pitch(panels.most_read(block));
+  const int64_t blocks = ceil_div(panels.count(), block);
+  const bool unstaged = TUNE(US, 1) && is_pointwise(conv.window) && !panels.lanewise && from.dtype == Dtype::f32 && !from.mean;
+  const int64_t pitch = unstaged ? from.pitch : panels.pitch(panels.most_read(block));
+  const bool streamed = streams(to) && panels.results % 16 == 0 && kPanel >= 16;
   const int64_t staged_per_point = pitch * gather.axes[0].staged_step() * gather.axes[1].staged_step() * gather.axes[2].staged_step();
   const int64_t cached = std::clamp<int64_t>(TUNE(DS, 32768) / staged_per_point, TUNE(DMIN, 60), TUNE(DMAX, 512));
   const int64_t most = few_points ? points : std::min(cached, ceil_div(points * blocks, threads));
@@ -159,6 +171,7 @@ inline void direct_gather(const Convolution& conv, bool backward) {
       return pack_panel(group, taps, panels.in_group(p), {0, panels.reduced}, packed);
     }
     pack_panel(conv.weights, taps, panels.writes(p), {0, panels.reduced}, packed);
+    if (panels.lane_group() > 1) arrange_by_lanes(packed, taps, panels.reduced, round_up(panels.writes(p).count, kLanes), backward);
   };
   const bool prepack = boxes.count() > 1;
   const Scratch packed(prepack ? panels.count() * panel_floats : 0);
@@ -175,7 +188,15 @@ inline void direct_gather(const Convolution& conv, bool backward) {
     float* const own_panel = spill + spill_floats;
     const Box box = boxes[task / blocks];
     const Range own = piece(panels.count(), block, task % blocks), channels = panels.reads(own);
-    boxes.stage(from, box, channels, staged);
+    const float* input = staged;
+    if (unstaged) {
+      input = address<float>(from, box.samples.first, box.axis[2].first) + channels.first;
+    } else {
+      boxes.stage(from, box, channels, staged);
+    }
+    Lookahead ahead;
+    boxes.look_ahead(from, (task + 1) / blocks, panels.reads(piece(panels.count(), block, (task + 1) % blocks)), ahead);
+    ahead.pace(1.0 * box.points() * taps * panels.reduced * ceil_div(panels.writes(own).count, kLanes));
 
     std::vector<int64_t> a_rows(box.points() * phases.size()), c_rows(a_rows.size()), starts{0};
     for (const Walk& walk : phases) {
@@ -194,7 +215,7 @@ inline void direct_gather(const Convolution& conv, bool backward) {
       if (!prepack) pack(p, own_panel);
       const Range k = panels.writes(p);
       const int64_t width = round_up(k.count, kLanes);
-      const float* a = staged + panels.reads(p).first - channels.first;
+      const float* a = input + panels.reads(p).first - channels.first;
       for (size_t i = 0; i < phases.size(); i++) {
         segments = phases[i].segments;
         for (Segment& segment : segments) segment.b *= width;
@@ -211,7 +232,9 @@ inline void direct_gather(const Convolution& conv, bool backward) {
                        .segment_count = std::ssize(segments),
                        .length = phases[i].length,
                        .bias = conv.bias ? conv.bias + k.first : nullptr,
-                       .lanewise = panels.lanewise},
+                       .streams = streamed,
+                       .group = panels.lane_group(),
+                       .ahead = &ahead},
                       to, k, spill, spill_rows.data());
       }
     }
@@ -231,6 +254,7 @@ inline void direct_weight_gradient(const Convolution& conv) {
   const int64_t x_pitch = panels.pitch(conv.groups > 1 ? panels.most_read(k_block) : c_block);
   const int64_t y_pitch = staged_pitch(std::min(k_block * kPanel, y.channels)), width = round_up(std::min<int64_t>(panels.results, kPanel), kLanes);
   const Boxes boxes(y.batch, window_axes(w, y.size), std::min<int64_t>(TUNE(WP, 128), ceil_div(points, threads)), x_pitch);
+  const Boxes y_boxes = boxes.restaged(window_axes({}, y.size), y_pitch);
   const int64_t panel_floats = taps * c_block * width;
   const std::vector<int64_t> c_rows = multiples(taps * c_block, width);
 
@@ -248,6 +272,7 @@ inline void direct_weight_gradient(const Convolution& conv) {
       for (int64_t j = 0; j < c.count; j++) a_rows.push_back(offset + j);
     }
     std::vector<Segment> segments;
+    Lookahead ahead;
     for (int64_t b = own_boxes.first; b < own_boxes.end(); b++) {
       const Box box = boxes[b];
       boxes.stage(x, box, x_channels, staged);
@@ -259,8 +284,12 @@ inline void direct_weight_gradient(const Convolution& conv) {
         segments.push_back({row.staged, at});
       });
       join_segments(segments, length, std::ssize(segments), {boxes.point_stride(2), y_pitch});
+      ahead.clear();
+      boxes.look_ahead(x, b + 1, x_channels, ahead);
+      y_boxes.look_ahead(y, b + 1, y_channels, ahead);
+      ahead.pace(1.0 * box.points() * taps * c.count * ceil_div(y_channels.count, kLanes));
       for (int64_t p = own.first; p < own.end(); p++) {
-        gemm({.a = staged + panels.reads(p).first + c.first - x_channels.first,
+        const Gemm g{.a = staged + panels.reads(p).first + c.first - x_channels.first,
               .a_rows = a_rows.data(),
               .a_step = boxes.point_stride(2),
               .b = grads + panels.writes(p).first - y_channels.first,
@@ -273,13 +302,16 @@ inline void direct_weight_gradient(const Convolution& conv) {
               .segment_count = std::ssize(segments),
               .length = length,
               .accumulate = b != own_boxes.first,
-              .lanewise = panels.lanewise});
+              .group = panels.lane_group(),
+              .ahead = &ahead};
+        g.group > 1 ? narrow_gemm<true>(g) : gemm(g);
       }
     }
   };
-  const auto write = [&](int64_t block, const float* result) {
+  const auto write = [&](int64_t block, float* result) {
     const auto [own, c] = ranges(block);
     for (int64_t i = 0; i < own.count; i++) {
+      if (panels.lane_group() > 1) arrange_by_lanes(result + i * panel_floats, taps, c.count, width, false, /*undo=*/true);
       unpack_panel(result + i * panel_floats, width, taps, panels.writes(own.first + i), c, conv.weights);
     }
   };
@@ -290,10 +322,8 @@ inline void direct_weight_gradient(const Convolution& conv) {
 
 inline void direct(const Convolution& given, Pass pass) {
   Convolution conv = given;
-  const Window& w = conv.window;
-  if (volume(w.kernel) == 1 && volume(w.stride) == 1 && w.padding == Extent{}) {
-    conv.x.size = conv.y.size = {1, 1, volume(conv.x.size)};  // one long row
-  }
+  TUNE_PF = TUNE(PF, 1);
+  if (is_pointwise(conv.window)) conv.x.size = conv.y.size = {1, 1, volume(conv.x.size)};  // one long row
   pass == Pass::weight_gradient ? direct_weight_gradient(conv) : direct_gather(conv, pass == Pass::input_gradient);
 }
 

@@ -1,7 +1,7 @@
 // The microkernel that does every convolution's multiplications.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/lookahead.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -9,13 +9,14 @@ namespace mkldnn_ext::kernels::TIER {
 constexpr int kPanelVectors = TIER_REGISTERS / 8;
 constexpr int kPanel = kPanelVectors * kLanes;
 
+inline bool TUNE_PF = true;
 struct Segment {
   int64_t a, b;
 };
 
 // For each row i and lane j:
 //   c[c_rows[i] + j] (+)= bias[j] + sum over segments s and k < length of
-//                         a[a_rows[i] + s.a + k * a_step (+ j if lanewise)] * b[s.b + k * b_step + j]
+//                         a[a_rows[i] + s.a + k * a_step (+ j if group is 1)] * b[s.b + k * b_step + j]
 // Whole vectors of b, bias and c are touched. Offset tables let one kernel walk a matrix, a window or an image.
 struct Gemm {
   const float* a;
@@ -31,34 +32,58 @@ struct Gemm {
   int64_t segment_count, length;
   const float* bias = nullptr;
   bool accumulate = false;
-  bool lanewise = false;  // depthwise: each lane has its own a
+  bool streams = false;  // c is written past the caches
+  int group = 0;         // 1 for depthwise, where each lane has its own a; for more, see narrow_groups.h
+  Lookahead* ahead = nullptr;
 };
 
+// The rows to take next. The last two steps share what is left, since a short step runs slowly.
+constexpr int64_t next_rows(int64_t left, int64_t most) { return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left; }
+
+constexpr int64_t kFetchPeriod = 16;  // steps of the sum between two fetches of what lies ahead
+
 template <int Rows, int Vectors, bool Lanewise>
-ALWAYS_INLINE void gemm_rows_by_vectors(const Gemm& g, int64_t row) {
+ALWAYS_INLINE void gemm_rows_by_vectors(const Gemm& g, int64_t row, int lines_per_period, int lines_at_start) {
   Vec sum[Rows][Vectors];
   const float* a[Rows];
   UNROLL for (int i = 0; i < Rows; i++) {
     a[i] = g.a + g.a_rows[row + i];
     UNROLL for (int v = 0; v < Vectors; v++) sum[i][v] = Vec{};
-    UNROLL for (int j = 0; j < Vectors * kLanes; j += 16) __builtin_prefetch(g.c + g.c_rows[row + i] + j, 1);
   }
-  const int64_t a_step = g.a_step, b_step = g.b_step;
-  for (const Segment* s = g.segments; s != g.segments + g.segment_count; s++) {
-    int64_t at = s->a;
-    const float* b = g.b + s->b;
-    const float* const end = b + g.length * b_step;
-    do {
-      Vec column[Vectors];
-      UNROLL for (int v = 0; v < Vectors; v++) column[v] = load(b + v * kLanes);
-      UNROLL for (int i = 0; i < Rows; i++) {
-        UNROLL for (int v = 0; v < Vectors; v++) {
-          sum[i][v] += (Lanewise ? load(a[i] + at + v * kLanes) : splat(a[i][at])) * column[v];
-        }
+  if (!g.streams) {
+    UNROLL for (int i = 0; i < Rows; i++) {
+      UNROLL for (int j = 0; j < Vectors * kLanes; j += 16) __builtin_prefetch(g.c + g.c_rows[row + i] + j, 1);
+    }
+  }
+  const auto multiply = [&](int64_t at, const float* b) INLINE_LAMBDA {
+    Vec column[Vectors];
+    UNROLL for (int v = 0; v < Vectors; v++) column[v] = load(b + v * kLanes);
+    UNROLL for (int i = 0; i < Rows; i++) {
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        sum[i][v] += (Lanewise ? load(a[i] + at + v * kLanes) : splat(a[i][at])) * column[v];
       }
-      at += a_step;
-      b += b_step;
-    } while (b != end);
+    }
+  };
+  if (lines_at_start) g.ahead->fetch(lines_at_start);
+  const int64_t a_step = g.a_step, b_step = g.b_step;
+  const Segment* const last = g.segments + g.segment_count;
+  if (g.length == 1) {
+    for (const Segment* s = g.segments; s != last; s++) multiply(s->a, g.b + s->b);
+  } else {
+    for (const Segment* s = g.segments; s != last; s++) {
+      int64_t at = s->a;
+      const float* b = g.b + s->b;
+      const int64_t period = lines_per_period ? kFetchPeriod : g.length;
+      for (int64_t left = g.length; left > 0; left -= period) {
+        if (lines_per_period) g.ahead->fetch(lines_per_period);
+        const float* const end = b + std::min(left, period) * b_step;
+        do {
+          multiply(at, b);
+          at += a_step;
+          b += b_step;
+        } while (b != end);
+      }
+    }
   }
   if (g.bias) {
     UNROLL for (int v = 0; v < Vectors; v++) {
@@ -70,25 +95,36 @@ ALWAYS_INLINE void gemm_rows_by_vectors(const Gemm& g, int64_t row) {
       UNROLL for (int v = 0; v < Vectors; v++) sum[i][v] += load(g.c + g.c_rows[row + i] + v * kLanes);
     }
   }
+  const bool streams = g.streams;
   UNROLL for (int i = 0; i < Rows; i++) {
-    UNROLL for (int v = 0; v < Vectors; v++) store(g.c + g.c_rows[row + i] + v * kLanes, sum[i][v]);
+    float* const c = g.c + g.c_rows[row + i];
+    if (streams) {
+      UNROLL for (int v = 0; v < Vectors; v++) stream(c + v * kLanes, sum[i][v]);
+    } else {
+      UNROLL for (int v = 0; v < Vectors; v++) store(c + v * kLanes, sum[i][v]);
+    }
   }
 }
 
 template <int Vectors, bool Lanewise>
 [[gnu::noinline]] void gemm_panel(const Gemm& g) {
   constexpr int kRows = Vectors == 1 ? 8 : 6;  // eight sums are the fewest that hide the FMA's latency
+  const int64_t steps = g.segment_count * g.length;
+  const bool periodic = g.length >= 8 && steps > kFetchPeriod;
+  const int64_t steps_per_fetch = periodic ? g.length / ceil_div(g.length, kFetchPeriod) : steps;
+  const int lines = g.ahead && TUNE_PF ? g.ahead->lines_during(kRows * Vectors * steps_per_fetch) : 0;
   for (int64_t row = 0; row < g.rows;) {
-    const int64_t left = g.rows - row;
-    const int64_t rows = left >= 2 * kRows ? kRows : left > kRows ? (left + 1) / 2 : left;
-    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA { gemm_rows_by_vectors<n(), Vectors, Lanewise>(g, row); });
+    const int64_t rows = next_rows(g.rows - row, kRows);
+    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA {
+      gemm_rows_by_vectors<n(), Vectors, Lanewise>(g, row, periodic ? lines : 0, periodic ? 0 : lines);
+    });
     row += rows;
   }
 }
 
 ALWAYS_INLINE void gemm(const Gemm& g) {
   with_constant<kPanelVectors>(ceil_div(g.lanes, kLanes), [&](auto vectors) INLINE_LAMBDA {
-    g.lanewise ? gemm_panel<vectors(), true>(g) : gemm_panel<vectors(), false>(g);
+    g.group ? gemm_panel<vectors(), true>(g) : gemm_panel<vectors(), false>(g);
   });
 }
 

@@ -88,7 +88,8 @@ inline void apply(const Source& x, const Source& residual, const Activation& act
   const Range channels{0, x.channels};
   const int64_t pitch = round_up(x.channels, kLanes), block = round_up(ceil_div(1024, pitch), 4);
   const bool plain = !residual.data && act.kind == Act::none;
-  if (plain && out.dtype == Dtype::f32 && pitch == x.channels) {
+  const bool streamed = streams(out) && out.data != x.data && out.data != residual.data;
+  if (plain && out.dtype == Dtype::f32 && pitch == x.channels && !streamed) {
     return rows.for_blocks(rows.per_set, 0, [&](int64_t, int64_t set, Range own, float*) {
       load_pixels(x, {set, own.first, own.count}, channels, address<float>(out, set, own.first), out.pitch);
     });
@@ -97,20 +98,19 @@ inline void apply(const Source& x, const Source& residual, const Activation& act
     const Run run{set, own.first, own.count};
     float* const addends = values + block * pitch;
     load_pixels(x, run, channels, values, pitch);
-    if (plain) return store_pixels(values, pitch, out, run, channels);
-    residual.data ? load_pixels(residual, run, channels, addends, pitch) : fill(addends, -0.f, own.count * pitch);
-    with_type(out.dtype, [&]<class T>(T) {
+    if (!plain) {
+      residual.data ? load_pixels(residual, run, channels, addends, pitch) : fill(addends, -0.f, own.count * pitch);
       with_activator(act.kind, [&]<class A>(std::type_identity<A>) {
-        T* to = address<T>(out, set, own.first);
-        for_row_groups(own.count, x.channels, [=, step = out.pitch](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
+        for_row_groups(own.count, pitch, [=](int64_t row, auto count, int64_t c, auto) INLINE_LAMBDA {
           const A activate(act, c);
           UNROLL for (int i = 0; i < count.value; i++) {
             const int64_t at = (row + i) * pitch + c;
-            store(to + (row + i) * step + c, activate(load(values + at) + load(addends + at)), lanes);
+            store(values + at, activate(load(values + at) + load(addends + at)));
           }
         });
       });
-    });
+    }
+    store_pixels(values, pitch, out, run, channels, streamed);
   });
 }
 

@@ -57,6 +57,12 @@ ALWAYS_INLINE T* address(const Image& image, int64_t sample, int64_t pixel) {
   return static_cast<T*>(image.data) + (sample * volume(image.size) + pixel) * image.pitch;
 }
 
+// Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.
+inline bool streams(const Image& y) {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(y.data) % 64 == 0 && y.pitch % 16 == 0 && y.channels % 16 == 0;
+  return y.dtype == Dtype::f32 && aligned && y.batch * volume(y.size) * y.channels >= TUNE(NT, 1 << 20) * thread_count() / 2;
+}
+
 // Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole.
 [[gnu::noinline]] inline void load_pixels(const Source& source, Run run, Range channels, float* to, int64_t pitch) {
   const Source x = source;  // a local copy, which the stores below cannot alias
@@ -85,7 +91,16 @@ ALWAYS_INLINE T* address(const Image& image, int64_t sample, int64_t pixel) {
   });
 }
 
-[[gnu::noinline]] inline void store_pixels(const float* from, int64_t pitch, const Image& y, Run run, Range channels) {
+// `streamed` needs streams(y), and channels that are whole cache lines.
+[[gnu::noinline]] inline void store_pixels(const float* from, int64_t pitch, const Image& y, Run run, Range channels,
+                                           bool streamed = false) {
+  if (streamed) {
+    float* to = address<float>(y, run.sample, run.pixel) + channels.first;
+    for (int64_t i = 0; i < run.count; i++, from += pitch, to += y.pitch * run.step) {
+      for (int64_t c = 0; c < channels.count; c += kLanes) stream(to + c, load(from + c));
+    }
+    return;
+  }
   with_type(y.dtype, [&]<class T>(T) {
     T* to = address<T>(y, run.sample, run.pixel) + channels.first;
     const int64_t to_pitch = y.pitch * run.step;

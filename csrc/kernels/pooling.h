@@ -48,6 +48,7 @@ inline void max_pool(const Source& x, const Window& w, const Image& y, const Ima
 inline void max_pool_backward(const Image& grad, const Image& taps, const Window& w, const Image& out) {
   const int64_t pitch = round_up(out.channels, kLanes), rows = out.batch * out.size[0] * out.size[1];
   const int64_t threads = threads_for(0.5 * rows * out.size[2] * out.channels);
+  const bool streamed = streams(out);
   parallel_tasks(threads, rows, out.size[2] * pitch, [&](int64_t row, float* sums) {
     const int64_t sample = row / out.size[1] / out.size[0];
     const Extent at{row / out.size[1] % out.size[0], row % out.size[1], 0};
@@ -76,19 +77,20 @@ inline void max_pool_backward(const Image& grad, const Image& taps, const Window
         }
       });
     }
-    store_pixels(sums, pitch, out, {sample, pixel_at(out, at), out.size[2]}, {0, out.channels});
+    store_pixels(sums, pitch, out, {sample, pixel_at(out, at), out.size[2]}, {0, out.channels}, streamed);
   });
 }
 
 inline void pad(const Source& x, const Extent& before, float value, const Image& out) {
   const Boxes boxes(out.batch, window_axes({.padding = before}, out.size), 4096 / x.channels, x.channels);
   const int64_t threads = threads_for(0.5 * out.batch * volume(out.size) * out.channels);
+  const bool streamed = streams(out);
   parallel_tasks(threads, boxes.count(), boxes.staged_floats(), [&](int64_t task, float* staged) {
     const Box box = boxes[task];
     boxes.stage(x, box, {0, x.channels}, staged, value);
     boxes.for_rows(box, [&](const Point& row) {
       const Run run{row.sample, pixel_at(out, row.at), box.axis[2].count};
-      store_pixels(staged + row.staged, x.channels, out, run, {0, x.channels});
+      store_pixels(staged + row.staged, x.channels, out, run, {0, x.channels}, streamed);
     });
   });
 }

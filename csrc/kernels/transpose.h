@@ -6,39 +6,20 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-constexpr int kEdge = kLanes < 8 ? kLanes : 8;
-using Row = float __attribute__((vector_size(4 * kEdge)));
-using RowIndex = std::int32_t __attribute__((vector_size(4 * kEdge)));
-
 // Exchanges the off-diagonal Step x Step blocks of two rows that are Step apart.
 template <int Step, int... J>
-ALWAYS_INLINE void exchange(Row& a, Row& b, std::integer_sequence<int, J...>) {
-  const Row first = __builtin_shuffle(a, b, RowIndex{(J & Step ? J - Step + kEdge : J)...});
-  b = __builtin_shuffle(a, b, RowIndex{(J & Step ? J + kEdge : J + Step)...});
+ALWAYS_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, J...>) {
+  const Vec first = __builtin_shuffle(a, b, Bits{(J & Step ? J - Step + kLanes : J)...});
+  b = __builtin_shuffle(a, b, Bits{(J & Step ? J + kLanes : J + Step)...});
   a = first;
 }
 
-template <int Step = kEdge / 2>
-ALWAYS_INLINE void transpose_block(Row* rows) {
-  UNROLL for (int i = 0; i < kEdge; i++) {
-    if (!(i & Step)) exchange<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kEdge>{});
+template <int Step = kLanes / 2>
+ALWAYS_INLINE void transpose_block(Vec* rows) {
+  UNROLL for (int i = 0; i < kLanes; i++) {
+    if (!(i & Step)) exchange<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kLanes>{});
   }
   if constexpr (Step > 1) transpose_block<Step / 2>(rows);
-}
-
-template <class T>
-ALWAYS_INLINE Row load_row(const T* p, int count) {
-  const Vec v = count == kLanes ? load(p) : load(p, count);
-  Row row;
-  std::memcpy(&row, &v, sizeof row);
-  return row;
-}
-
-template <class T>
-ALWAYS_INLINE void store_row(T* p, Row row, int count) {
-  Vec v{};
-  std::memcpy(&v, &row, sizeof row);
-  count == kLanes ? store(p, v) : store(p, v, count);
 }
 
 // to(j)[i] = from(i)[j], where `from` and `to` give the address of a row. A last partial block overlaps the one before.
@@ -47,25 +28,23 @@ void transpose(int64_t rows, int64_t columns, From from, To to) {
   const auto sweep = [&](auto height, auto width) INLINE_LAMBDA {
     for (int64_t j = 0; j < columns; j += width) {
       j = std::min(j, columns - width);
-      decltype(to(0)) targets[kEdge] = {};
-      UNROLL for (int k = 0; k < kEdge; k++) {
+      decltype(to(0)) targets[kLanes] = {};
+      UNROLL for (int k = 0; k < kLanes; k++) {
         if (k < width) targets[k] = to(j + k);
       }
       for (int64_t i = 0; i < rows; i += height) {
         i = std::min(i, rows - height);
-        Row block[kEdge];
-        UNROLL for (int k = 0; k < kEdge; k++) block[k] = k < height ? load_row(from(i + k) + j, width) : Row{};
+        Vec block[kLanes];
+        UNROLL for (int k = 0; k < kLanes; k++) block[k] = k < height ? load(from(i + k) + j, width) : Vec{};
         transpose_block(block);
-        UNROLL for (int k = 0; k < kEdge; k++) {
-          if (k < width) store_row(targets[k] + i, block[k], height);
+        UNROLL for (int k = 0; k < kLanes; k++) {
+          if (k < width) store(targets[k] + i, block[k], height);
         }
       }
     }
   };
-  if (rows >= kEdge && columns >= kEdge) {
-    return sweep(std::integral_constant<int, kEdge>{}, std::integral_constant<int, kEdge>{});
-  }
-  sweep(static_cast<int>(std::min<int64_t>(rows, kEdge)), static_cast<int>(std::min<int64_t>(columns, kEdge)));
+  if (rows >= kLanes && columns >= kLanes) return sweep(Whole{}, Whole{});
+  sweep(static_cast<int>(std::min<int64_t>(rows, kLanes)), static_cast<int>(std::min<int64_t>(columns, kLanes)));
 }
 
 inline void transpose_batch(const void* source, void* target, Dtype dtype, int64_t batch, int64_t rows,
@@ -125,7 +104,20 @@ inline void pack_panel(const Weights& w, int64_t taps, Range k, Range c, float* 
   });
 }
 
-// The reverse, for a weight gradient whose [tap][c] rows are `pitch` apart.
+// Lists what pack_panel will read.
+inline void look_ahead(const Weights& w, int64_t taps, Range k, Range c, Lookahead& ahead) {
+  const int64_t element = w.dtype == Dtype::f32 ? 4 : 2;
+  const bool k_outer = w.k_stride > w.c_stride;
+  const int64_t first = k.first * w.k_stride + c.first * w.c_stride, runs = w.tap_stride == 1 ? 1 : taps;
+  for (int64_t i = 0; i < (k_outer ? k : c).count; i++) {
+    for (int64_t t = 0; t < runs; t++) {
+      const int64_t at = first + i * (k_outer ? w.k_stride : w.c_stride) + t * w.tap_stride;
+      ahead.add(static_cast<const char*>(w.data) + at * element, (k_outer ? c : k).count * taps / runs * element);
+    }
+  }
+}
+
+// The reverse of pack_panel, for a weight gradient whose [tap][c] rows are `pitch` apart.
 inline void unpack_panel(const float* from, int64_t pitch, int64_t taps, Range k, Range c, const Weights& w) {
   with_type(w.dtype, [&]<class T>(T) {
     T* to = static_cast<T*>(w.data) + k.first * w.k_stride + c.first * w.c_stride;

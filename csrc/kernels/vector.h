@@ -3,7 +3,7 @@
 
 #define ALWAYS_INLINE [[gnu::always_inline]] inline
 #define INLINE_LAMBDA __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -19,6 +19,19 @@ ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 
 ALWAYS_INLINE Vec load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
 ALWAYS_INLINE void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v; }
+
+// Writes an aligned vector past the caches, which spares reading its line first.
+ALWAYS_INLINE void stream(float* p, Vec v) {
+#if defined(__SANITIZE_ADDRESS__)
+  *reinterpret_cast<Vec*>(p) = v;
+#elif defined(TIER_AVX512_INTRINSICS)
+  _mm512_stream_ps(p, v);
+#elif defined(TIER_AVX2_INTRINSICS)
+  _mm256_stream_ps(p, v);
+#else
+  store(p, v);
+#endif
+}
 
 ALWAYS_INLINE Vec load(const Bf16* p) {
   Halves halves;
@@ -74,9 +87,13 @@ ALWAYS_INLINE void copy_few(T* to, const T* from, int count) {
 // Reads the first `lanes` elements only; the other lanes are zero.
 template <class T>
 inline Vec load(const T* p, int lanes) {
-#if defined(TIER_AVX512_INTRINSICS)
-  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps((1u << lanes) - 1, p);
-#elif defined(TIER_AVX2_INTRINSICS)
+#if defined(TIER_AVX512_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)  // which cannot see masked accesses
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_maskz_loadu_ps((1u << lanes) - 1, p);
+  } else {
+    return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_maskz_loadu_epi16((1u << lanes) - 1, p))) << 16);
+  }
+#elif defined(TIER_AVX2_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
   if constexpr (std::is_same_v<T, float>) {
     return _mm256_maskload_ps(p, __m256i(Bits{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<unsigned>(lanes)));
   }
@@ -88,11 +105,12 @@ inline Vec load(const T* p, int lanes) {
 
 template <class T>
 inline void store(T* p, Vec v, int lanes) {
-#ifdef TIER_AVX512_INTRINSICS
-  if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(p, (1u << lanes) - 1, v);
-#endif
   T whole[kLanes];
   store(whole, v);
+#if defined(TIER_AVX512_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(p, (1u << lanes) - 1, v);
+  return _mm256_mask_storeu_epi16(p, (1u << lanes) - 1, _mm256_loadu_epi16(whole));
+#endif
   copy_few<kLanes>(p, whole, lanes);
 }
 

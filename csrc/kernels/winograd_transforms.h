@@ -107,12 +107,12 @@ ALWAYS_INLINE void transform_plane(const float* from, int64_t row, int64_t colum
   }
 }
 
-// Applies F along the last `Rank` axes of one tile, for one vector of channels. `bias` is optional.
-template <class F, int Rank, bool Biased = false>
-ALWAYS_INLINE void transform(const float* from, const Extent from_strides, float* to, const Extent to_strides,
-                             Vec bias = Vec{}) {
+// Applies F along the last `Rank` axes of one tile, for one vector of channels, and hands each result and its address to
+// `put`.
+template <class F, int Rank, class Put>
+ALWAYS_INLINE void transform(const float* from, const Extent from_strides, float* to, const Extent to_strides, Put put) {
   const auto write = [&](int d, int i, int j, Vec v) INLINE_LAMBDA {
-    store(to + d * to_strides[0] + i * to_strides[1] + j * to_strides[2], Biased ? v + bias : v);
+    put(to + d * to_strides[0] + i * to_strides[1] + j * to_strides[2], v);
   };
   if constexpr (Rank == 2) {
     transform_plane<F>(from, from_strides[1], from_strides[2],
@@ -130,6 +130,11 @@ ALWAYS_INLINE void transform(const float* from, const Extent from_strides, float
       }
     }
   }
+}
+
+template <class F, int Rank>
+ALWAYS_INLINE void transform(const float* from, const Extent from_strides, float* to, const Extent to_strides) {
+  transform<F, Rank>(from, from_strides, to, to_strides, [](float* p, Vec v) INLINE_LAMBDA { store(p, v); });
 }
 
 // The strides of a dense cube of `edge` elements a side that are `step` apart.

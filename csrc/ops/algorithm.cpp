@@ -67,7 +67,7 @@ Algorithm choose_winograd(const Geometry& g, kernels::Pass pass, bool allowed) {
                     flat ? 2 : 3};
   int tile = costs.winograd(4) <= costs.winograd(2) ? 4 : 2;
   if (const char* e = std::getenv("T_TILE")) { tile = atoi(e); return tile ? Algorithm{Algorithm::winograd, "Winograd", "", tile} : refuse(""); }
-  if (g.groups > 1 && std::min(inputs, outputs) < 16) return refuse("the groups are too narrow to gain by transforms");
+  if (g.groups > 1 && std::min(inputs, outputs) < 32) return refuse("the groups are too narrow to gain by transforms");
   if (costs.winograd(tile) > costs.direct()) return refuse("too few channels or pixels to gain by transforms");
   return {Algorithm::winograd, "Winograd", "", tile};
 }

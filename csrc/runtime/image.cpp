@@ -54,8 +54,7 @@ kernels::Extent extent_of(at::IntArrayRef values, int64_t missing) {
 bool is_channels_last(const Tensor& tensor) { return tensor.dim() >= 2 && pixel_pitch(tensor) == tensor.size(1); }
 
 Tensor pooled_channels_last(at::IntArrayRef sizes, at::ScalarType dtype) {
-  at::DimVector strides(sizes);
-  strides[1] = 1;
+  std::vector<int64_t> strides(sizes.size(), 1);
   uint64_t stride = std::max<int64_t>(sizes[1], 1);  // may wrap, for sizes that `pooled` refuses
   for (size_t d = sizes.size() - 1; d >= 2; d--) {
     strides[d] = stride;

@@ -1,6 +1,7 @@
 #include "runtime/parallel.h"
 
 #include <ATen/Parallel.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +11,15 @@
 namespace mkldnn_ext {
 
 int64_t thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+int64_t cache_floats() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  constexpr int64_t bytes = 0;
+#endif
+  return std::clamp<int64_t>(bytes, 512 << 10, 2 << 20) / 4;
+}
 
 int64_t threads_for(double cycles) {
   constexpr double kCyclesPerWakeUp = 15000;
@@ -39,6 +49,9 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
         body(task, scratch.data() + thread * share);
       }
     }
+#ifdef __x86_64__
+    __builtin_ia32_sfence();  // publishes streaming stores
+#endif
   });
 }
 

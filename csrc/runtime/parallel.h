@@ -14,6 +14,9 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // Threads that a kernel may count on: torch's setting, or 1 inside a parallel region.
 int64_t thread_count();
 
+// The floats that fit in one core's own cache.
+int64_t cache_floats();
+
 // Threads worth waking for about `cycles` of work.
 int64_t threads_for(double cycles);
 

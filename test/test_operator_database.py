@@ -1,0 +1,131 @@
+"""Every differentiable operator in torch's own database, on MKLDNN input, against the same call on dense input."""
+
+import itertools
+
+import pytest
+import torch
+from helpers import BF16, F32, dense64, mkldnn, mkldnn_channels_last
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SAMPLES = 8  # for each operator, spread over all that it has
+REFUSED = ("as_strided", "resize", "to_sparse", "view_as_complex", "masked.", "sparse.")
+CNN_OPERATORS = (
+    *("conv", "pool", "_norm", "relu", "silu", "gelu", "hard", "sigmoid", "tanh", "softmax", "linear", "dropout"),
+    *("interpolate", "pad", "pixel_", "cross_entropy", "mse_loss"),
+)
+CNN_FUNCTIONS = {"add", "mul", "cat", "mean", "sum", "flatten", "view", "permute", "softmax", "log_softmax", "sigmoid"}
+DIFFERENTIABLE = [op for op in op_db if op.supports_autograd and F32 in op.supported_backward_dtypes("cpu")]
+SUPPORTED = [op for op in DIFFERENTIABLE if not op.name.startswith(REFUSED)]
+
+
+def each(ops):
+    return pytest.mark.parametrize("op", ops, ids=lambda op: op.full_name)
+
+
+def samples(op, dtype):
+    found = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=True), 200))
+    return found[:: max(1, len(found) // SAMPLES)][:SAMPLES]
+
+
+def to_mkldnn(tensor):
+    if tensor.dtype not in (F32, BF16) or tensor.layout != torch.strided or tensor.dim() == 0:
+        return tensor.detach().clone()
+    return mkldnn_channels_last(tensor) if tensor.dim() in (4, 5) else mkldnn(tensor)
+
+
+def run(function, sample, convert, convert_others=torch.clone):
+    """The results, and the gradients of a fixed loss."""
+
+    def copies(tree, how):
+        return tree_map_only(torch.Tensor, lambda t: how(t.detach()).requires_grad_(t.requires_grad), tree)
+
+    first, args, kwargs = copies(sample.input, convert), *copies((sample.args, sample.kwargs), convert_others)
+    leaves = [t for t in tree_leaves((first, args, kwargs)) if torch.is_tensor(t) and t.requires_grad]
+    torch.manual_seed(0)
+    output = tree_map_only(torch.Tensor, lambda t: t.to_dense(), function(first, *args, **kwargs))
+    results = [t for t in tree_leaves(sample.output_process_fn_grad(output)) if torch.is_tensor(t)]
+    losses = [(t * torch.arange(t.numel()).view(t.shape).cos()).real.sum() for t in results if t.requires_grad]
+    grads = torch.autograd.grad(losses, leaves, allow_unused=True) if losses else []
+    for leaf, grad in zip(leaves, grads, strict=False):
+        assert grad is None or (grad.is_mkldnn, grad.dtype) == (leaf.is_mkldnn, leaf.dtype)
+    return [t.to_dense() for t in (*results, *grads) if t is not None]
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
+
+
+@each(SUPPORTED)
+def test_values_and_gradients(op):
+    for sample in samples(op, F32):
+        assert_same(run(op, sample, to_mkldnn), run(op, sample, lambda t: t.contiguous().clone()))
+
+
+@each([op for op in SUPPORTED if op.inplace_variant and op.supports_inplace_autograd])
+def test_in_place(op):
+    def function(x, *args, **kwargs):
+        target = tree_map_only(torch.Tensor, torch.clone, x)
+        op.inplace_variant(target, *args, **kwargs)
+        return target
+
+    for sample in samples(op, F32):
+        try:
+            expected = run(function, sample, lambda t: t.contiguous().clone())
+        except RuntimeError:
+            with pytest.raises(RuntimeError):
+                run(function, sample, to_mkldnn)
+        else:
+            assert_same(run(function, sample, to_mkldnn), expected)
+
+
+@each([op for op in SUPPORTED if op.supports_out])
+@torch.no_grad()
+def test_out(op):
+    def function(convert):
+        def call(x, *args, **kwargs):
+            out = tree_map_only(torch.Tensor, lambda t: convert(torch.zeros_like(t.to_dense())), op(x, *args, **kwargs))
+            op(x, *args, **kwargs, out=out)
+            return out
+
+        return call
+
+    for sample in samples(op, F32)[::2]:
+        assert_same(run(function(to_mkldnn), sample, to_mkldnn), run(function(torch.clone), sample, torch.clone))
+
+
+def used_in_cnns(op):
+    return op.name in CNN_FUNCTIONS or (op.name.startswith("nn.functional") and any(n in op.name for n in CNN_OPERATORS))
+
+
+@each([op for op in SUPPORTED if used_in_cnns(op) and not any(n in op.name for n in ("rrelu", "fractional", "dropout"))])
+def test_bf16(op):
+    def widen(tensor):
+        return tensor.double() if tensor.dtype == BF16 else tensor.clone()
+
+    for sample in samples(op, BF16):
+        expected = run(op, sample, widen, widen)
+        # torch's own bf16 kernels, which the bridge calls, set the bar where they are less accurate than ours must be.
+        stock = run(op, sample, torch.clone) if BF16 in op.supported_backward_dtypes("cpu") else expected
+        for got, want, theirs in zip(run(op, sample, to_mkldnn), expected, stock, strict=True):
+            error, their_error = ((dense64(t) - want).nan_to_num().norm() for t in (got, theirs))
+            assert error <= max(1e-2 * want.double().nan_to_num(0, 0, 0).norm(), 2 * their_error, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.as_strided((2,), (1,)),
+        lambda x: x.resize_(3),
+        lambda x: x.resize_as_(x[0]),
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        torch.view_as_complex,
+        lambda x: torch.masked.sum(x, 0, mask=x > 0),
+    ],
+)
+def test_what_exposes_strides_raises_and_names_the_layout(function):
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)mkldnn"):
+        function(mkldnn(torch.randn(3, 2)))
