@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
 #include "runtime/parallel.h"
 
@@ -53,6 +54,11 @@ struct Window {
   Extent kernel{1, 1, 1}, stride{1, 1, 1}, padding{0, 0, 0}, dilation{1, 1, 1};
 };
 
+// Per-channel means and biased variances.
+struct Moments {
+  std::vector<double> mean, variance;
+};
+
 // A convolution from x to y. Each pass reads two of x, y and the weights, and writes the third.
 struct Convolution {
   Source x, y;
@@ -61,6 +67,7 @@ struct Convolution {
   Window window;
   int64_t groups = 1;
   int tile = 0;  // Winograd's output tile edge, 2 or 4
+  Moments* moments = nullptr;  // of y over the batch; a forward pass fills it in if that saves reading y again
 };
 
 enum class Pass { forward, input_gradient, weight_gradient };
@@ -82,8 +89,8 @@ struct Table {
   int64_t lanes;
   void (*direct)(const Convolution&, Pass);
   void (*winograd)(const Convolution&, Pass);
-  // Writes [set][channel] means and biased variances.
-  void (*moments)(const Image& x, bool per_sample, double* mean, double* variance);
+  // Laid out [set][channel].
+  Moments (*moments)(const Image& x, bool per_sample);
   // out = act(x + residual); `residual` is optional, and `out` may share memory with either.
   void (*apply)(const Source& x, const Source& residual, const Activation& act, const Image& out);
   void (*gradient_sweep)(const GradientSweep&);

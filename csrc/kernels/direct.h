@@ -1,6 +1,7 @@
 // Direct convolution of any kernel, stride, dilation and grouping, depthwise included, as GEMMs over staged boxes.
 #pragma once
 
+#include "kernels/moments.h"
 #include "kernels/narrow_groups.h"
 #include "kernels/transpose.h"
 #include "kernels/weight_blocks.h"
@@ -160,7 +161,7 @@ inline void direct_gather(const Convolution& conv, bool backward) {
   const int64_t pitch = unstaged ? from.pitch : panels.pitch(panels.most_read(block));
   const bool streamed = streams(to) && panels.results % 16 == 0 && kPanel >= 16;
   const int64_t staged_per_point = pitch * gather.axes[0].staged_step() * gather.axes[1].staged_step() * gather.axes[2].staged_step();
-  const int64_t cached = std::clamp<int64_t>(TUNE(DS, 32768) / staged_per_point, TUNE(DMIN, 60), TUNE(DMAX, 512));
+  const int64_t cached = std::clamp<int64_t>(TUNE(DS, cache_floats() / 5) / staged_per_point, TUNE(DMIN, 60), 1024);
   const int64_t most = few_points ? points : std::min(cached, ceil_div(points * blocks, threads));
   const Boxes boxes(to.batch, gather.axes, most, pitch);
   const std::vector<Walk> phases = walks(gather, boxes, conv.window.kernel, panels);
@@ -183,7 +184,10 @@ inline void direct_gather(const Convolution& conv, bool backward) {
   const std::vector<int64_t> spill_rows = multiples(boxes.most_points(), kPanel);
   const int64_t spill_floats = boxes.most_points() * kPanel;
   const int64_t scratch_floats = boxes.staged_floats() + spill_floats + (prepack ? 0 : panel_floats);
-  parallel_tasks(threads, boxes.count() * blocks, scratch_floats, [&](int64_t task, float* staged) {
+  const bool measures = conv.moments && !backward && to.dtype == Dtype::f32 && panels.lane_group() < 2 && TUNE(MO, 1) &&
+                        points * to.channels > cache_floats() * threads;
+  const auto run = [&](int64_t task, float* staged, MomentSums* sums) {
+    alignas(64) float moments[3 * kPanel];
     float* const spill = staged + boxes.staged_floats();
     float* const own_panel = spill + spill_floats;
     const Box box = boxes[task / blocks];
@@ -234,11 +238,20 @@ inline void direct_gather(const Convolution& conv, bool backward) {
                        .bias = conv.bias ? conv.bias + k.first : nullptr,
                        .streams = streamed,
                        .group = panels.lane_group(),
-                       .ahead = &ahead},
+                       .ahead = &ahead,
+                       .moments = sums ? moments : nullptr},
                       to, k, spill, spill_rows.data());
       }
+      if (sums) sums->add(moments, kPanel, box.points(), k);
     }
+  };
+  const int64_t tasks = boxes.count() * blocks, parts = measures ? std::min(tasks, 16 * threads) : tasks;
+  std::vector<MomentSums> sums(measures ? parts : 0, MomentSums(to.channels));
+  parallel_tasks(threads, parts, scratch_floats, [&](int64_t part, float* staged) {
+    const Range own = share(tasks, parts, part);
+    for (int64_t task = own.first; task < own.end(); task++) run(task, staged, measures ? &sums[part] : nullptr);
   });
+  if (measures) MomentSums::merge(sums, *conv.moments);
 }
 
 // The GEMM's rows are (tap, input channel) pairs, and its sum runs over the pixels of a box.
@@ -253,7 +266,8 @@ inline void direct_weight_gradient(const Convolution& conv) {
   const int64_t c_blocks = ceil_div(panels.reduced, c_block);
   const int64_t x_pitch = panels.pitch(conv.groups > 1 ? panels.most_read(k_block) : c_block);
   const int64_t y_pitch = staged_pitch(std::min(k_block * kPanel, y.channels)), width = round_up(std::min<int64_t>(panels.results, kPanel), kLanes);
-  const Boxes boxes(y.batch, window_axes(w, y.size), std::min<int64_t>(TUNE(WP, 128), ceil_div(points, threads)), x_pitch);
+  const int64_t cached = std::clamp<int64_t>(TUNE(WS, 8192) / (x_pitch + y_pitch), TUNE(WP, 128), 1024);
+  const Boxes boxes(y.batch, window_axes(w, y.size), std::min(cached, ceil_div(points, threads)), x_pitch);
   const Boxes y_boxes = boxes.restaged(window_axes({}, y.size), y_pitch);
   const int64_t panel_floats = taps * c_block * width;
   const std::vector<int64_t> c_rows = multiples(taps * c_block, width);

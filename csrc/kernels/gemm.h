@@ -35,6 +35,7 @@ struct Gemm {
   bool streams = false;  // c is written past the caches
   int group = 0;         // 1 for depthwise, where each lane has its own a; for more, see narrow_groups.h
   Lookahead* ahead = nullptr;
+  float* moments = nullptr;  // [3][kPanel], for MomentSums::add
 };
 
 // The rows to take next. The last two steps share what is left, since a short step runs slowly.
@@ -93,6 +94,21 @@ ALWAYS_INLINE void gemm_rows_by_vectors(const Gemm& g, int64_t row, int lines_pe
   if (g.accumulate) {
     UNROLL for (int i = 0; i < Rows; i++) {
       UNROLL for (int v = 0; v < Vectors; v++) sum[i][v] += load(g.c + g.c_rows[row + i] + v * kLanes);
+    }
+  }
+  if (float* const moments = g.moments) {
+    UNROLL for (int v = 0; v < Vectors; v++) {
+      float* const at = moments + v * kLanes;
+      if (row == 0) store(at, sum[0][v]), store(at + kPanel, Vec{}), store(at + 2 * kPanel, Vec{});
+      const Vec pivot = load(at);
+      Vec distances{}, squares{};
+      UNROLL for (int i = 0; i < Rows; i++) {
+        const Vec distance = sum[i][v] - pivot;
+        distances += distance;
+        squares += distance * distance;
+      }
+      store(at + kPanel, load(at + kPanel) + distances);
+      store(at + 2 * kPanel, load(at + 2 * kPanel) + squares);
     }
   }
   const bool streams = g.streams;

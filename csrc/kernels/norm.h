@@ -1,7 +1,7 @@
 // The memory passes of batch, instance and group norm, and of the activations and additions around them.
 #pragma once
 
-#include "kernels/pixels.h"
+#include "kernels/moments.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -40,14 +40,11 @@ constexpr int64_t kSumRows = 256;  // f32 sums move into doubles after this many
 
 ALWAYS_INLINE void add_to(float* sum, Vec v) { store(sum, load(sum) + v); }
 
-// Each block sums distances from its own first row, so that a large mean cancels before anything is squared.
-inline void moments(const Image& x, bool per_sample, double* mean, double* variance) {
+inline Moments moments(const Image& x, bool per_sample) {
   const Rows rows(x, per_sample);
   const int64_t channels = x.channels, padded = round_up(channels, kLanes), pitch = x.pitch;
-  std::vector<double> partial(rows.sets * rows.parts * 2 * channels), sums(rows.sets * 2 * channels);
-  std::vector<float> origins(rows.sets * channels);
+  std::vector<MomentSums> tasks(rows.sets * rows.parts, MomentSums(channels));
   with_type(x.dtype, [&]<class T>(T) {
-    for (int64_t set = 0; set < rows.sets; set++) convert(address<T>(x, set, 0), &origins[set * channels], channels);
     rows.for_blocks(kSumRows, 3 * padded, [&](int64_t task, int64_t set, Range block, float* pivot) {
       float *const first = pivot + padded, *const second = first + padded;
       const T* from = address<T>(x, set, block.first);
@@ -64,23 +61,12 @@ inline void moments(const Image& x, bool per_sample, double* mean, double* varia
         add_to(first + c, sum);
         add_to(second + c, squares);
       });
-      double* total = &partial[task * 2 * channels];
-      for (int64_t c = 0; c < channels; c++) {
-        const double offset = static_cast<double>(pivot[c]) - origins[set * channels + c];
-        total[c] += first[c] + block.count * offset;
-        total[channels + c] += second[c] + offset * (2.0 * first[c] + block.count * offset);
-      }
+      tasks[task].add(pivot, padded, block.count, {0, channels});
     });
   });
-  rows.merge(partial, 2 * channels, sums.data());
-  for (int64_t set = 0; set < rows.sets; set++) {
-    for (int64_t c = 0; c < channels; c++) {
-      const double* total = &sums[set * 2 * channels];
-      const double offset = total[c] / rows.per_set;
-      mean[set * channels + c] = origins[set * channels + c] + offset;
-      variance[set * channels + c] = std::max(total[channels + c] / rows.per_set - offset * offset, 0.0);
-    }
-  }
+  Moments result;
+  for (int64_t set = 0; set < rows.sets; set++) MomentSums::merge({&tasks[set * rows.parts], static_cast<size_t>(rows.parts)}, result);
+  return result;
 }
 
 inline void apply(const Source& x, const Source& residual, const Activation& act, const Image& out) {

@@ -5,7 +5,7 @@
 #include "kernels/norm.h"
 #include "kernels/pooling.h"
 #include "kernels/softmax.h"
-#include "kernels/winograd.h"
+#include "kernels/winograd_volume.h"
 
 #define TIER_QUOTE(name) #name
 #define TIER_NAME(name) TIER_QUOTE(name)

@@ -49,13 +49,13 @@ class WinogradGather {
     const int64_t u_plane = odd_lines(reduced * width), panel_floats = kPlanes * u_plane;
     const int64_t block = even_size(panels, std::max<int64_t>(TUNE(UB, 2500000) / panel_floats, threads_), 1);
     const Scratch u(block * panel_floats);
-    const bool u_is_cached = block * panel_floats <= cache_floats() / TUNE(UC, 2);
+    const bool u_is_cached = block * panel_floats <= cache_floats() * 3 / 4;
 
-    const int64_t cached = std::clamp<int64_t>(TUNE(VS, 65536) / (kPlanes * pitch), Rank == 2 ? TUNE(TMIN, 32) : TUNE(TMIN3, 16), TUNE(TMAX, 64));
+    const int64_t cached = std::clamp<int64_t>(cache_floats() / 4 / (kPlanes * pitch), Rank == 3 ? 16 : u_is_cached ? 32 : 48, 64);
     const Boxes boxes(to_.batch, axes_, std::min(cached, std::max<int64_t>(ceil_div(tiles_, threads_), 12)), pitch);
     const auto layout = T::Plane::blocked(boxes, reduced);
     const int64_t v_plane = layout.floats, m_plane = odd_lines(boxes.most_points() * width);
-    const bool v_is_cached = kPlanes * v_plane <= cache_floats() / TUNE(VC, 2);
+    const bool v_is_cached = kPlanes * v_plane <= cache_floats() / 2;
     // The products reuse the staged copy's memory.
     const int64_t scratch_floats = kPlanes * v_plane + std::max(kPlanes * m_plane, boxes.staged_floats());
 
@@ -71,14 +71,14 @@ class WinogradGather {
       parallel_tasks(threads_, boxes.count() * parts, scratch_floats, [&](int64_t task, float* v) {
         float* const m = v + kPlanes * v_plane;
         const Box box = boxes[task / parts];
-        T::template read<typename T::OfInput>(from_, boxes, box, {0, reduced}, m, layout, v);
         Lookahead next_box, ahead;
         boxes.look_ahead(from_, task / parts + 1, {0, reduced}, next_box);
         const Range own = share(current.count, parts, task % parts);
+        next_box.pace(1.0 * kPlanes * box.points() * reduced * own.count * width / kLanes + T::work(box, {0, reduced}));
+        T::template read<typename T::OfInput>(from_, boxes, box, {0, reduced}, m, layout, v, next_box);
         for (int64_t p = own.first; p < own.end(); p++) {
           const Range k = piece(to_.channels, kPanel, current.first + p);
           PlaneGemm g = product(layout, box, k, reduced, u_is_cached && v_is_cached ? next_box : ahead);
-          next_box.pace(g.work() * own.count * kPlanes);
           for (int plane = 0; plane < kPlanes; plane++) {
             g.a = v + plane * v_plane, g.b = u.data() + p * panel_floats + plane * u_plane, g.c = m + plane * m_plane;
             if (g.ahead == &ahead) {
@@ -163,13 +163,15 @@ void winograd_weight_gradient(const Convolution& conv) {
   const int64_t c_block = even_size(x.channels, shared ? TUNE(GC, edge * 3 / 4) : edge, 16), k_block = even_size(y.channels, edge, 16);
   const int64_t c_blocks = ceil_div(x.channels, c_block), k_panels = ceil_div(k_block, kPanel);
   const int64_t x_pitch = staged_pitch(c_block), y_pitch = shared ? round_up(k_block, kLanes) : staged_pitch(k_block);
-  const Boxes x_boxes(y.batch, x_axes, shared ? TUNE(GTS, 128) : Rank == 2 ? TUNE(GT, 64) : TUNE(GT3, 32), x_pitch);
+  const int64_t panel_floats = c_block * std::min<int64_t>(round_up(k_block, kLanes), kPanel), u_plane = odd_lines(k_panels * panel_floats);
+  const bool u_is_cached = shared || kPlanes * u_plane <= cache_floats() * 3 / 4;
+  // Each box is one pass over the block. If the block is not in cache, boxes have to be long to pay for that.
+  const int64_t cached_tiles = std::clamp<int64_t>(cache_floats() / 2 / kPlanes / (x_pitch + y_pitch), 16, 64);
+  const Boxes x_boxes(y.batch, x_axes, shared ? 128 : u_is_cached ? cached_tiles : Rank == 2 ? 64 : 32, x_pitch);
   const Boxes y_boxes = x_boxes.restaged(y_axes, y_pitch);
   const auto v_layout = T::Plane::by_tile(x_boxes), z_layout = T::Plane::by_tile(y_boxes);
   const int64_t v_plane = v_layout.floats, z_plane = z_layout.floats;
-  const int64_t panel_floats = c_block * std::min<int64_t>(round_up(k_block, kLanes), kPanel), u_plane = odd_lines(k_panels * panel_floats);
-  const bool u_is_cached = shared || kPlanes * u_plane <= cache_floats() / TUNE(UC, 2);
-  const bool planes_are_cached = !shared && kPlanes * (v_plane + z_plane) <= cache_floats() / TUNE(VC, 2);
+  const bool planes_are_cached = !shared && kPlanes * (v_plane + z_plane) <= cache_floats() * 3 / 4;
   std::optional<typename T::Shared> shared_v, shared_z;
   if (shared) {
     shared_v.emplace(typename T::OfInput{}, x, x_boxes, c_block, v_layout, threads);
@@ -186,19 +188,19 @@ void winograd_weight_gradient(const Convolution& conv) {
     for (int64_t b = own_boxes.first; b < own_boxes.end(); b++) {
       const Box box = x_boxes[b];
       const float *v, *z;
+      const double work = 1.0 * c.count * box.points() * ceil_div(k.count, kLanes);
       next_box.clear();
       if (shared) {
         v = shared_v->at(b, block % c_blocks), z = shared_z->at(b, block / c_blocks);
       } else {
         float *const own_v = u + kPlanes * u_plane, *const own_z = own_v + kPlanes * v_plane;
-        T::template read<typename T::OfInput>(x, x_boxes, box, c, own_z + kPlanes * z_plane, v_layout, own_v);
-        T::template read<typename T::OfGradient>(y, y_boxes, box, k, own_z + kPlanes * z_plane, z_layout, own_z);
         x_boxes.look_ahead(x, b + 1, c, next_box);
         y_boxes.look_ahead(y, b + 1, k, next_box);
+        next_box.pace(work * kPlanes + T::work(box, c) + T::work(box, k));
+        T::template read<typename T::OfInput>(x, x_boxes, box, c, own_z + kPlanes * z_plane, v_layout, own_v, next_box);
+        T::template read<typename T::OfGradient>(y, y_boxes, box, k, own_z + kPlanes * z_plane, z_layout, own_z, next_box);
         v = own_v, z = own_z;
       }
-      const double work = 1.0 * c.count * box.points() * ceil_div(k.count, kLanes);
-      next_box.pace(work * kPlanes);
       Lookahead* const fetched = planes_are_cached && u_is_cached ? &next_box : &ahead;
       for (int plane = 0; plane < kPlanes; plane++, v += v_plane, z += z_plane) {
         if (fetched == &ahead) {
@@ -232,33 +234,10 @@ void winograd_weight_gradient(const Convolution& conv) {
   reduce_weight_blocks(threads, blocks, x_boxes.count(), sum, write);
 }
 
-// Channels [first, first + count) of a source.
-inline Source slice(Source x, Range channels) {
-  x.data = static_cast<char*>(x.data) + channels.first * (x.dtype == Dtype::f32 ? 4 : 2);
-  x.channels = channels.count;
-  for (const float** values : {&x.mean, &x.scale, &x.shift, &x.act.slope}) {
-    if (*values) *values += channels.first;
-  }
-  return x;
-}
-
-inline void winograd(const Convolution& conv, Pass pass) {
-  TUNE_PF = TUNE(PF, 1);
-  for (int64_t g = 0; g < conv.groups; g++) {
-    const Range c = share(conv.x.channels, conv.groups, g), k = share(conv.y.channels, conv.groups, g);
-    Convolution group = conv;
-    group.x = slice(conv.x, c);
-    group.y = slice(conv.y, k);
-    group.weights.data = swapped(conv.weights, k.first).data;
-    if (conv.bias) group.bias += (pass == Pass::forward ? k : c).first;
-    with_constant<2>(conv.tile / 2, [&](auto half_tile) {
-      with_constant<2>(conv.window.kernel[0] == 3 ? 2 : 1, [&](auto deep) {
-        constexpr int kTile = 2 * half_tile(), kRank = 1 + deep();
-        if (pass == Pass::weight_gradient) return winograd_weight_gradient<kTile, kRank>(group);
-        WinogradGather<kTile, kRank>(group, pass == Pass::input_gradient).run();
-      });
-    });
-  }
+template <int Tile, int Rank>
+void winograd_pass(const Convolution& conv, Pass pass) {
+  if (pass == Pass::weight_gradient) return winograd_weight_gradient<Tile, Rank>(conv);
+  WinogradGather<Tile, Rank>(conv, pass == Pass::input_gradient).run();
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

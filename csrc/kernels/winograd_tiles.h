@@ -41,15 +41,21 @@ struct Tiles {
     }
   };
 
+  // About as many multiply-adds as take the time of transforming one vector of one tile, and a box.
+  static constexpr int64_t kWork = 6 * Rank * kPlanes;
+  static double work(const Box& box, Range channels) { return 1.0 * kWork * box.points() * ceil_div(channels.count, kLanes); }
+
   template <class F>
   [[gnu::noinline]] static void read(const Source& x, const Boxes& boxes, const Box& box, Range channels, float* staged,
-                                     const Plane plane, float* to) {
+                                     const Plane plane, float* to, Lookahead& ahead) {
     boxes.stage(x, box, channels, staged);
     const Extent strides = boxes.strides();
+    const int lines = TUNE_PF ? ahead.lines_during(kWork / (Rank == 3 ? F::kIn : 1)) : 0;
     boxes.for_points(box, [&](int64_t tile, const Point& point) INLINE_LAMBDA {
       for (int64_t c = 0; c < channels.count; c += kLanes) {
         float* const first = to + tile * plane.tile_stride + c / 16 * plane.block_stride + c % 16;
-        transform<F, Rank>(staged + point.staged + c, strides, first, cube(kEdge, plane.floats));
+        transform<F, Rank>(staged + point.staged + c, strides, first, cube(kEdge, plane.floats), kStore,
+                           [&]() INLINE_LAMBDA { ahead.fetch(lines); });
       }
     });
   }
@@ -63,8 +69,11 @@ struct Tiles {
           floats_(kPlanes * plane.floats),
           memory_(boxes.count() * blocks_ * floats_) {
       parallel_tasks(threads, boxes.count() * blocks_, boxes.staged_floats(), [&](int64_t task, float* staged) {
+        Lookahead ahead;
+        boxes.look_ahead(x, (task + 1) / blocks_, piece(x.channels, block, (task + 1) % blocks_), ahead);
+        ahead.pace(work(boxes[task / blocks_], {0, block}));
         read<F>(x, boxes, boxes[task / blocks_], piece(x.channels, block, task % blocks_), staged, plane,
-                memory_.data() + task * floats_);
+                memory_.data() + task * floats_, ahead);
       });
     }
 

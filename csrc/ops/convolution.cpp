@@ -4,6 +4,7 @@
 #include <ATen/ops/convolution_backward.h>
 
 #include "ops/algorithm.h"
+#include "ops/norm.h"
 #include "ops/onednn.h"
 #include "runtime/report.h"
 #include "runtime/verify.h"
@@ -31,9 +32,11 @@ Tensor run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorith
   const Operand y = operands[0].prepared(), x = operands[1].prepared();
   const Tensor weight = is_channels_last(operands[2].data) ? operands[2].data : as_contiguous(operands[2].data);
   const std::vector<float> biases = bias.defined() ? channel_values(bias, sizes[1]) : std::vector<float>();
+  const auto note = pass.expects_norm ? std::make_shared<KnownMoments>() : nullptr;
   const kernels::Convolution conv{x.source(), y.source(), weights_of(weight), bias.defined() ? biases.data() : nullptr,
-                                  g.window(), g.groups,   algorithm.tile};
+                                  g.window(), g.groups,   algorithm.tile, note ? &note->moments : nullptr};
   (algorithm.kind == Algorithm::winograd ? kernels::table().winograd : kernels::table().direct)(conv, pass.pass);
+  if (note && !note->moments.mean.empty()) set_note(result, note);
   return result;
 }
 

@@ -15,6 +15,7 @@ struct ConvolutionPass {
   at::ScalarType dtype;  // of the result
   bool winograd;
   bool channels_last = true;  // the result's order; otherwise contiguous
+  bool expects_norm = false;  // so the result's moments are worth gathering on the way
 };
 
 // Computes the operand that `pass` names from the other two, without history. `bias` is optional.

@@ -89,7 +89,8 @@ struct Layer {
                           ? c10::make_intrusive<ConvolutionBackward>(g, transposed, input, weight, bias)
                           : nullptr;
     const Operand operand = operand_of(input);
-    const ConvolutionPass pass{transposed ? Pass::input_gradient : Pass::forward, input.scalar_type(), thread_state.winograd};
+    ConvolutionPass pass{transposed ? Pass::input_gradient : Pass::forward, input.scalar_type(), thread_state.winograd};
+    pass.expects_norm = thread_state.in_model && node && !bias.defined();  // a batch norm makes a bias pointless
     Tensor result = convolve(g, pass, {operand, operand, {weight}}, bias);
     if (node) node->attach(result);
     return tagged_if_reordered(std::move(result));

@@ -37,9 +37,10 @@ struct Statistics {
 Statistics measure(const Tensor& x, bool per_sample, int64_t group_size, double eps) {
   const int64_t sets = per_sample ? x.size(0) : 1, channels = x.size(1);
   Statistics s{sets, channels, group_size, 1.0 * (x.numel() / sets / channels) * group_size, eps, true};
-  s.mean.resize(sets * channels);
-  s.variance.resize(sets * channels);
-  kernels::table().moments(image_of(x), per_sample, s.mean.data(), s.variance.data());
+  const auto known = std::dynamic_pointer_cast<const KnownMoments>(note_of(x));
+  const bool applies = known && sets == 1 && x.nbytes() == x.storage().nbytes() && std::ssize(known->moments.mean) == channels;
+  kernels::Moments moments = applies ? known->moments : kernels::table().moments(image_of(x), per_sample);
+  s.mean = std::move(moments.mean), s.variance = std::move(moments.variance);
   for (int64_t first = 0; group_size > 1 && first < sets * channels; first += group_size) {
     double mean = 0, variance = 0;
     for (int64_t i = first; i < first + group_size; i++) mean += s.mean[i] / group_size;

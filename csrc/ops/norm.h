@@ -1,9 +1,14 @@
-// What an activation's backward pass hands to the norm before it.
+// What its neighbours hand to a norm, to save it a pass over memory.
 #pragma once
 
 #include "ops/operand.h"
 
 namespace mkldnn_ext {
+
+// A note on a convolution's result: its moments over the batch.
+struct KnownMoments : Note {
+  kernels::Moments moments;
+};
 
 // A note on a gradient: the per-channel sums that the backward of the norm with these coefficients begins with. The
 // activation gathers them while it writes the gradient, which saves the norm a pass over memory.

@@ -1,0 +1,52 @@
+// Means and variances from blocks of rows. A block sums f32 distances from one of its own rows, so that a large mean
+// cancels before anything is squared, and blocks are merged in double precision.
+#pragma once
+
+#include "kernels/pixels.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// One task's running totals for each channel, as distances from the first value that it saw.
+class MomentSums {
+ public:
+  explicit MomentSums(int64_t channels) : channels_(channels), totals_(4 * channels) {}
+
+  // `block` holds the pivots, the sums and the sums of squares, `step` apart.
+  void add(const float* block, int64_t step, int64_t rows, Range channels) {
+    double *const count = &totals_[channels.first], *const origin = count + channels_;
+    double *const sum = origin + channels_, *const squares = sum + channels_;
+    if (count[0] == 0) std::copy_n(block, channels.count, origin);
+    for (int64_t c = 0; c < channels.count; c++) {
+      const double offset = block[c] - origin[c];
+      count[c] += rows;
+      sum[c] += block[step + c] + rows * offset;
+      squares[c] += block[2 * step + c] + offset * (2.0 * block[step + c] + rows * offset);
+    }
+  }
+
+  // Appends the moments of all that the tasks saw.
+  static void merge(std::span<const MomentSums> tasks, Moments& moments) {
+    const int64_t channels = tasks[0].channels_;
+    std::vector<double> count(channels), mean(channels), spread(channels);
+    for (const MomentSums& task : tasks) {
+      const double* totals = task.totals_.data();
+      for (int64_t c = 0; c < channels; c++) {
+        const double rows = totals[c], sum = totals[2 * channels + c], offset = sum / std::max(rows, 1.0);
+        const double gap = totals[channels + c] + offset - mean[c], weight = rows / std::max(count[c] + rows, 1.0);
+        spread[c] += totals[3 * channels + c] - sum * offset + gap * weight * count[c] * gap;
+        mean[c] += gap * weight;
+        count[c] += rows;
+      }
+    }
+    for (int64_t c = 0; c < channels; c++) {
+      moments.mean.push_back(mean[c]);
+      moments.variance.push_back(std::max(spread[c] / count[c], 0.0));
+    }
+  }
+
+ private:
+  int64_t channels_;
+  std::vector<double> totals_;
+};
+
+}  // namespace mkldnn_ext::kernels::TIER
