@@ -265,8 +265,10 @@ inline void direct_weight_gradient(const Convolution& conv) {
   const int64_t c_block = conv.groups > 1 ? panels.reduced : even_size(panels.reduced, TUNE(WC, 576) / taps, 16);
   const int64_t c_blocks = ceil_div(panels.reduced, c_block);
   const int64_t x_pitch = panels.pitch(conv.groups > 1 ? panels.most_read(k_block) : c_block);
-  const int64_t y_pitch = staged_pitch(std::min(k_block * kPanel, y.channels)), width = round_up(std::min<int64_t>(panels.results, kPanel), kLanes);
-  const int64_t cached = std::clamp<int64_t>(TUNE(WS, 8192) / (x_pitch + y_pitch), TUNE(WP, 128), 1024);
+  // y is read where it lies, unless it needs converting or its rows would crowd few cache sets.
+  const bool y_unstaged = y.dtype == Dtype::f32 && !y.mean && panels.results % kLanes == 0 && y.pitch % TUNE(YP, 128) != 0;
+  const int64_t y_pitch = y_unstaged ? y.pitch : staged_pitch(std::min(k_block * kPanel, y.channels)), width = round_up(std::min<int64_t>(panels.results, kPanel), kLanes);
+  const int64_t cached = std::clamp<int64_t>(TUNE(WS, 8192) / (x_pitch + y_pitch), TUNE(WP, 96), 1024);
   const Boxes boxes(y.batch, window_axes(w, y.size), std::min(cached, ceil_div(points, threads)), x_pitch);
   const Boxes y_boxes = boxes.restaged(window_axes({}, y.size), y_pitch);
   const int64_t panel_floats = taps * c_block * width;
@@ -279,7 +281,7 @@ inline void direct_weight_gradient(const Convolution& conv) {
     const auto [own, c] = ranges(block);
     const Range x_channels = conv.groups > 1 ? panels.reads(own) : c, y_channels = panels.writes(own);
     float* const grads = staged + boxes.staged_floats();
-    fill(grads, 0, boxes.most_points() * y_pitch + kLanes);  // lanes past a narrow group are multiplied too
+    if (!y_unstaged) fill(grads, 0, boxes.most_points() * y_pitch + kLanes);  // lanes past a narrow group are multiplied too
     std::vector<int64_t> a_rows;
     for (int64_t t = 0; t < taps; t++) {
       const int64_t offset = boxes.tap_offset(w, t);
@@ -293,8 +295,8 @@ inline void direct_weight_gradient(const Convolution& conv) {
       int64_t length = box.axis[2].count;
       segments.clear();
       boxes.for_rows(box, [&](const Point& row) {
-        const int64_t at = std::ssize(segments) * length * y_pitch;
-        load_pixels(y, {row.sample, pixel_at(y, row.at), length}, y_channels, grads + at, y_pitch);
+        const int64_t at = (y_unstaged ? row.sample * volume(y.size) + pixel_at(y, row.at) : std::ssize(segments) * length) * y_pitch;
+        if (!y_unstaged) load_pixels(y, {row.sample, pixel_at(y, row.at), length}, y_channels, grads + at, y_pitch);
         segments.push_back({row.staged, at});
       });
       join_segments(segments, length, std::ssize(segments), {boxes.point_stride(2), y_pitch});
@@ -306,7 +308,7 @@ inline void direct_weight_gradient(const Convolution& conv) {
         const Gemm g{.a = staged + panels.reads(p).first + c.first - x_channels.first,
               .a_rows = a_rows.data(),
               .a_step = boxes.point_stride(2),
-              .b = grads + panels.writes(p).first - y_channels.first,
+              .b = (y_unstaged ? address<float>(y, 0, 0) : grads - y_channels.first) + panels.writes(p).first,
               .b_step = y_pitch,
               .c = result + (p - own.first) * panel_floats,
               .c_rows = c_rows.data(),
@@ -330,7 +332,7 @@ inline void direct_weight_gradient(const Convolution& conv) {
     }
   };
   const WeightBlocks blocks{ceil_div(panels.count(), k_block) * c_blocks, k_block * panel_floats,
-                            boxes.staged_floats() + boxes.most_points() * y_pitch + kLanes};
+                            boxes.staged_floats() + (y_unstaged ? 0 : boxes.most_points() * y_pitch + kLanes)};
   reduce_weight_blocks(threads, blocks, boxes.count(), sum, write);
 }
 

@@ -13,15 +13,25 @@ struct Points {
   static constexpr int kCount = Tile + 2, kPairs = Tile / 2;
   static constexpr float kPositive[2] = {Tile == 4 ? 0.625f : 1.f, 1.5f};
 
-  static constexpr float power(int pair, int n) { return n ? kPositive[pair] * power(pair, n - 1) : 1.f; }
+  // Tables, since the compiler would not fold these loops inside a kernel.
+  static constexpr auto kPower = [] {
+    std::array<std::array<float, 4>, 2> powers{};
+    for (int pair = 0; pair < 2; pair++) {
+      for (int n = 0; n < 4; n++) powers[pair][n] = n ? powers[pair][n - 1] * kPositive[pair] : 1;
+    }
+    return powers;
+  }();
 
-  // The reciprocal of the product of point i's distances to the other finite points.
-  static constexpr double weight(int i) {
+  // The reciprocal of the product of each finite point's distances to the others.
+  static constexpr auto kWeight = [] {
     const auto point = [](int j) { return j == 0 ? 0.0 : j % 2 ? kPositive[j / 2] : -kPositive[j / 2 - 1]; };
-    double product = 1;
-    for (int j = 0; i < kCount - 1 && j < kCount - 1; j++) product *= j == i ? 1 : point(i) - point(j);
-    return 1 / product;
-  }
+    std::array<double, kCount - 1> weights{};
+    for (int i = 0; i < kCount - 1; i++) {
+      weights[i] = 1;
+      for (int j = 0; j < kCount - 1; j++) weights[i] /= j == i ? 1 : point(i) - point(j);
+    }
+    return weights;
+  }();
 };
 
 // B^T: the input tile times each point's Lagrange numerator.
@@ -34,7 +44,7 @@ struct InputTransform {
     if constexpr (Tile == 2) {
       out[0] = d[2] - d[0], out[1] = d[2] + d[1], out[2] = d[2] - d[1], out[3] = d[3] - d[1];
     } else {
-      constexpr float a2 = P::power(0, 2), b2 = P::power(1, 2);
+      constexpr float a2 = P::kPower[0][2], b2 = P::kPower[1][2];
       out[0] = d[4] - (a2 + b2) * d[2] + a2 * b2 * d[0];
       out[5] = d[5] - (a2 + b2) * d[3] + a2 * b2 * d[1];
       UNROLL for (int pair = 0; pair < 2; pair++) {
@@ -54,13 +64,13 @@ struct Evaluate {
 
   ALWAYS_INLINE static void apply(const Vec* c, Vec* out) {
     using P = Points<Tile>;
-    out[0] = Weighted ? c[0] * static_cast<float>(P::weight(0)) : c[0];
+    out[0] = Weighted ? c[0] * static_cast<float>(P::kWeight[0]) : c[0];
     out[kOut - 1] = c[N - 1];
     UNROLL for (int pair = 0; pair < P::kPairs; pair++) {
-      const float scale = Weighted ? P::weight(2 * pair + 1) : 1;
+      const float scale = Weighted ? P::kWeight[2 * pair + 1] : 1;
       Vec even = c[0], odd = c[1];
-      if constexpr (N > 2) even += P::power(pair, 2) * c[2];
-      if constexpr (N > 3) odd += P::power(pair, 2) * c[3];
+      if constexpr (N > 2) even += P::kPower[pair][2] * c[2];
+      if constexpr (N > 3) odd += P::kPower[pair][2] * c[3];
       even *= scale;
       out[2 * pair + 1] = even + scale * P::kPositive[pair] * odd;
       out[2 * pair + 2] = even - scale * P::kPositive[pair] * odd;
@@ -77,12 +87,12 @@ struct Combine {
     using P = Points<Tile>;
     UNROLL for (int n = 0; n < N; n++) {
       UNROLL for (int pair = 0; pair < P::kPairs; pair++) {
-        const float factor = P::power(pair, n) * (Weighted ? P::weight(2 * pair + 1) : 1);
+        const float factor = P::kPower[pair][n] * (Weighted ? P::kWeight[2 * pair + 1] : 1);
         const Vec both = n % 2 ? m[2 * pair + 1] - m[2 * pair + 2] : m[2 * pair + 1] + m[2 * pair + 2];
         out[n] = pair ? out[n] + factor * both : n == N - 1 ? m[kIn - 1] + factor * both : factor * both;
       }
     }
-    out[0] += Weighted ? m[0] * static_cast<float>(P::weight(0)) : m[0];
+    out[0] += Weighted ? m[0] * static_cast<float>(P::kWeight[0]) : m[0];
   }
 };
 

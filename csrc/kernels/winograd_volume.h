@@ -17,7 +17,7 @@ class WinogradByDepth {
         weight_floats_(round_up(9 * conv.x.channels * conv.y.channels, 16)) {}
 
   void run() const {
-    const int64_t slabs = conv_.x.batch * per_sample_, budget = TUNE(DB, 3) * cache_floats() * thread_count();
+    const int64_t slabs = conv_.x.batch * per_sample_, budget = TUNE(DB, 6) * cache_floats() * thread_count();
     const int64_t enough_tiles = ceil_div(64 * Tile * Tile, slice_floats(conv_.y) / conv_.y.channels);
     const int64_t fitting = budget / kEdge / (slice_floats(conv_.x) + slice_floats(conv_.y));
     const int64_t most = even_size(slabs, std::max(fitting, enough_tiles), 1);
