@@ -81,6 +81,14 @@ class Lambda(nn.Module):
         return self.function(self, *inputs)
 
 
+def small_network(activation=lambda: nn.ReLU(inplace=True), pool=nn.MaxPool2d):
+    return nn.Sequential(
+        *(nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), activation()),
+        *(nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), activation(), pool(2)),
+        *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 5)),
+    )
+
+
 def routed(function):
     """`function` as the forward of a converted model."""
     return ext.to_mkldnn(Lambda(lambda _, *inputs: function(*inputs)))

@@ -221,6 +221,8 @@ def test_bad_arguments_are_named_and_nothing_is_written(name, layout):
             given = arguments()
             untouched = [t for t in given.values() if torch.is_tensor(t)]
             given[key] = bad(good[key]) if callable(bad) else bad
+            if (key, getattr(given[key], "dtype", None)) == ("grad_output", BF16) and "self_size" in good:
+                continue  # valid, since it is the only activation
             with pytest.raises((RuntimeError, IndexError), match=key):
                 op(*given.values())
             assert all(t.eq(1).all() for t in untouched)

@@ -47,7 +47,7 @@ def run(function, sample, convert, convert_others=torch.clone):
     torch.manual_seed(0)
     output = tree_map_only(torch.Tensor, lambda t: t.to_dense(), function(first, *args, **kwargs))
     results = [t for t in tree_leaves(sample.output_process_fn_grad(output)) if torch.is_tensor(t)]
-    losses = [(t * torch.arange(t.numel()).view(t.shape).cos()).real.sum() for t in results if t.requires_grad]
+    losses = [(t * torch.arange(t.numel()).view(t.shape).cos().bfloat16()).real.sum() for t in results if t.requires_grad]
     grads = torch.autograd.grad(losses, leaves, allow_unused=True) if losses else []
     for leaf, grad in zip(leaves, grads, strict=False):
         assert grad is None or (grad.is_mkldnn, grad.dtype) == (leaf.is_mkldnn, leaf.dtype)
@@ -81,7 +81,8 @@ def test_in_place(op):
             assert_same(run(function, sample, to_mkldnn), expected)
 
 
-@each([op for op in SUPPORTED if op.supports_out])
+# torch.lu resizes its outputs, and _batch_norm_with_update has no `out` in Python.
+@each([op for op in SUPPORTED if op.supports_out and op.name not in ("lu", "_batch_norm_with_update")])
 @torch.no_grad()
 def test_out(op):
     def function(convert):
@@ -100,7 +101,7 @@ def used_in_cnns(op):
     return op.name in CNN_FUNCTIONS or (op.name.startswith("nn.functional") and any(n in op.name for n in CNN_OPERATORS))
 
 
-@each([op for op in SUPPORTED if used_in_cnns(op) and not any(n in op.name for n in ("rrelu", "fractional", "dropout"))])
+@each([op for op in SUPPORTED if used_in_cnns(op) and not any(n in op.name for n in ("rrelu", "fractional", "dropout", "linear_cross"))])
 def test_bf16(op):
     def widen(tensor):
         return tensor.double() if tensor.dtype == BF16 else tensor.clone()

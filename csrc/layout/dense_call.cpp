@@ -61,6 +61,28 @@ std::optional<at::ScalarType> widen(const Rule& rule, Values arguments) {
   return bf16_first && rule.name.name.find("loss") == std::string::npos ? at::kBFloat16 : at::kFloat;
 }
 
+// Several of torch's kernels fill an `out=` tensor as if it were contiguous, so they are given one that is.
+class ContiguousOutputs {
+ public:
+  ContiguousOutputs(const DenseCall& call, Values arguments) {
+    for (size_t i = 0; call.accelerate && call.rule.written && i < arguments.size(); i++) {
+      if (!call.op.schema().arguments()[i].is_out() || !arguments[i].isTensor()) continue;
+      const Tensor out = arguments[i].toTensor();
+      if (is_ordinary(out) && !out.is_contiguous()) arguments[i] = pairs_.emplace_back(out, out.contiguous()).second;
+    }
+  }
+
+  void copy_back(Values results) const {
+    for (const auto& [out, stand_in] : pairs_) {
+      (out.sizes() == stand_in.sizes() ? out : out.resize_(stand_in.sizes())).copy_(stand_in);
+      visit_all(results, [&](const Tensor& t) { return t.is_same(stand_in) ? out : t; });
+    }
+  }
+
+ private:
+  std::vector<std::pair<Tensor, Tensor>> pairs_;
+};
+
 struct DensifyGradients : autograd::FunctionPreHook {
   autograd::variable_list operator()(const autograd::variable_list& grads) override {
     autograd::variable_list result;
@@ -121,9 +143,12 @@ void call_torch(const DenseCall& call, torch::jit::Stack& stack, const char* rea
   const auto start = reported ? Clock::now() : Clock::time_point();
   const uint64_t first_node = at::sequence_number::peek();
   const auto narrow_to = call.accelerate ? widen(call.rule, arguments) : std::nullopt;
+  if (call.rule.needs_contiguous && (reordered || call.mkldnn_input)) arguments[0] = arguments[0].toTensor().contiguous();
+  const ContiguousOutputs outputs(call, arguments);
   call.remaining ? call.op.redispatchBoxed(*call.remaining, &stack) : call.op.callBoxed(&stack);
 
   const Values results = last(stack, call.op.schema().returns().size());
+  outputs.copy_back(results);
   if (narrow_to) visit_all(results, [&](const Tensor& t) { return t.scalar_type() == at::kFloat ? t.to(*narrow_to) : t; });
   if (reported) record(*reported, start);
   std::unordered_set<autograd::Node*> seen;

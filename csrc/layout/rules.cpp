@@ -40,6 +40,8 @@ const Names kMixing{"addmm", "baddbmm", "bilinear", "binary_cross_entropy", "bmm
 
 const Names kWithoutBf16{"avg_pool3d"};
 
+const Names kContiguousOnly{"nll_loss2d", "nll_loss_nd"};
+
 const Names kParameters{"weight", "bias", "running_mean", "running_var"};
 
 // Each gradient has the layout of its own tensor; these are argument numbers.
@@ -72,6 +74,7 @@ Rule make_rule(const c10::OperatorHandle& op) {
   rule.densifies = kConvolutions.contains(name) || kDensifying.contains(name) || qualified.starts_with("mkldnn_ext::");
   rule.widens_mixed = (kConvolutions.contains(name) || kMixing.contains(name)) && !schema.is_mutable();
   rule.widens_bf16 = kWithoutBf16.contains(name) && !schema.is_mutable();
+  rule.needs_contiguous = kContiguousOnly.contains(name);
   rule.returns_view = (!schema.returns().empty() && schema.returns()[0].alias_info() && !schema.is_mutable()) ||
                       rule.kind == Rule::view || rule.kind == Rule::reshape || name == "expand_as" || name == "type_as";
 

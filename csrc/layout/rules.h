@@ -29,6 +29,7 @@ struct Rule {
   bool densifies = false;       // sparse operands and gradients
   bool widens_mixed = false;    // runs in f32 if given f32 and bf16, which torch refuses
   bool widens_bf16 = false;     // has no bf16 kernel in torch
+  bool needs_contiguous = false;  // torch's kernel fails on channels-last memory
   bool returns_view = false;    // by its schema
   int layout_argument = -1;
   uint64_t written = 0;         // a bit for each argument that is modified

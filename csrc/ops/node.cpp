@@ -118,7 +118,9 @@ variable_list KernelNode::apply(variable_list&& grads) {
     }
   }
   for (size_t i = 0; i < result.size(); i++) {
-    if (result[i].defined() && was_contiguous_[i]) result[i] = as_contiguous(result[i]);
+    if (!result[i].defined() || !was_contiguous_[i] || result[i].is_contiguous()) continue;
+    const Trace trace("contiguous", "backward", "copy", result[i], "the gradient is that of a contiguous tensor");
+    result[i] = as_contiguous(result[i]);
   }
   return result;
 }

@@ -1,0 +1,57 @@
+"""What the extension costs where it does not help: on dense code outside a converted model, and for each bridged call."""
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import networks
+import torch
+from timing import fastest
+
+
+def dense_times(with_import: bool) -> dict[str, float]:
+    if with_import:
+        import torch_mkldnn_ext  # noqa: F401
+    small, large, x = networks.tiny(), networks.resnet18(), torch.randn(8)
+    digit, images = torch.randn(1, 1, 28, 28), torch.randn(2, 3, 96, 96)
+    cases: dict[str, tuple[Callable[[], object], int]] = {
+        "add of 8 elements": (lambda: x + x, 2000),
+        "torch.empty": (lambda: torch.empty(8), 2000),
+        "tiny, training": (lambda: small(digit).sum().backward(), 20),
+        "tiny, inference": (torch.no_grad()(lambda: small(digit)), 50),
+        "resnet18, training": (lambda: large(images).sum().backward(), 1),
+        "resnet18, inference": (torch.no_grad()(lambda: large(images)), 1),
+    }
+    return {name: fastest(function, rounds=2, repeats=repeats)[0] for name, (function, repeats) in cases.items()}
+
+
+def dense_code() -> None:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context) as without, ProcessPoolExecutor(1, context) as imported:
+        turns = [[pool.submit(dense_times, pool is imported).result() for pool in (without, imported)] for _ in range(12)]
+    print("| Dense code | Without the import, µs | With it, µs |\n|---|--:|--:|")
+    for name in turns[0][0]:
+        print(f"| {name} |", *(f"{min(turn[side][name] for turn in turns) * 1e6:.5g} |" for side in (0, 1)))
+
+
+def bridge() -> None:
+    import torch_mkldnn_ext  # noqa: F401
+
+    operators: dict[str, Callable[[torch.Tensor], object]] = {
+        "x.sin()": torch.sin,
+        "x * x": lambda x: x * x,
+        "x[0]": lambda x: x[0],
+        "torch.cat([x, x])": lambda x: torch.cat([x, x]),
+    }
+    print("\n| Call on 32 elements | Dense, µs | MKLDNN, µs | Dense with grad, µs | MKLDNN with grad, µs |\n|---|--:|--:|--:|--:|")
+    dense = torch.randn(2, 4, 2, 2)
+    inputs = [x.clone().requires_grad_(grad) for grad in (False, True) for x in (dense, dense.to_mkldnn())]
+    for name, operator in operators.items():
+        times = fastest(*(functools.partial(operator, x) for x in inputs), rounds=30, repeats=500)
+        print(f"| `{name}` |", *(f"{t * 1e6:.1f} |" for t in times))
+
+
+if __name__ == "__main__":
+    dense_code()
+    bridge()

@@ -1,0 +1,67 @@
+"""Third-party networks, unmodified, are as close to float64 converted as they are in dense f32."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from helpers import Lambda, mkldnn, relative_error, step
+from monai.networks import nets
+from torch import nn
+
+import torch_mkldnn_ext as ext
+
+IMAGES, VOLUMES = (4, 3, 64, 64), (2, 1, 16, 16, 16)
+WIDTHS = dict(hidden_sizes=[32, 64, 96, 128], depths=[1, 2, 1, 1])
+
+
+def classifier(name, **options):
+    config = getattr(hf, f"{name}Config")(num_labels=10, **options)
+    return Lambda(lambda m, x: m.net(pixel_values=x).logits, net=getattr(hf, f"{name}ForImageClassification")(config))
+
+
+NETWORKS = {
+    "ResNet": (lambda: classifier("ResNet", **WIDTHS), IMAGES),
+    "ConvNeXt": (lambda: classifier("ConvNext", layer_scale_init_value=1.0, **WIDTHS), IMAGES),
+    "MobileNetV2": (lambda: classifier("MobileNetV2", depth_multiplier=0.5, classifier_dropout_prob=0.0), IMAGES),
+    "RegNet": (lambda: classifier("RegNet", groups_width=8, **WIDTHS), IMAGES),
+    "UNet": (lambda: nets.UNet(3, 1, 3, (16, 32, 64), (2, 2), num_res_units=2), VOLUMES),
+    "BasicUNet": (lambda: nets.BasicUNet(3, 1, 3, (8, 16, 16, 32, 32, 8)), (1, 1, 32, 32, 32)),
+    "SegResNet": (lambda: nets.SegResNet(3, 8, 1, 3), VOLUMES),
+    "DynUNet": (lambda: nets.DynUNet(3, 1, 3, [3] * 3, [1, 2, 2], [2, 2], res_block=True), VOLUMES),
+    "DenseNet121": (lambda: nets.DenseNet121(2, 3, 10), IMAGES),
+}
+
+
+def smoothed(model):
+    """The model with smooth activations. One value that rounding moves across a kink changes a gradient by far more
+    than all other errors together, and it is luck which f32 run has one."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, nn.ReLU | nn.ReLU6 | nn.LeakyReLU | nn.PReLU):
+                setattr(module, name, nn.SiLU(getattr(child, "inplace", False)))
+    return model
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("smooth", [False, True])
+def test_network(name, smooth):
+    make, size = NETWORKS[name]
+    model, x = (smoothed(make()) if smooth else make()).train(), torch.randn(size)
+    expected = step(copy.deepcopy(model).double(), x.double())[:2]
+    dense = [relative_error(*pair) for pair in zip(step(copy.deepcopy(model), x), expected, strict=False)]
+    limits = [max(4 * dense[0], 2e-5), max(4 * dense[1], 2e-5 if smooth else 3e-2)]
+    for given in (x, mkldnn(x)):
+        got = step(ext.to_mkldnn(copy.deepcopy(model)), given)
+        errors = [relative_error(*pair) for pair in zip(got, expected, strict=False)]
+        assert errors[0] <= limits[0] and errors[1] <= limits[1], (errors, dense)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_verify_raises_no_false_alarm(name, dtype):
+    make, size = NETWORKS[name]
+    model = ext.to_mkldnn(make().train(), dtype)
+    with ext.verify():
+        output, gradients, *_ = step(model, torch.randn(size))
+    assert output.isfinite().all() and gradients.isfinite().all()

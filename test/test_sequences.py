@@ -1,0 +1,100 @@
+"""Random programs of views, in-place writes and fusable operators give dense's values, gradients and errors."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, channels_last, mkldnn, routed
+
+SIZE = (2, 16, 24, 24)
+
+# Each takes two images and the parameters. Images keep SIZE.
+MAKERS = {
+    "conv": lambda x, y, p: F.conv2d(x, p["dense"], padding=1),
+    "depthwise": lambda x, y, p: F.conv2d(x, p["depthwise"], p["bias"], padding=1, groups=16),
+    "batch norm": lambda x, y, p: F.batch_norm(x, None, None, p["gain"], p["bias"], training=True),
+    "frozen norm": lambda x, y, p: F.batch_norm(x, p["bias"].detach(), p["gain"].detach(), p["gain"]),
+    "instance norm": lambda x, y, p: F.instance_norm(x, bias=p["bias"]),
+    "group norm": lambda x, y, p: F.group_norm(x, 4, p["gain"]),
+    "relu": lambda x, y, p: F.relu(x),
+    "relu6": lambda x, y, p: F.relu6(x),
+    "gelu": lambda x, y, p: F.gelu(x),
+    "prelu": lambda x, y, p: F.prelu(x, p["bias"]),
+    "add": lambda x, y, p: x + y,
+    "multiply": lambda x, y, p: x * y.tanh(),
+    "cat": lambda x, y, p: torch.cat([x, y], 1)[:, 8:24] * 1,
+    "pad": lambda x, y, p: F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3, 1),
+    "detach": lambda x, y, p: x.detach() * 1,
+}
+WRITERS = {
+    "relu_": lambda x, y: x.relu_(),
+    "relu6_": lambda x, y: F.relu6(x, inplace=True),
+    "leaky_relu_": lambda x, y: F.leaky_relu_(x, 0.1),
+    "silu_": lambda x, y: F.silu(x, inplace=True),
+    "add_": lambda x, y: x.add_(y),
+    "mul_": lambda x, y: x.mul_(0.5),
+    "assign": lambda x, y: x.__setitem__(0, y[1] * 1),
+}
+VIEWS = {
+    "slice": lambda x: x[:, 2:11],
+    "select": lambda x: x[1],
+    "transpose": lambda x: x.transpose(0, -1),
+    "view": lambda x: x.view(2, -1),
+    "flatten": lambda x: x.flatten(2),
+}
+
+
+def random_program(rng):
+    kinds = [*MAKERS, *["batch norm", "instance norm"] * 2, *WRITERS, "relu_", "add_", *VIEWS, "write view"]
+    recent = [-1, -1, -1, -2, -2, -3]
+    return [(rng.choice(kinds), rng.choice(recent), rng.choice(recent), rng.random()) for _ in range(rng.randint(3, 9))]
+
+
+def interpret(program, x, parameters):
+    images, views, kept = [x * 1, x.sin(), F.conv2d(x, parameters["dense"], padding=1)], [], []
+    for name, i, j, chance in program:
+        if name in MAKERS:
+            images.append(MAKERS[name](images[i], images[j], parameters))
+        elif name in WRITERS:
+            WRITERS[name](images[i], images[j])
+        elif name in VIEWS:
+            views.append(VIEWS[name](images[i]))
+        elif views:
+            views[int(chance * len(views))].mul_(-1.5)
+        if chance < 0.15:
+            kept.append(images[i] * 1)
+    return [t * 1 for t in (images[-1], images[-2], *views, *kept)]
+
+
+def results(function, x, parameters):
+    """Outputs and gradients; only the outputs if a write made backward illegal."""
+    x, parameters = x.detach().requires_grad_(), {k: v.detach().requires_grad_() for k, v in parameters.items()}
+    outputs = function(x, parameters)
+    generator = torch.Generator().manual_seed(0)
+    loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in [x, *outputs])
+    try:
+        grads = torch.autograd.grad(loss, [x, *parameters.values()], materialize_grads=True)
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        return outputs
+    return [*outputs, torch.cat([g.to_dense().flatten() for g in grads])]
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_random_program(seed):
+    torch.manual_seed(seed)
+    program = random_program(random.Random(seed))
+    x = torch.randn(SIZE)
+    parameters = dict(dense=torch.randn(16, 16, 3, 3) / 12, depthwise=torch.randn(16, 1, 3, 3) / 3)
+    parameters |= dict(gain=torch.rand(16) + 0.5, bias=torch.randn(16))
+
+    def function(x, parameters):
+        return interpret(program, x, parameters)
+
+    expected = results(function, x.double(), {k: v.double() for k, v in parameters.items()})
+    for run, given in ((function, mkldnn(x)), (routed(function), x), (routed(function), mkldnn(channels_last(x)))):
+        got = results(run, given, parameters)
+        assert len(got) >= len(expected), f"backward is legal on dense: {program}"
+        for i, want in enumerate(expected):
+            assert_close(got[i], want, what=f"result {i} of {program}")
