@@ -6,6 +6,7 @@ from pathlib import Path
 from setuptools import setup
 
 try:
+    import torch
     from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 except ImportError as error:
     raise SystemExit(
@@ -27,6 +28,7 @@ FLAGS = [
     "-ftree-vectorize",
     "-fvect-cost-model=dynamic",
     "-DAT_PER_OPERATOR_HEADERS",
+    f"-DMKLDNN_EXT_TORCH={torch.__version__}",  # so that objects left by a build against another torch are not reused
     *(f"-isystem{path}" for path in include_paths()),
 ]
 EXTRA_FLAGS = os.environ.get("TORCH_MKLDNN_EXT_CXXFLAGS", "").split()
@@ -47,4 +49,5 @@ setup(
         )
     ],
     cmdclass={"build_ext": BuildExtension},
+    options={"build_ext": {"force": True}},  # ninja decides what is out of date
 )

@@ -1,6 +1,5 @@
 """The networks that the benchmarks run: four in plain torch.nn, and others as their libraries define them."""
 
-import functools
 import importlib
 import itertools
 from types import ModuleType
@@ -93,9 +92,9 @@ def tiny() -> nn.Module:
     return nn.Sequential(*features, nn.Flatten(), nn.Linear(256, 84), nn.ReLU(), nn.Linear(84, 10))
 
 
-@functools.cache
 def _library(name: str) -> ModuleType:
-    if "+cpu" in torch.__version__:  # beside which PyPI's torchvision imports only if these schemas exist
+    # Beside a CPU-only torch, PyPI's torchvision imports only if these schemas exist.
+    if "+cpu" in torch.__version__ and not hasattr(torch.ops.torchvision, "nms"):
         for operator in ("nms", "qnms"):
             torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float threshold) -> Tensor")
     return importlib.import_module(name)

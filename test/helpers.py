@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import torch_mkldnn_ext as ext
 
+ROOT = Path(__file__).parents[1]
 F32, BF16 = torch.float32, torch.bfloat16
 LIMITS = {F32: 2e-5, BF16: 1e-2}
 

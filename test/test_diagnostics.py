@@ -14,6 +14,7 @@ def everything(x, weight, gain):
     y = F.relu(F.batch_norm(y, None, None, gain, training=True) + y)
     y = F.hardtanh(F.instance_norm(F.leaky_relu(F.prelu(y, gain))))
     y = F.gelu(F.hardswish(F.silu(F.group_norm(y, 4))))
+    y = y * y.mean((2, 3), keepdim=True).sigmoid()
     y = F.max_pool2d(F.pad(torch.cat([y, y * 2], 1), (1, 1)), 2)
     return F.conv2d(y[:, :32], weight, dilation=9, padding=9).erf()
 
@@ -60,7 +61,7 @@ def test_the_profiler_shows_kernels_by_name():
     assert {"mkldnn_ext::convolution_weight_gradient_winograd", "mkldnn_ext::batch_norm_backward_fused"} <= names
 
 
-FUSED = "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu add max_pool cat pad"
+FUSED = "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu add mul max_pool cat pad"
 RESULTS = [f"{name} {what}" for name in FUSED.split() for what in ("forward", "gradient 0")]
 RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]
 

@@ -110,6 +110,9 @@ struct Table {
 // The best tier that this CPU runs and that ATEN_CPU_CAPABILITY allows.
 const Table& table();
 
+// The same, or the next narrower tier if that holds this many channels in one vector too.
+const Table& table_for(int64_t channels);
+
 namespace portable {
 extern const Table kTable;
 }

@@ -152,7 +152,8 @@ inline void direct_gather(const Convolution& conv, bool backward) {
   const int64_t threads = threads_for(products / kLanes + 1.0 * panel_floats * panels.count());
 
   // With few points the weights are the larger operand: threads then share out the panels and pack each as they go.
-  const bool few_points = points <= TUNE(FEW, 256) && panels.count() >= threads;
+  const bool large_weights = panels.count() * panel_floats > cache_floats() / 2;
+  const bool few_points = points <= (large_weights ? 1024 : 256) && panels.count() >= threads;
   const int64_t block = few_points        ? ceil_div(panels.count(), threads)
                         : conv.groups > 1 ? even_size(panels.count(), TUNE(GB, 256) / kPanel, panels.lanewise ? 1 : panels.per_group())
                                           : panels.count();
@@ -161,17 +162,16 @@ inline void direct_gather(const Convolution& conv, bool backward) {
   const int64_t pitch = unstaged ? from.pitch : panels.pitch(panels.most_read(block));
   const bool streamed = streams(to) && panels.results % 16 == 0 && kPanel >= 16;
   const int64_t staged_per_point = pitch * gather.axes[0].staged_step() * gather.axes[1].staged_step() * gather.axes[2].staged_step();
-  const int64_t cached = std::clamp<int64_t>(TUNE(DS, cache_floats() / 5) / staged_per_point, TUNE(DMIN, 60), 1024);
+  const int64_t cached = std::clamp<int64_t>(TUNE(DS, cache_floats() / 5) / staged_per_point, large_weights ? TUNE(DMIN, 192) : 60, 1024);
   const int64_t most = few_points ? points : std::min(cached, ceil_div(points * blocks, threads));
   const Boxes boxes(to.batch, gather.axes, most, pitch);
   const std::vector<Walk> phases = walks(gather, boxes, conv.window.kernel, panels);
 
+  const bool swaps = backward && !panels.lanewise;
+  const auto weights_for = [&](int64_t p) { return swaps ? swapped(conv.weights, panels.group(p) * panels.reduced) : conv.weights; };
+  const auto rows_for = [&](int64_t p) { return swaps ? panels.in_group(p) : panels.writes(p); };
   const auto pack = [&](int64_t p, float* packed) {
-    if (backward && !panels.lanewise) {
-      const Weights group = swapped(conv.weights, panels.group(p) * panels.reduced);
-      return pack_panel(group, taps, panels.in_group(p), {0, panels.reduced}, packed);
-    }
-    pack_panel(conv.weights, taps, panels.writes(p), {0, panels.reduced}, packed);
+    pack_panel(weights_for(p), taps, rows_for(p), {0, panels.reduced}, packed);
     if (panels.lane_group() > 1) arrange_by_lanes(packed, taps, panels.reduced, round_up(panels.writes(p).count, kLanes), backward);
   };
   const bool prepack = boxes.count() > 1;
@@ -198,9 +198,8 @@ inline void direct_gather(const Convolution& conv, bool backward) {
     } else {
       boxes.stage(from, box, channels, staged);
     }
-    Lookahead ahead;
-    boxes.look_ahead(from, (task + 1) / blocks, panels.reads(piece(panels.count(), block, (task + 1) % blocks)), ahead);
-    ahead.pace(1.0 * box.points() * taps * panels.reduced * ceil_div(panels.writes(own).count, kLanes));
+    Lookahead next_box, ahead;
+    boxes.look_ahead(from, (task + 1) / blocks, panels.reads(piece(panels.count(), block, (task + 1) % blocks)), next_box);
 
     std::vector<int64_t> a_rows(box.points() * phases.size()), c_rows(a_rows.size()), starts{0};
     for (const Walk& walk : phases) {
@@ -219,6 +218,13 @@ inline void direct_gather(const Convolution& conv, bool backward) {
       if (!prepack) pack(p, own_panel);
       const Range k = panels.writes(p);
       const int64_t width = round_up(k.count, kLanes);
+      ahead.clear();
+      if (p + 1 < own.end() && TUNE(WPF, 1)) {
+        if (prepack && large_weights) ahead.add(packed.data() + (p + 1) * panel_floats, 4 * panel_floats);
+        if (!prepack) look_ahead(weights_for(p + 1), taps, rows_for(p + 1), {0, panels.reduced}, ahead);
+      }
+      ahead.take_share(next_box, own.count);
+      ahead.pace(1.0 * box.points() * taps * panels.reduced * width / kLanes);
       const float* a = input + panels.reads(p).first - channels.first;
       for (size_t i = 0; i < phases.size(); i++) {
         segments = phases[i].segments;

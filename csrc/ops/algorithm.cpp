@@ -62,7 +62,7 @@ Algorithm choose_winograd(const Geometry& g, kernels::Pass pass, bool allowed) {
   const Costs costs{static_cast<double>(g.x[0]),
                     backward ? outputs : inputs,
                     backward ? inputs : outputs,
-                    static_cast<double>(kernels::table().lanes),
+                    static_cast<double>(kernels::table_for((backward ? g.x : g.y)[1]).lanes),
                     extent_of(at::IntArrayRef(backward ? g.x : g.y).slice(2)),
                     flat ? 2 : 3};
   int tile = costs.winograd(4) <= costs.winograd(2) ? 4 : 2;

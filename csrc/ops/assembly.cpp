@@ -34,10 +34,6 @@ class BlocksBackward final : public KernelNode {
   const std::vector<Block> blocks_;
 };
 
-bool is_reordered_image(const Tensor& t) {
-  return t.dim() >= 3 && t.dim() <= 5 && t.numel() > 0 && is_f32_or_bf16(t) && is_channels_last(t) && !t.is_contiguous();
-}
-
 Routed cat(Arguments a) {
   const std::vector<Tensor> inputs = a[0].toTensorVector();
   const auto model = std::ranges::find_if(inputs, is_reordered_image);

@@ -35,7 +35,8 @@ Tensor run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorith
   const auto note = pass.expects_norm ? std::make_shared<KnownMoments>() : nullptr;
   const kernels::Convolution conv{x.source(), y.source(), weights_of(weight), bias.defined() ? biases.data() : nullptr,
                                   g.window(), g.groups,   algorithm.tile, note ? &note->moments : nullptr};
-  (algorithm.kind == Algorithm::winograd ? kernels::table().winograd : kernels::table().direct)(conv, pass.pass);
+  const kernels::Table& table = kernels::table_for((pass.pass == Pass::input_gradient ? g.x : g.y)[1]);
+  (algorithm.kind == Algorithm::winograd ? table.winograd : table.direct)(conv, pass.pass);
   if (note && !note->moments.mean.empty()) set_note(result, note);
   return result;
 }

@@ -9,8 +9,6 @@ namespace {
 
 using kernels::Act;
 
-constexpr int64_t kSmallest = 16384;  // elements; below this there is nothing to gain unless a recipe continues
-
 // Inputs: x and PReLU's slopes. Saved: the gate, which is x, or the result where that tells as much; the slopes; and the
 // input of the norm that x came from, if there is one.
 class ActivationBackward final : public KernelNode {
@@ -57,7 +55,7 @@ const char* obstacle(const Tensor& x, bool in_place) {
   if (!is_f32_or_bf16(x)) return "the dtype is not float32 or bfloat16";
   if (in_place && !may_overwrite(x)) return "in place on a view or a leaf";
   if (recipe_of(x)) return nullptr;
-  if (x.numel() < kSmallest) return "the tensor is small";
+  if (x.numel() < kSmallestActivation) return "the tensor is small";
   if (x.dim() < 2 || x.dim() > 5 || !is_channels_last(x) || x.size(1) < 8) return "not channels-last with 8 channels or more";
   return nullptr;
 }

@@ -97,6 +97,10 @@ void defer(const Tensor& out, Recipe recipe) {
   recipe.close(const_cast<void*>(out.const_data_ptr()));
 }
 
+bool is_reordered_image(const Tensor& t) {
+  return t.dim() >= 3 && t.dim() <= 5 && t.numel() > 0 && is_f32_or_bf16(t) && is_channels_last(t) && !t.is_contiguous();
+}
+
 Tensor tagged_if_reordered(Tensor tensor) {
   if (tensor.defined() && !tensor.is_contiguous()) tag(tensor);
   return tensor;

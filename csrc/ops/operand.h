@@ -63,6 +63,12 @@ Operand operand_of(const Tensor& tensor);
 // Makes the recipe the contents of `out`, at once if no converted model is running.
 void defer(const Tensor& out, Recipe recipe);
 
+// With fewer elements than this a kernel gains nothing, unless it continues a recipe.
+constexpr int64_t kSmallestActivation = 16384;
+
+// Whether kernels can read the tensor as it lies, in an order other than the contiguous one.
+bool is_reordered_image(const Tensor& tensor);
+
 // Tags a result whose order its caller would not expect.
 Tensor tagged_if_reordered(Tensor tensor);
 

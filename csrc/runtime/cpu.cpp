@@ -32,4 +32,11 @@ const Table& table() {
   return chosen;
 }
 
+const Table& table_for([[maybe_unused]] int64_t channels) {
+#ifdef __x86_64__
+  if (table().lanes == 16 && channels <= 8) return avx2::kTable;
+#endif
+  return table();
+}
+
 }  // namespace mkldnn_ext::kernels

@@ -1,0 +1,62 @@
+# Each target first makes the virtual environment, installs torch and builds the extension, as far as needed.
+TORCH ?= 2.13.0
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check
+NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: build demo test bench lint format sanitize always
+
+build: build/installed
+
+demo: build
+	$(PYTHON) examples/demo.py $(ARGS)
+
+test: build $(VENV)/extras-test
+	$(PYTHON) -m pytest $(ARGS)
+
+bench: build
+	$(PYTHON) benchmarks/steps.py $(ARGS)
+
+lint: $(VENV)/extras-lint $(VENV)/extras-test
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(NATIVE) benchmarks/*.cpp
+
+format: $(VENV)/extras-lint
+	ruff format .
+	clang-format -i $(NATIVE) benchmarks/*.cpp
+
+# A second build, beside the ordinary one. Python itself is not instrumented, so the runtime has to be preloaded.
+sanitize: $(VENV)/extras-test
+	TORCH_MKLDNN_EXT_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \
+		$(PYTHON) setup.py --quiet build --build-base build/sanitize --build-lib build/sanitize/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/sanitize/lib) \
+		$(PYTHON) -m pytest --capture=sys -k 'not opcheck' \
+		$(patsubst %,test/test_%.py,kernels sequences tiers convolution layout conversion) $(ARGS)
+
+$(VENV)/torch-$(TORCH):
+	python3 -m venv $(VENV)
+	$(PIP) torch==$(TORCH) numpy ninja 'setuptools>=77'
+	rm -f $(VENV)/torch-*
+	touch $@
+
+# The pin keeps pip from replacing torch.
+$(VENV)/extras-%: $(VENV)/torch-$(TORCH) pyproject.toml
+	$(PIP) torch==$(TORCH) $$($(PYTHON) -c "import tomllib; \
+		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'])")
+	touch $@
+
+# The extension is built in place, so it is rebuilt when any of these settings changes.
+build/settings: always
+	@mkdir -p build
+	@echo '$(VENV) $(TORCH) $(TORCH_MKLDNN_EXT_CXXFLAGS)' | cmp -s - $@ || \
+		echo '$(VENV) $(TORCH) $(TORCH_MKLDNN_EXT_CXXFLAGS)' > $@
+
+build/installed: build/settings setup.py $(NATIVE) $(VENV)/extras-examples
+	@echo "Compiling the extension, which takes a few minutes"
+	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@

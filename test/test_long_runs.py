@@ -1,0 +1,84 @@
+"""The buffer pool over many steps and shapes, across fork, and when memory runs out; and one very large tensor."""
+
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, mkldnn, routed, run_python, small_network
+
+import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import ops
+
+
+def test_steps_leak_no_buffer_and_the_cache_can_be_emptied():
+    model, x = ext.to_mkldnn(small_network()), mkldnn(torch.randn(2, 3, 32, 32))
+    usage = []
+    for _ in range(30):
+        model.zero_grad()
+        model(x).sum().backward()
+        usage.append(ops.pool_usage())
+    assert usage[-1] == usage[9]
+    mkldnn(torch.empty(1 << 26))
+    ext.empty_cache()
+    assert ops.pool_usage()[1] <= max(held for _, held in usage)
+
+
+def test_the_pool_does_not_grow_with_the_number_of_shapes():
+    conv, rng = ext.to_mkldnn(torch.nn.Conv2d(16, 16, 3)), random.Random(0)
+    ext.empty_cache()
+    before = ops.pool_usage()[1]
+    conv(torch.randn(2, 16, 64, 64)).sum().backward()
+    largest = ops.pool_usage()[1] - before
+    for _ in range(600):
+        conv(torch.randn(2, 16, rng.randint(8, 64), rng.randint(8, 64))).sum().backward()
+    assert ops.pool_usage()[1] - before <= 2 * largest + (4 << 20)
+
+
+def test_a_failed_allocation_is_an_ordinary_error():
+    run_python("""
+        import resource, pytest, torch, torch_mkldnn_ext
+        model = torch_mkldnn_ext.to_mkldnn(torch.nn.Sequential(torch.nn.Conv2d(1, 4096, 1), torch.nn.BatchNorm2d(4096)))
+        small = torch.randn(2, 1, 8, 8)
+        expected = model(small)
+        resource.setrlimit(resource.RLIMIT_AS, (32 << 30, 32 << 30))
+        with pytest.raises(torch.OutOfMemoryError, match="can't allocate memory"):
+            model(torch.randn(1, 1, 2048, 2048))
+        assert torch.equal(model(small), expected)
+    """)
+
+
+def test_a_forked_child_has_a_pool_of_its_own():
+    run_python("""
+        import os, torch, torch_mkldnn_ext
+        torch.set_num_threads(1)
+        x = torch.ones(1, 16, 64, 64).to_mkldnn()
+        if os.fork() == 0:
+            y = torch.conv2d(x.mul_(2), torch.ones(16, 16, 1, 1))
+            os._exit(0 if y.eq(32).all() else 1)
+        assert os.wait()[1] == 0 and x.eq(1).all()
+    """)
+
+
+@pytest.mark.skipif(not os.environ.get("TEST_LARGE"), reason="needs 20 GB of memory; set TEST_LARGE=1")
+@pytest.mark.parametrize("kind", ["3x3", "1x1", "depthwise", "norm", "pool"])
+def test_more_than_two_to_the_31_elements(kind):
+    """The batch repeats one sample, so its last result must equal that of a batch of one."""
+    weight = torch.randn(32, 1 if kind == "depthwise" else 32, *[1 if kind == "1x1" else 3] * 2, requires_grad=True)
+    function = {
+        "norm": lambda x: F.batch_norm(x, None, None, weight[:, 0, 0, 0], training=True).relu_(),
+        "pool": lambda x: F.conv2d(F.max_pool2d(x, 2), weight),
+    }.get(kind, lambda x: F.conv2d(x, weight, padding="same", groups=32 // weight.shape[1]))
+    pixels, results = torch.randn(1, 256, 256, 32).bfloat16(), []
+    for batch in (1, 1025):
+        x = pixels.expand(batch, -1, -1, -1).to_mkldnn().movedim(-1, 1).requires_grad_()
+        y = routed(function)(x)
+        grad_x, grad_weight = torch.autograd.grad(y, (x, weight), y.detach())
+        results.append((y[-1].detach().to_dense(), grad_x[-1].to_dense(), grad_weight / batch))
+        size = x.numel()
+        del x, y, grad_x
+        ext.empty_cache()
+    assert size > 2**31
+    for large, small in zip(results[1], results[0], strict=True):
+        assert_close(large, small, 1e-2)
