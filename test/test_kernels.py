@@ -180,6 +180,29 @@ def test_norm_residual_and_activation_before_any_consumer(rng, seed):
     check_function(block, *images, torch.rand(channels) + 0.5, torch.randn(channels), w, run=routed(block))
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_large_results_with_fused_statistics_and_gates(rng, seed):
+    """Above the size of the cache, results stream, and convolutions do work for the norms on both sides of them."""
+    channels, stride, kernel = rng.choice([48, 80, 320]), rng.choice([1, 2]), rng.choice([1, 3])
+    groups, activation = rng.choice([1, channels]), rng.choice([torch.relu_, F.relu6])
+    observer = [None, None, None, "hook", "second consumer", "asked for"][seed % 6]
+
+    def block(x, first, bias, second):
+        hidden = activation(F.batch_norm(F.conv2d(x, first), None, None, bias.exp(), bias, training=True))
+        y = F.conv2d(hidden, second, None, stride, kernel // 2, groups=groups)
+        if observer == "hook":
+            hidden.register_hook(lambda grad: grad.flip(0))
+        if observer == "asked for":
+            return y, torch.autograd.grad(y, hidden, y.detach(), retain_graph=True)[0] + 0 * hidden
+        return (y, hidden * 2) if observer == "second consumer" else y
+
+    # Few distinct values, so that none lies within rounding of a kink.
+    x = torch.randint(2, (3, 3, 1300 // channels * 4, 83)) - 0.5
+    second = torch.randn(channels if groups > 1 else 16, channels // groups, kernel, kernel)
+    inputs = x, torch.randint(-3, 4, (channels, 3, 1, 1)) + 0.5, torch.randn(channels) / 2, second
+    check_function(block, *inputs, run=routed(block))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_prelu(rng, seed):
     channels = rng.choice([8, 13, 40])
@@ -216,6 +239,14 @@ def test_statistics_survive_a_large_mean(rng, seed):
         lambda x, w: F.group_norm(x, 2, w),
     ][seed % 3]
     check_function(norm, mkldnn(torch.randn(3, 10, 40, 50) + 1e4), torch.rand(10) + 0.5)
+
+
+def test_statistics_gathered_by_a_convolution_survive_a_large_mean():
+    def block(x):
+        return F.batch_norm(F.conv2d(x, weight.to(x.dtype)), None, None, training=True)
+
+    weight = torch.randint(1, 4, (64, 4, 1, 1)).float()
+    check_function(block, torch.randint(-3, 4, (4, 4, 64, 64)) + 1e4, run=routed(block))
 
 
 @pytest.mark.parametrize("seed", range(48))

@@ -59,6 +59,13 @@ struct Moments {
   std::vector<double> mean, variance;
 };
 
+// The values that a convolution read were clamp(norm(x)). An input gradient may then go through the clamp's derivative
+// before it is stored. If it does, it fills in `sums` as a GradientSweep over the batch would.
+struct Gate {
+  Source x;  // f32, laid out like the gradient
+  std::vector<double> sums = {};
+};
+
 // A convolution from x to y. Each pass reads two of x, y and the weights, and writes the third.
 struct Convolution {
   Source x, y;
@@ -68,6 +75,7 @@ struct Convolution {
   int64_t groups = 1;
   int tile = 0;  // Winograd's output tile edge, 2 or 4
   Moments* moments = nullptr;  // of y over the batch; a forward pass fills it in if that saves reading y again
+  Gate* gate = nullptr;
 };
 
 enum class Pass { forward, input_gradient, weight_gradient };

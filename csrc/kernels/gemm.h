@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/lookahead.h"
+#include "kernels/pixels.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -36,10 +37,48 @@ struct Gemm {
   int group = 0;         // 1 for depthwise, where each lane has its own a; for more, see narrow_groups.h
   Lookahead* ahead = nullptr;
   float* moments = nullptr;  // [3][kPanel], for MomentSums::add
+  // With a gate, c passes through it from `channel` on, and `moments` gets a GradientSweep's first two sums instead.
+  const Source* gate = nullptr;
+  int64_t channel = 0;
 };
 
 // The rows to take next. The last two steps share what is left, since a short step runs slowly.
 constexpr int64_t next_rows(int64_t left, int64_t most) { return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left; }
+
+template <int Rows, int Vectors>
+ALWAYS_INLINE void add_moments(const Gemm& g, int64_t row, const Vec (&sum)[Rows][Vectors]) {
+  UNROLL for (int v = 0; v < Vectors; v++) {
+    float* const at = g.moments + v * kLanes;
+    if (row == 0) store(at, sum[0][v]);
+    const Vec pivot = load(at);
+    Vec distances{}, squares{};
+    UNROLL for (int i = 0; i < Rows; i++) {
+      const Vec distance = sum[i][v] - pivot;
+      distances += distance;
+      squares += distance * distance;
+    }
+    add_to(at + kPanel, distances);
+    add_to(at + 2 * kPanel, squares);
+  }
+}
+
+template <int Rows, int Vectors>
+ALWAYS_INLINE void pass_gate(const Gemm& g, int64_t row, Vec (&sum)[Rows][Vectors]) {
+  const Activator<Act::clamp> clamp(g.gate->act, 0);
+  UNROLL for (int v = 0; v < Vectors; v++) {
+    const Normalizer norm(*g.gate, 0, g.channel + v * kLanes);
+    const float* const x = static_cast<const float*>(g.gate->data) + g.channel + v * kLanes;
+    Vec total{}, centred{};
+    UNROLL for (int i = 0; i < Rows; i++) {
+      const Vec value = load(x + g.c_rows[row + i]);
+      sum[i][v] = clamp.backward(sum[i][v], norm(value));
+      total += sum[i][v];
+      centred += sum[i][v] * (value - norm.mean);
+    }
+    add_to(g.moments + kSumOut * kPanel + v * kLanes, total);
+    add_to(g.moments + kSumOutTimesCentred * kPanel + v * kLanes, centred);
+  }
+}
 
 constexpr int64_t kFetchPeriod = 16;  // steps of the sum between two fetches of what lies ahead
 
@@ -51,9 +90,10 @@ ALWAYS_INLINE void gemm_rows_by_vectors(const Gemm& g, int64_t row, int lines_pe
     a[i] = g.a + g.a_rows[row + i];
     UNROLL for (int v = 0; v < Vectors; v++) sum[i][v] = Vec{};
   }
-  if (!g.streams) {
+  if (g.gate || !g.streams) {
+    const float* const touched = g.gate ? static_cast<const float*>(g.gate->data) + g.channel : g.c;
     UNROLL for (int i = 0; i < Rows; i++) {
-      UNROLL for (int j = 0; j < Vectors * kLanes; j += 16) __builtin_prefetch(g.c + g.c_rows[row + i] + j, 1);
+      UNROLL for (int j = 0; j < Vectors * kLanes; j += 16) __builtin_prefetch(touched + g.c_rows[row + i] + j);
     }
   }
   const auto multiply = [&](int64_t at, const float* b) INLINE_LAMBDA {
@@ -96,20 +136,10 @@ ALWAYS_INLINE void gemm_rows_by_vectors(const Gemm& g, int64_t row, int lines_pe
       UNROLL for (int v = 0; v < Vectors; v++) sum[i][v] += load(g.c + g.c_rows[row + i] + v * kLanes);
     }
   }
-  if (float* const moments = g.moments) {
-    UNROLL for (int v = 0; v < Vectors; v++) {
-      float* const at = moments + v * kLanes;
-      if (row == 0) store(at, sum[0][v]), store(at + kPanel, Vec{}), store(at + 2 * kPanel, Vec{});
-      const Vec pivot = load(at);
-      Vec distances{}, squares{};
-      UNROLL for (int i = 0; i < Rows; i++) {
-        const Vec distance = sum[i][v] - pivot;
-        distances += distance;
-        squares += distance * distance;
-      }
-      store(at + kPanel, load(at + kPanel) + distances);
-      store(at + 2 * kPanel, load(at + 2 * kPanel) + squares);
-    }
+  if (g.gate) {
+    pass_gate(g, row, sum);
+  } else if (g.moments) {
+    add_moments(g, row, sum);
   }
   const bool streams = g.streams;
   UNROLL for (int i = 0; i < Rows; i++) {

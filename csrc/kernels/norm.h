@@ -38,8 +38,6 @@ struct Rows {
 
 constexpr int64_t kSumRows = 256;  // f32 sums move into doubles after this many rows
 
-ALWAYS_INLINE void add_to(float* sum, Vec v) { store(sum, load(sum) + v); }
-
 inline Moments moments(const Image& x, bool per_sample) {
   const Rows rows(x, per_sample);
   const int64_t channels = x.channels, padded = round_up(channels, kLanes), pitch = x.pitch;

@@ -20,6 +20,8 @@ ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec load(const float* p) { return *reinterpret_cast<const Unaligned*>(p); }
 ALWAYS_INLINE void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v; }
 
+ALWAYS_INLINE void add_to(float* sum, Vec v) { store(sum, load(sum) + v); }
+
 // Writes an aligned vector past the caches, which spares reading its line first.
 ALWAYS_INLINE void stream(float* p, Vec v) {
 #if defined(__SANITIZE_ADDRESS__)

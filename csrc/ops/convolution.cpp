@@ -24,20 +24,28 @@ kernels::Weights weights_of(const Tensor& weight) {
 }
 
 Tensor run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorithm& algorithm,
-                  ConvolutionOperands& operands, const Tensor& bias) {
+                  ConvolutionOperands operands, const Tensor& bias) {
   const auto sizes = g.sizes_of(pass.pass);
   const bool contiguous = pass.pass == Pass::weight_gradient && !pass.channels_last;
   const Tensor result = contiguous ? pooled(sizes, pass.dtype) : pooled_channels_last(sizes, pass.dtype);
+  const Operand read = operands[1];
+  std::optional<kernels::Gate> gate;
+  if (pass.may_gate) gate = {read.source()};
   operands[static_cast<int>(pass.pass)] = {result};
   const Operand y = operands[0].prepared(), x = operands[1].prepared();
   const Tensor weight = is_channels_last(operands[2].data) ? operands[2].data : as_contiguous(operands[2].data);
   const std::vector<float> biases = bias.defined() ? channel_values(bias, sizes[1]) : std::vector<float>();
   const auto note = pass.expects_norm ? std::make_shared<KnownMoments>() : nullptr;
   const kernels::Convolution conv{x.source(), y.source(), weights_of(weight), bias.defined() ? biases.data() : nullptr,
-                                  g.window(), g.groups,   algorithm.tile, note ? &note->moments : nullptr};
+                                  g.window(), g.groups,   algorithm.tile, note ? &note->moments : nullptr, gate ? &*gate : nullptr};
   const kernels::Table& table = kernels::table_for((pass.pass == Pass::input_gradient ? g.x : g.y)[1]);
   (algorithm.kind == Algorithm::winograd ? table.winograd : table.direct)(conv, pass.pass);
   if (note && !note->moments.mean.empty()) set_note(result, note);
+  if (gate && !gate->sums.empty()) {
+    const auto sums = std::make_shared<GradientSums>();
+    sums->affine = read.affine, sums->values = std::move(gate->sums), sums->before_activation = true;
+    set_note(result, sums);
+  }
   return result;
 }
 
@@ -52,7 +60,11 @@ std::array<Tensor, 3> values_of(const ConvolutionOperands& operands, Pass pass, 
 void verify_pass(const Geometry& g, Pass pass, const ConvolutionOperands& operands, const Tensor& bias,
                  at::ArrayRef<Tensor> shown, const Tensor& result) {
   const auto values = values_of(operands, pass, at::kDouble);
-  const Tensor expected = convolve_dense(g, pass, values);
+  Tensor expected = convolve_dense(g, pass, values);
+  if (std::dynamic_pointer_cast<const GradientSums>(note_of(result))) {
+    const Tensor clamped = operands[1].values();
+    expected = expected.masked_fill(clamped.le(operands[1].act.low).logical_or(clamped.ge(operands[1].act.high)), 0);
+  }
   if (bias.defined()) expected.movedim(1, -1).add_(bias);
   Terms terms{1, 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0] / result.numel()};
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
@@ -61,11 +73,11 @@ void verify_pass(const Geometry& g, Pass pass, const ConvolutionOperands& operan
 
 }  // namespace
 
-Tensor convolve(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands operands, const Tensor& bias) {
+Tensor convolve(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& given, const Tensor& bias) {
   const at::NoGradGuard no_grad;
   if (g.x[0] == 0) return pooled(g.sizes_of(pass.pass), pass.dtype).zero_();
   const int index = static_cast<int>(pass.pass);
-  const std::array shown{operands[index == 1 ? 0 : 1].data, operands[index == 2 ? 0 : 2].data};
+  const std::array shown{given[index == 1 ? 0 : 1].data, given[index == 2 ? 0 : 2].data};
   const bool all_bf16 = pass.dtype == at::kBFloat16 && shown[0].dtype() == pass.dtype && shown[1].dtype() == pass.dtype;
   const Algorithm algorithm = choose_algorithm(g, pass.pass, all_bf16, pass.winograd);
   Tensor result;
@@ -73,14 +85,14 @@ Tensor convolve(const Geometry& g, const ConvolutionPass& pass, ConvolutionOpera
     const Trace trace("convolution", kPassNames[index], algorithm.name, shown, algorithm.reason);
     if (algorithm.kind == Algorithm::onednn) {
       const auto dtype = all_bf16 && has_native_bf16() ? at::kBFloat16 : at::kFloat;
-      const auto [y, x, weight] = values_of(operands, pass.pass, dtype);
+      const auto [y, x, weight] = values_of(given, pass.pass, dtype);
       result = onednn_convolution(g, pass.pass, x, y, weight, bias.defined() ? bias.to(dtype) : bias).to(pass.dtype);
     } else {
-      result = run_kernel(g, pass, algorithm, operands, bias);
+      result = run_kernel(g, pass, algorithm, given, bias);
     }
     result = pass.channels_last ? as_channels_last(result) : as_contiguous(result);
   }
-  if (verifying("convolution")) verify_pass(g, pass.pass, operands, bias, shown, result);
+  if (verifying("convolution")) verify_pass(g, pass.pass, given, bias, shown, result);
   return result;
 }
 

@@ -16,10 +16,11 @@ struct ConvolutionPass {
   bool winograd;
   bool channels_last = true;  // the result's order; otherwise contiguous
   bool expects_norm = false;  // so the result's moments are worth gathering on the way
+  bool may_gate = false;      // an input gradient may include the derivative of x's activation, which is a clamp
 };
 
 // Computes the operand that `pass` names from the other two, without history. `bias` is optional.
-Tensor convolve(const Geometry& geometry, const ConvolutionPass& pass, ConvolutionOperands operands,
+Tensor convolve(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,
                 const Tensor& bias = {});
 
 // The same through the dispatcher, and so with history.

@@ -38,7 +38,14 @@ class ConvolutionBackward final : public KernelNode {
     variable_list result(3);
     if (wanted(1)) result[1] = convolve(geometry_, weight_pass_, operands);
     if (wanted(2)) result[2] = bias_gradient(operands[input_pass_.pass == Pass::forward].data, bias_dtype_);
-    if (wanted(0)) result[0] = tagged_if_reordered(convolve(geometry_, input_pass_, operands));
+    if (!wanted(0)) return result;
+    // A clamp's derivative only zeroes values. If this gradient is added to another and the sum passes through the
+    // activation's own backward, no harm is done.
+    const Operand& x = saved[0];
+    ConvolutionPass pass = input_pass_;
+    pass.may_gate = pass.pass == Pass::input_gradient && x.act.kind == kernels::Act::clamp && x.affine && !x.affine->sample_stride &&
+                    x.data.scalar_type() == at::kFloat && is_channels_last(x.data) && passes_unseen(0, x);
+    result[0] = tagged_if_reordered(convolve(geometry_, pass, operands));
     return result;
   }
 

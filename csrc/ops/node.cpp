@@ -1,6 +1,7 @@
 #include "ops/node.h"
 
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "runtime/report.h"
@@ -54,6 +55,18 @@ void KernelNode::release_variables() {
 
 Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const Operands&) const {
   return {root_mean_square(grad), 1.0 * grad.numel() / size};
+}
+
+bool KernelNode::passes_unseen(size_t index, const Operand& operand) const {
+  auto* next = dynamic_cast<KernelNode*>(next_edge(index).function.get());
+  if (!next || !next->is_activation() || !post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty() ||
+      !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
+    return false;
+  }
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  if (!plan || (plan->contains(next) && plan->at(next).captures_)) return false;
+  const std::lock_guard lock(next->mutex_);
+  return next->saved_[0].recipe.affine == operand.affine;
 }
 
 Tensor KernelNode::reuse_or_allocate(const Tensor& grad) {

@@ -39,11 +39,15 @@ class KernelNode : public torch::autograd::Node {
   virtual variable_list dense_gradients(const Tensor& grad, const Operands& saved) = 0;
 
   virtual bool verifies_itself() const { return false; }
+  virtual bool is_activation() const { return false; }
 
   // The terms that make up gradient `index`, which has `size` elements.
   virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const Operands& saved) const;
 
   bool wanted(size_t index) const { return task_should_compute_output(index); }
+
+  // Whether gradient `index` goes to the activation that made `operand`, and no hook or caller sees it on the way.
+  bool passes_unseen(size_t index, const Operand& operand) const;
 
   // A channels-last tensor for a result shaped like `grad`: `grad` itself, if nobody else can see it.
   static Tensor reuse_or_allocate(const Tensor& grad);

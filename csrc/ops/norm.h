@@ -15,6 +15,7 @@ struct KnownMoments : Note {
 struct GradientSums : Note {
   std::shared_ptr<const Affine> affine;
   std::vector<double> values;  // [set][kernels::kSums][channel]
+  bool before_activation = false;  // a convolution has already done the work of the activation's backward pass
 };
 
 // Runs the sweep over `sweep.grad`, and returns its sums. `norm` gives x and its mean, and may be empty.
