@@ -41,7 +41,9 @@ def passes(layer: Layer, x: Tensor, weight: Tensor) -> tuple[list[Callable[[], o
     inputs = [x.requires_grad_(), weight] if x.shape[1] > 4 else [weight]
 
     def forward() -> Tensor:
-        return torch.convolution(x, weight, None, [stride] * rank, [kernel // 2] * rank, [1] * rank, False, [0] * rank, groups)
+        return torch.convolution(
+            x, weight, None, [stride] * rank, [kernel // 2] * rank, [1] * rank, False, [0] * rank, groups
+        )
 
     def gradient(tensor: Tensor) -> Callable[[], object]:
         return lambda: torch.autograd.grad(y, tensor, grad, retain_graph=True)
@@ -54,7 +56,11 @@ def passes(layer: Layer, x: Tensor, weight: Tensor) -> tuple[list[Callable[[], o
 def measure(layer: Layer, dtype: torch.dtype) -> float:
     size, outputs, kernel, stride, groups = layer
     pixels = torch.randn(size[0], *size[2:], size[1], dtype=dtype)
-    weight = torch.randn(outputs, *[kernel] * (len(size) - 2), size[1] // groups, dtype=dtype).movedim(-1, 1).requires_grad_()
+    weight = (
+        torch.randn(outputs, *[kernel] * (len(size) - 2), size[1] // groups, dtype=dtype)
+        .movedim(-1, 1)
+        .requires_grad_()
+    )
     stock, operations = passes(layer, pixels.movedim(-1, 1), weight)
     ours, _ = passes(layer, pixels.to_mkldnn().movedim(-1, 1).detach(), weight)
     with ext.report() as report:
@@ -65,7 +71,9 @@ def measure(layer: Layer, dtype: torch.dtype) -> float:
     theirs, own = times[: len(stock)], times[len(stock) :]
     cells = [f"{a * 1e3:.1f} / {b * 1e3:.1f}" for a, b in zip(theirs, own, strict=True)]
     cells = cells if len(cells) == 3 else [cells[0], "", cells[1]]
-    name = f"{'x'.join(map(str, size))} to {outputs}, k{kernel} s{stride}" + (f" g{groups}" if 1 < groups < outputs else "")
+    name = f"{'x'.join(map(str, size))} to {outputs}, k{kernel} s{stride}" + (
+        f" g{groups}" if 1 < groups < outputs else ""
+    )
     rate = operations * len(own) / sum(own) / 1e9
     print(f"| {name} | {algorithms} | {' | '.join(cells)} | {rate:.0f} | {sum(theirs) / sum(own):.2f}x |", flush=True)
     return sum(theirs) / sum(own)
@@ -77,7 +85,9 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     args = parser.parse_args()
     print("{cpu}, {tier}, {threads} threads; times are ms, stock / ours\n".format(**environment()))
-    print("| Layer | Algorithm | Forward | Input gradient | Weight gradient | GFLOP/s | Speed |\n|---|---|--:|--:|--:|--:|--:|")
+    print(
+        "| Layer | Algorithm | Forward | Input gradient | Weight gradient | GFLOP/s | Speed |\n|---|---|--:|--:|--:|--:|--:|"
+    )
     for family in args.families:
         ratios = [measure(layer, torch.bfloat16 if args.bf16 else torch.float32) for layer in FAMILIES[family]]
         print(f"| **{family}**, geometric mean | | | | | | **{statistics.geometric_mean(ratios):.2f}x** |")

@@ -64,7 +64,11 @@ def mobilenet_v2() -> nn.Module:
 def _twice(inputs: int, outputs: int) -> nn.Module:
     layers: list[nn.Module] = []
     for width in (inputs, outputs):
-        layers += [nn.Conv3d(width, outputs, 3, 1, 1), nn.InstanceNorm3d(outputs, affine=True), nn.LeakyReLU(0.01, True)]
+        layers += [
+            nn.Conv3d(width, outputs, 3, 1, 1),
+            nn.InstanceNorm3d(outputs, affine=True),
+            nn.LeakyReLU(0.01, True),
+        ]
     return nn.Sequential(*layers)
 
 
@@ -108,7 +112,9 @@ def __getattr__(name: str) -> Any:
     if library == "timm":
         return lambda: _library(library).create_model(model)
     if library == "transformers":
-        return lambda: (hf := _library(library)).AutoModelForImageClassification.from_config(hf.AutoConfig.for_model(model))
+        return lambda: (hf := _library(library)).AutoModelForImageClassification.from_config(
+            hf.AutoConfig.for_model(model)
+        )
     if library == "monai":
         options: dict[str, Any] = {"channels": (16, 32, 64, 128), "strides": (2, 2, 2), "num_res_units": 2}
         sizes = {"spatial_dims": 3, "in_channels": 1, "out_channels": 3}

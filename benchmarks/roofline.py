@@ -45,7 +45,10 @@ def convolution_work(workload: Workload) -> dict[bool, tuple[float, float]]:
         passes = 3 if inputs[0].requires_grad else 2
         operations = 2 * (inputs[0] if conv.transposed else y).numel() * conv.weight[0].numel()
         before = work[conv.groups > 1]
-        work[conv.groups > 1] = before[0] + passes * operations, before[1] + 2 * inputs[0].nbytes + (passes - 1) * y.nbytes
+        work[conv.groups > 1] = (
+            before[0] + passes * operations,
+            before[1] + 2 * inputs[0].nbytes + (passes - 1) * y.nbytes,
+        )
 
     model, x = workload.build()
     for module in model.modules():
@@ -82,7 +85,10 @@ def profile(name: str, rounds: int, peak: float, bandwidth: float) -> None:
     work = {"convolution": dense, "depthwise convolution": depthwise, "norm and activation, backward": (0, read)}
     for part, spent in sorted(seconds.items(), key=lambda item: -item[1]):
         operations, size = work.get(part, (0, 0))
-        rates = [f"{amount / spent / 1e9 / limit:.0%}" if amount else "" for amount, limit in ((operations, peak), (size, bandwidth))]
+        rates = [
+            f"{amount / spent / 1e9 / limit:.0%}" if amount else ""
+            for amount, limit in ((operations, peak), (size, bandwidth))
+        ]
         print(f"| {name} | {part} | {spent * 1e3:.0f} | {spent / total:.0%} | {' | '.join(rates)} |")
 
 

@@ -24,7 +24,9 @@ def draw(table: Table, title: str, path: Path) -> None:
         places = [row + (i - (len(shown) - 1) / 2) * 0.21 for row in range(len(table))]
         pairs = [(results[name], best_stock(results)) for results in table.values()]
         label = {"ours": "torch_mkldnn_ext", "compile": "torch.compile"}.get(name, f"stock {name}")
-        bars = speed.bar(places, [stock.seconds / own.seconds for own, stock in pairs], 0.2, color=styles[name], label=label)
+        bars = speed.bar(
+            places, [stock.seconds / own.seconds for own, stock in pairs], 0.2, color=styles[name], label=label
+        )
         speed.bar_label(bars, fmt="%.1f", fontsize=8)
         bars = memory.bar(places, [own.megabytes / stock.megabytes for own, stock in pairs], 0.2, color=styles[name])
         memory.bar_label(bars, fmt="%.1f", fontsize=8)
@@ -38,7 +40,9 @@ def draw(table: Table, title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(HEADLINE), help="from networks.py; 'others' runs its second list")
+    parser.add_argument(
+        "names", nargs="*", default=list(HEADLINE), help="from networks.py; 'others' runs its second list"
+    )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-1])
     parser.add_argument("--bf16", action="store_true", help="run under CPU autocast, except ours_f32")
     parser.add_argument("--inference", action="store_true", help="forward only, in eval mode under no_grad")
@@ -49,7 +53,9 @@ def main() -> None:
 
     machine = environment()
     title = f"{machine['cpu']}, {machine['tier']}, {machine['threads']} threads, torch {machine['torch']}"
-    print(f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Memory |\n|---|---|--:|--:|--:|--:|--:|")
+    print(
+        f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Memory |\n|---|---|--:|--:|--:|--:|--:|"
+    )
     table: Table = {}
     for name in OTHERS if args.names == ["others"] else args.names:
         batch, *size = (HEADLINE | OTHERS).get(name, IMAGES)

@@ -67,7 +67,10 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   define("release", release);
   define("borrow", borrow);
   define("give_back", return_written);
-  define("wrap", +[](const Tensor& t) { return is_ordinary(t) && t.is_floating_point() && has_mkldnn_dtype(t) && t.dim() > 0 ? wrap(t) : t; });
+  define(
+      "wrap", +[](const Tensor& t) {
+        return is_ordinary(t) && t.is_floating_point() && has_mkldnn_dtype(t) && t.dim() > 0 ? wrap(t) : t;
+      });
   define("tag", tag);
   define("set_winograd", +[](bool allowed) { thread_state.winograd = allowed; });
   define("empty_cache", pool::empty_cache);
@@ -87,4 +90,5 @@ PyMODINIT_FUNC PyInit__C() {
 
 // _native.py looks for this text in the file before it loads it, since loading under another torch could crash.
 extern "C" [[gnu::visibility("default")]] const char mkldnn_ext_build[] =
-    "torch_mkldnn_ext was built against torch " C10_STRINGIZE(TORCH_VERSION_MAJOR) "." C10_STRINGIZE(TORCH_VERSION_MINOR) ";";
+    "torch_mkldnn_ext was built against torch " C10_STRINGIZE(TORCH_VERSION_MAJOR) "." C10_STRINGIZE(
+        TORCH_VERSION_MINOR) ";";

@@ -20,7 +20,9 @@ FRONT = slice(152, 216)  # along the back-to-front axis
 
 def stage(inputs: int, outputs: int) -> nn.Module:
     first = nn.Conv3d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.LeakyReLU()
-    return nn.Sequential(*first, nn.Conv3d(outputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.LeakyReLU())
+    return nn.Sequential(
+        *first, nn.Conv3d(outputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.LeakyReLU()
+    )
 
 
 class UNet(nn.Module):

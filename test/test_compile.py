@@ -22,7 +22,10 @@ def convolutions(report):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inductor_keeps_our_kernels(dynamic):
     model = small_network()[:7]  # Inductor specialises adaptive pooling to the size
-    reference, compiled = copy.deepcopy(model).double(), torch.compile(ext.to_mkldnn(model), fullgraph=True, dynamic=dynamic)
+    reference, compiled = (
+        copy.deepcopy(model).double(),
+        torch.compile(ext.to_mkldnn(model), fullgraph=True, dynamic=dynamic),
+    )
     for i, size in enumerate([(4, 3, 16, 16), (6, 3, 24, 24) if dynamic else (4, 3, 16, 16)]):
         x = torch.randn(size)
         with ext.report() as report, torch.compiler.set_stance("fail_on_recompile" if i else "default"):

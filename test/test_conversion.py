@@ -68,11 +68,15 @@ class Standardized(nn.Conv2d):
         lambda: Standardized(3, 4, 3),
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3)), nn.Dropout2d()),
         lambda: Lambda(lambda m, x: m.fc(m.conv(x).relu().view(2, -1)), conv=nn.Conv2d(3, 4, 5), fc=nn.Linear(576, 3)),
-        lambda: Lambda(lambda m, x: m.conv(x).view(2, 2, 2, 16, 16).transpose(1, 2).flatten(1), conv=nn.Conv2d(3, 4, 1)),
+        lambda: Lambda(
+            lambda m, x: m.conv(x).view(2, 2, 2, 16, 16).transpose(1, 2).flatten(1), conv=nn.Conv2d(3, 4, 1)
+        ),
         lambda: Lambda(lambda m, x: m.conv(x).contiguous().as_strided((5,), (3,)), conv=nn.Conv2d(3, 4, 1)),
         lambda: Lambda(lambda m, x: checkpoint(m.net, x, use_reentrant=False), net=small_network()),
         lambda: Lambda(lambda m, x: checkpoint(m.net, x, use_reentrant=True), net=small_network()),
-        lambda: Lambda(lambda m, x: torch.autograd.grad(m.net(x).sum(), x, create_graph=True)[0], net=small_network(nn.SiLU)),
+        lambda: Lambda(
+            lambda m, x: torch.autograd.grad(m.net(x).sum(), x, create_graph=True)[0], net=small_network(nn.SiLU)
+        ),
     ],
 )
 def test_models_match_dense(make):

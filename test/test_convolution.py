@@ -108,7 +108,9 @@ def test_single_gradient_operators(x_dtype, w_dtype, layouts):
 def test_backward_into_overwrites_adds_or_skips(layout, dtype, modes):
     x, grad, w = operands(dtype, dtype)
     buffers = [layout(torch.randn_like(x)), layout(torch.randn(w.shape)), torch.randn(12)[::2]]
-    expected = [g + bool(add) * dense64(b) for g, b, add in zip(reference_gradients(x, grad, w), buffers, modes, strict=True)]
+    expected = [
+        g + bool(add) * dense64(b) for g, b, add in zip(reference_gradients(x, grad, w), buffers, modes, strict=True)
+    ]
     given = [None if add is None else b for b, add in zip(buffers, modes, strict=True)]
     with ext.report() as report:
         ops.mkldnn_convolution_backward_into(layout(x), grad, w, *WINDOW, *given, [bool(add) for add in modes])
@@ -116,7 +118,9 @@ def test_backward_into_overwrites_adds_or_skips(layout, dtype, modes):
         if buffer is not None:
             assert_close(buffer, want)
     ran = {row.direction for row in report.rows if row.operator == "convolution"}
-    assert ran == {name for name, add in zip(("input gradient", "weight gradient"), modes, strict=False) if add is not None}
+    assert ran == {
+        name for name, add in zip(("input gradient", "weight gradient"), modes, strict=False) if add is not None
+    }
 
 
 @pytest.mark.parametrize("layout", [torch.clone, mkldnn])
@@ -130,7 +134,9 @@ def test_only_what_is_needed_is_saved_and_computed(layout, trained):
     with ext.report() as report:
         y.backward(layout(grad))
     assert saved == [inputs[1 - trained].shape]
-    assert [r.direction for r in report.rows if r.operator == "convolution"] == [["input", "weight"][trained] + " gradient"]
+    assert [r.direction for r in report.rows if r.operator == "convolution"] == [
+        ["input", "weight"][trained] + " gradient"
+    ]
 
 
 @pytest.mark.parametrize(("x_dtype", "w_dtype"), MIXES)

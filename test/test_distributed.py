@@ -16,7 +16,9 @@ import torch_mkldnn_ext as ext
 def torchrun(script, *args, restarts=0):
     command = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", f"--max-restarts={restarts}", script, *map(str, args)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout
 

@@ -64,7 +64,9 @@ def random_convolution(rng):
     rank, kind = rng.choice([1, 2, 2, 3]), rng.choice(["plain", "plain", "grouped", "depthwise"])
     groups = {"plain": 1, "grouped": rng.choice([2, 3, 4]), "depthwise": rng.choice([*CHANNELS[1:], 300])}[kind]
     narrow = rng.choice([1, 1, 1, 2, 4, 8]) if groups < 100 else 1
-    cin, cout = (narrow, narrow) if kind == "depthwise" else rng.choices(CHANNELS + [290] * (rank < 3 and groups == 1), k=2)
+    cin, cout = (
+        (narrow, narrow) if kind == "depthwise" else rng.choices(CHANNELS + [290] * (rank < 3 and groups == 1), k=2)
+    )
     kernel = rng.choices([1, 1, 2, 3, 3, 4, 5, 7][: 8 if rank < 3 else 5], k=rank)
     stride, dilation = rng.choices([1, 1, 2, 2, 3, 5], k=rank), rng.choices([1, 1, 1, 2, 3, 9], k=rank)
     padding = rng.choices([0, 0, 1, 2, 5], k=rank)
@@ -72,7 +74,11 @@ def random_convolution(rng):
         max(1, (k - 1) * d + 1 - 2 * p) + rng.randrange([0, 200, 24, 7][rank])
         for k, d, p in zip(kernel, dilation, padding, strict=True)
     ]
-    return (rng.choice([1, 2, 3]), cin * groups, *size), (cout * groups, cin, *kernel), (stride, padding, dilation, groups)
+    return (
+        (rng.choice([1, 2, 3]), cin * groups, *size),
+        (cout * groups, cin, *kernel),
+        (stride, padding, dilation, groups),
+    )
 
 
 @pytest.mark.parametrize("seed", range(160))
@@ -90,7 +96,9 @@ def test_convolution_of_small_integers_is_exact(rng):
     with ext.flags(winograd=False):
         y = ops.mkldnn_convolution(x, w, b.to(w_dtype), padding, stride, dilation, groups)
         grads = ops.mkldnn_convolution_backward(x, grad, w, padding, stride, dilation, groups, mask)
-    for got, want, like, asked in zip((y, *grads), (expected, *expected_grads), (x, x, w, w), (True, *mask), strict=True):
+    for got, want, like, asked in zip(
+        (y, *grads), (expected, *expected_grads), (x, x, w, w), (True, *mask), strict=True
+    ):
         assert (got is not None) == asked
         if asked:
             assert (got.layout, got.dtype) == (like.layout, like.dtype)
@@ -163,18 +171,26 @@ def test_norm_residual_and_activation_before_any_consumer(rng, seed):
     shortcut = rng.choice([None, None, "add", "add_", "normed"])
     consumers = ["none", "conv", "depthwise", "cat", "pad", *["pool"] * (dtype == F32 and "hardtanh" not in name)]
     consumer = rng.choice(consumers)
-    w = torch.randn(channels if consumer == "depthwise" else 20, 1 if consumer == "depthwise" else channels, *[3] * rank)
+    w = torch.randn(
+        channels if consumer == "depthwise" else 20, 1 if consumer == "depthwise" else channels, *[3] * rank
+    )
 
     def block(x, other, weight, bias, w):
         y = norm(x, weight, bias)
         if shortcut:
-            y = y.add_(other) if shortcut == "add_" else y + (norm(other, bias, weight) if shortcut == "normed" else other)
+            y = (
+                y.add_(other)
+                if shortcut == "add_"
+                else y + (norm(other, bias, weight) if shortcut == "normed" else other)
+            )
         y = ACTIVATIONS[name](y)
         if consumer in ("conv", "depthwise"):
             return CONV[rank](y, w, padding=1, groups=channels if consumer == "depthwise" else 1)
         if consumer == "pool":
             return getattr(F, f"max_pool{rank}d")(y, 3, 2, 1)
-        return {"none": lambda: y, "cat": lambda: torch.cat([x, y], 1), "pad": lambda: F.pad(y, (1, 2), value=3)}[consumer]()
+        return {"none": lambda: y, "cat": lambda: torch.cat([x, y], 1), "pad": lambda: F.pad(y, (1, 2), value=3)}[
+            consumer
+        ]()
 
     images = [rng.choice([channels_last, channels_last, torch.clone])(torch.randn(size, dtype=dtype)) for _ in range(2)]
     check_function(block, *images, torch.rand(channels) + 0.5, torch.randn(channels), w, run=routed(block))
@@ -271,9 +287,14 @@ def test_softmax_backward_into(rng):
     size, dtype = [rng.choice([1, 2, 7, 33]) for _ in range(3)], rng.choice([F32, BF16])
     dim, accumulate = rng.randint(-3, 2), rng.random() < 0.5
     size[dim], size[rng.randrange(3)] = rng.choice([2, 19, 64]), rng.choice([9, 300])
-    output, grad = any_layout(rng, torch.randn(size).softmax(dim).to(dtype)), any_layout(rng, torch.randn(size, dtype=dtype))
+    output, grad = (
+        any_layout(rng, torch.randn(size).softmax(dim).to(dtype)),
+        any_layout(rng, torch.randn(size, dtype=dtype)),
+    )
     buffer = grad if rng.random() < 0.4 else any_layout(rng, torch.randn(size, dtype=dtype) / 8)
-    expected = torch._softmax_backward_data(dense64(grad), dense64(output), dim, torch.float64) + accumulate * dense64(buffer)
+    expected = torch._softmax_backward_data(dense64(grad), dense64(output), dim, torch.float64) + accumulate * dense64(
+        buffer
+    )
     ops.softmax_backward_into(grad, output, dim, buffer, accumulate)
     assert_close(buffer, expected)
 

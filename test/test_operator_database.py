@@ -47,7 +47,9 @@ def run(function, sample, convert, convert_others=torch.clone):
     torch.manual_seed(0)
     output = tree_map_only(torch.Tensor, lambda t: t.to_dense(), function(first, *args, **kwargs))
     results = [t for t in tree_leaves(sample.output_process_fn_grad(output)) if torch.is_tensor(t)]
-    losses = [(t * torch.arange(t.numel()).view(t.shape).cos().bfloat16()).real.sum() for t in results if t.requires_grad]
+    losses = [
+        (t * torch.arange(t.numel()).view(t.shape).cos().bfloat16()).real.sum() for t in results if t.requires_grad
+    ]
     grads = torch.autograd.grad(losses, leaves, allow_unused=True) if losses else []
     for leaf, grad in zip(leaves, grads, strict=False):
         assert grad is None or (grad.is_mkldnn, grad.dtype) == (leaf.is_mkldnn, leaf.dtype)
@@ -98,10 +100,18 @@ def test_out(op):
 
 
 def used_in_cnns(op):
-    return op.name in CNN_FUNCTIONS or (op.name.startswith("nn.functional") and any(n in op.name for n in CNN_OPERATORS))
+    return op.name in CNN_FUNCTIONS or (
+        op.name.startswith("nn.functional") and any(n in op.name for n in CNN_OPERATORS)
+    )
 
 
-@each([op for op in SUPPORTED if used_in_cnns(op) and not any(n in op.name for n in ("rrelu", "fractional", "dropout", "linear_cross"))])
+@each(
+    [
+        op
+        for op in SUPPORTED
+        if used_in_cnns(op) and not any(n in op.name for n in ("rrelu", "fractional", "dropout", "linear_cross"))
+    ]
+)
 def test_bf16(op):
     def widen(tensor):
         return tensor.double() if tensor.dtype == BF16 else tensor.clone()

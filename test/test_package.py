@@ -97,7 +97,11 @@ def test_bench(tmp_path):
 
 @pytest.mark.parametrize(
     ("factory", "size", "message"),
-    [("mine:other", "2,3,8,8", "cannot find"), ("mine:make", "2,x", "positive integer"), ("mine:make", "2,5,8,8", "channels")],
+    [
+        ("mine:other", "2,3,8,8", "cannot find"),
+        ("mine:make", "2,x", "positive integer"),
+        ("mine:make", "2,5,8,8", "channels"),
+    ],
 )
 def test_bench_names_bad_input(factory, size, message, tmp_path):
     (tmp_path / "mine.py").write_text(MODEL)

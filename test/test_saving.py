@@ -31,7 +31,9 @@ def is_converted(model, x):
 
 @pytest.mark.parametrize("duplicate", [saved_and_loaded, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])
 @pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize("make", [mkldnn, mkldnn_channels_last, lambda t: mkldnn(t)[:, 1], lambda t: nn.Parameter(mkldnn(t))])
+@pytest.mark.parametrize(
+    "make", [mkldnn, mkldnn_channels_last, lambda t: mkldnn(t)[:, 1], lambda t: nn.Parameter(mkldnn(t))]
+)
 def test_tensors_round_trip(duplicate, dtype, make):
     tensor = make(torch.randn(2, 3, 4, 5, dtype=dtype))
     first, second = duplicate([tensor, tensor])
@@ -80,7 +82,9 @@ def test_state_crosses_to_a_process_without_the_package_and_back(dtype, tmp_path
     other = ext.to_mkldnn(make(), dtype)
     other.load_state_dict(torch.load(tmp_path / "plain.pt"))
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(safetensors.torch.load(safetensors.torch.save(model.state_dict())), dict(model.state_dict()))
+    torch.testing.assert_close(
+        safetensors.torch.load(safetensors.torch.save(model.state_dict())), dict(model.state_dict())
+    )
 
 
 def test_save_pretrained(tmp_path):

@@ -29,7 +29,9 @@ def test_dense_code_is_bit_identical_with_and_without_the_import(tmp_path):
     """
     for name in ("with", "without"):
         run_python(code, tmp_path / name, name)
-    torch.testing.assert_close(*(torch.load(tmp_path / name) for name in ("with", "without")), rtol=0, atol=0, check_stride=True)
+    torch.testing.assert_close(
+        *(torch.load(tmp_path / name) for name in ("with", "without")), rtol=0, atol=0, check_stride=True
+    )
 
 
 @torch.no_grad()

@@ -23,7 +23,9 @@ def colours():
 
 
 def tiny_resnet():
-    return hf.ResNetForImageClassification(hf.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1], num_labels=3))
+    return hf.ResNetForImageClassification(
+        hf.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1], num_labels=3)
+    )
 
 
 def run_example(name, *args):
@@ -51,7 +53,9 @@ class Classifier(lightning.LightningModule):
 @pytest.mark.parametrize(("dtype", "precision"), [(F32, "32-true"), (F32, "bf16-mixed"), (BF16, "32-true")])
 def test_lightning(dtype, precision, tmp_path):
     (images, labels), model = colours(), ext.to_mkldnn(Classifier(), dtype)
-    trainer = lightning.Trainer(max_epochs=4, precision=precision, default_root_dir=tmp_path, logger=False, gradient_clip_val=1)
+    trainer = lightning.Trainer(
+        max_epochs=4, precision=precision, default_root_dir=tmp_path, logger=False, gradient_clip_val=1
+    )
     with ext.report() as report:
         trainer.fit(model, DataLoader(TensorDataset(images, labels), 12))
     assert "Winograd" in str(report)
@@ -62,7 +66,9 @@ def test_lightning(dtype, precision, tmp_path):
 def test_transformers_trainer(bf16, tmp_path):
     (images, labels), model = colours(), ext.to_mkldnn(tiny_resnet())
     data = [{"pixel_values": x, "labels": y, "unused": 0} for x, y in zip(images, labels, strict=True)]
-    arguments = hf.TrainingArguments(tmp_path, num_train_epochs=6, learning_rate=0.01, use_cpu=True, bf16=bf16, report_to=[])
+    arguments = hf.TrainingArguments(
+        tmp_path, num_train_epochs=6, learning_rate=0.01, use_cpu=True, bf16=bf16, report_to=[]
+    )
     trainer = hf.Trainer(model, arguments, train_dataset=data)
     with ext.report() as report:
         trainer.train()
@@ -78,7 +84,9 @@ def test_finetune_example_with_frozen_batch_norm(tmp_path):
     before = tiny_resnet()
     before.save_pretrained(tmp_path / "before")
     options = f"--model={tmp_path / 'before'}", f"--out={tmp_path / 'after'}", "--size=16", "--lr=0.01", "--epochs=8"
-    assert "epoch 8: held-out accuracy 100.0%" in run_example("finetune.py", tmp_path / "images", "--freeze-batch-norm", *options)
+    assert "epoch 8: held-out accuracy 100.0%" in run_example(
+        "finetune.py", tmp_path / "images", "--freeze-batch-norm", *options
+    )
     after = hf.ResNetForImageClassification.from_pretrained(tmp_path / "after").state_dict()
     for name, tensor in before.state_dict().items():
         assert torch.equal(after[name], tensor) == ("normalization" in name), name

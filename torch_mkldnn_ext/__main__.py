@@ -48,7 +48,10 @@ def _main() -> int:
             result, describe = _check.check(), _check.describe
         else:
             try:
-                result, describe = _bench.bench(Workload(args.factory, args.input, args.bf16), args.rounds), _bench.describe
+                result, describe = (
+                    _bench.bench(Workload(args.factory, args.input, args.bf16), args.rounds),
+                    _bench.describe,
+                )
             except (RuntimeError, TypeError, ValueError) as error:
                 parser.exit(2, f"bench: {args.factory} failed on input {list(args.input)}: {error}\n")
     print(json.dumps(result, indent=2) if args.json else describe(result))

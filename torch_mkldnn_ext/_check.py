@@ -70,6 +70,8 @@ def check() -> dict[str, Any]:
 
 
 def describe(result: dict[str, Any]) -> str:
-    lines = [f"{key:18}{' '.join(value) if key == 'features' else value}" for key, value in result["environment"].items()]
+    lines = [
+        f"{key:18}{' '.join(value) if key == 'features' else value}" for key, value in result["environment"].items()
+    ]
     lines += ["", *(f"{'ok' if t['passed'] else 'FAILED':8}{t['name']:32}{t['detail']}" for t in result["tests"])]
     return "\n".join([*lines, "", "The self-test passed." if result["passed"] else "The self-test FAILED."])

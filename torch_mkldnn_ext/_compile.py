@@ -47,10 +47,14 @@ def _conv(
 ) -> Tensor:
     rank = weight.dim() - 2
     if isinstance(padding, str):
-        totals = [(k - 1) * d * (padding == "same") for k, d in zip(weight.shape[2:], _each(dilation, rank), strict=True)]
+        totals = [
+            (k - 1) * d * (padding == "same") for k, d in zip(weight.shape[2:], _each(dilation, rank), strict=True)
+        ]
         input = torch.nn.functional.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
         padding = [total // 2 for total in totals]
-    return _convolve(input, weight, bias, None, _each(padding, rank), _each(stride, rank), _each(dilation, rank), groups)
+    return _convolve(
+        input, weight, bias, None, _each(padding, rank), _each(stride, rank), _each(dilation, rank), groups
+    )
 
 
 def _conv_transpose(
@@ -63,7 +67,9 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor | None:
-    strides, paddings, extras, dilations = (_each(v, weight.dim() - 2) for v in (stride, padding, output_padding, dilation))
+    strides, paddings, extras, dilations = (
+        _each(v, weight.dim() - 2) for v in (stride, padding, output_padding, dilation)
+    )
     size = [input.shape[0], weight.shape[1] * groups]
     for d, extra in enumerate(extras):
         if extra >= strides[d]:

@@ -10,9 +10,7 @@ from pathlib import Path
 import torch
 
 _MODULE = f"{__package__}._C"
-_REBUILD = (
-    "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
-)
+_REBUILD = "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
 
 
 def _check_environment() -> None:

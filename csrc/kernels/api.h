@@ -73,7 +73,7 @@ struct Convolution {
   const float* bias = nullptr;  // added to x or y, whichever is written
   Window window;
   int64_t groups = 1;
-  int tile = 0;  // Winograd's output tile edge, 2 or 4
+  int tile = 0;                // Winograd's output tile edge, 2 or 4
   Moments* moments = nullptr;  // of y over the batch; a forward pass fills it in if that saves reading y again
   Gate* gate = nullptr;
 };

@@ -148,7 +148,8 @@ class Boxes {
   }
 
  private:
-  // Calls body(offset, left, run) for each row of the staged copy: `left` pixels of padding, the run, and padding again.
+  // Calls body(offset, left, run) for each row of the staged copy: `left` pixels of padding, the run, and padding
+  // again.
   template <class F>
   ALWAYS_INLINE void for_input_rows(const Image& x, const Box& box, F body) const {
     Extent first, count, skip;

@@ -30,7 +30,8 @@ class DirectGather {
     parallel_tasks(threads_, parts, scratch_floats, [&](int64_t part, float* scratch) {
       const Range own = share(tasks, parts, part);
       for (int64_t task = own.first; task < own.end(); task++) {
-        run_task(task, scratch, measures_ ? &moments[part] : nullptr, gate_ ? &sums[part * kSums * to_.channels] : nullptr);
+        run_task(task, scratch, measures_ ? &moments[part] : nullptr,
+                 gate_ ? &sums[part * kSums * to_.channels] : nullptr);
       }
     });
     if (measures_) MomentSums::merge(moments, *conv_.moments);
@@ -48,12 +49,14 @@ class DirectGather {
   };
 
   RowTables row_tables(const Box& box) const {
-    RowTables tables{std::vector<int64_t>(box.points() * phases_.size()), std::vector<int64_t>(box.points() * phases_.size())};
+    RowTables tables{std::vector<int64_t>(box.points() * phases_.size()),
+                     std::vector<int64_t>(box.points() * phases_.size())};
     const Extent& step = gather_.result_step;
     const int64_t a_step = boxes_.point_stride(2), c_step = step[2] * to_.pitch;
     for (const Walk& walk : phases_) {
       int64_t rows = tables.starts.back();
-      const int64_t count = std::min(box.axis[2].end(), ceil_div(to_.size[2] - walk.first[2], step[2])) - box.axis[2].first;
+      const int64_t count =
+          std::min(box.axis[2].end(), ceil_div(to_.size[2] - walk.first[2], step[2])) - box.axis[2].first;
       boxes_.for_rows(box, [&](const Point& point) INLINE_LAMBDA {
         Extent at;
         for (int d = 0; d < 3; d++) at[d] = point.at[d] * step[d] + walk.first[d];
@@ -71,7 +74,8 @@ class DirectGather {
     const Box box = boxes_[task / blocks_];
     const Range own = panels_of(task), channels = panels_.reads(own);
     if (!unstaged_) boxes_.stage(from_, box, channels, staged);
-    const float* input = unstaged_ ? address<float>(from_, box.samples.first, box.axis[2].first) : staged - channels.first;
+    const float* input =
+        unstaged_ ? address<float>(from_, box.samples.first, box.axis[2].first) : staged - channels.first;
     const RowTables rows = row_tables(box);
     Lookahead next_task, ahead;
     boxes_.look_ahead(from_, (task + 1) / blocks_, panels_.reads(panels_of(task + 1)), next_task);
@@ -141,7 +145,8 @@ class DirectGather {
   void pack(int64_t p, float* packed) const {
     const auto [weights, rows] = source_of(p);
     pack_panel(weights, taps_, rows, {0, panels_.reduced}, packed);
-    if (panels_.lane_group() > 1) arrange_by_lanes(packed, taps_, panels_.reduced, round_up(rows.count, kLanes), backward_);
+    if (panels_.lane_group() > 1)
+      arrange_by_lanes(packed, taps_, panels_.reduced, round_up(rows.count, kLanes), backward_);
   }
 
   void look_ahead_at_panel(int64_t p, Lookahead& ahead) const {
@@ -152,7 +157,9 @@ class DirectGather {
 
   int64_t panels_in_block() const {
     if (few_points_) return ceil_div(panels_.count(), threads_);
-    return conv_.groups > 1 ? even_size(panels_.count(), kBlockChannels / kPanel, panels_.lanewise ? 1 : panels_.per_group()) : panels_.count();
+    return conv_.groups > 1
+               ? even_size(panels_.count(), kBlockChannels / kPanel, panels_.lanewise ? 1 : panels_.per_group())
+               : panels_.count();
   }
 
   // A box stays in cache, and is long enough to pay for a pass over the weights.
@@ -162,7 +169,8 @@ class DirectGather {
     for (const Axis& axis : gather_.axes) floats *= axis.staged_step();
     if (gate_) floats += block_ * kPanel * volume(gather_.result_step);
     const int64_t cached = std::clamp<int64_t>(cache_floats() / 5 / floats, large_weights_ ? 192 : 60, 1024);
-    return {to_.batch, gather_.axes, few_points_ ? points_ : std::min(cached, ceil_div(points_ * blocks_, threads_)), pitch};
+    return {to_.batch, gather_.axes, few_points_ ? points_ : std::min(cached, ceil_div(points_ * blocks_, threads_)),
+            pitch};
   }
 
   const Convolution& conv_;
@@ -173,17 +181,19 @@ class DirectGather {
   const Gather gather_;
   const int64_t taps_ = volume(conv_.window.kernel), panel_floats_ = taps_ * panels_.reduced * kPanel;
   const int64_t points_ = to_.batch * gather_.axes[0].points * gather_.axes[1].points * gather_.axes[2].points;
-  const int64_t threads_ = threads_for(1.0 * conv_.y.batch * volume(conv_.y.size) * taps_ * panels_.reduced * to_.channels / kLanes +
-                                       1.0 * panel_floats_ * panels_.count());
+  const int64_t threads_ =
+      threads_for(1.0 * conv_.y.batch * volume(conv_.y.size) * taps_ * panels_.reduced * to_.channels / kLanes +
+                  1.0 * panel_floats_ * panels_.count());
   const bool large_weights_ = panels_.count() * panel_floats_ > cache_floats() / 2;
   // With few points the weights are the larger operand: threads then share out the panels and pack each as they go.
   const bool few_points_ = points_ <= (large_weights_ ? 1024 : 256) && panels_.count() >= threads_;
   const bool unstaged_ = is_pointwise(conv_.window) && !panels_.lanewise && from_.dtype == Dtype::f32 && !from_.mean;
   const bool streamed_ = streams(to_) && panels_.results % 16 == 0 && kPanel >= 16;
   // Work in the microkernel's epilogue pays if the result would otherwise be read again from beyond the cache.
-  const bool fuses_ = to_.dtype == Dtype::f32 && panels_.lane_group() < 2 && to_.batch * volume(to_.size) * to_.channels > cache_floats();
+  const bool fuses_ = to_.dtype == Dtype::f32 && panels_.lane_group() < 2 &&
+                      to_.batch * volume(to_.size) * to_.channels > cache_floats();
   const bool measures_ = fuses_ && !backward_ && conv_.moments;
-  const Source* const gate_ = fuses_ && conv_.gate && panels_.results % kLanes == 0 && TUNE(GATE, 1) ? &conv_.gate->x : nullptr;
+  const Source* const gate_ = fuses_ && conv_.gate && panels_.results % kLanes == 0 ? &conv_.gate->x : nullptr;
   const int64_t block_ = panels_in_block(), blocks_ = ceil_div(panels_.count(), block_);
   const Boxes boxes_ = make_boxes();
   const Boxes result_boxes_ = boxes_.restaged(gather_.result_axes(), to_.pitch);
@@ -196,7 +206,6 @@ class DirectGather {
 
 inline void direct(const Convolution& given, Pass pass) {
   Convolution conv = given;
-  TUNE_PF = TUNE(PF, 1);
   if (is_pointwise(conv.window)) conv.x.size = conv.y.size = {1, 1, volume(conv.x.size)};  // one long row
   pass == Pass::weight_gradient ? direct_weight_gradient(conv) : DirectGather(conv, pass == Pass::input_gradient).run();
 }

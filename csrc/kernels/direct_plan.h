@@ -76,7 +76,9 @@ struct Gather {
   }
 
   // The results that each grid point writes.
-  Axes result_axes() const { return window_axes({result_step, result_step}, {axes[0].points, axes[1].points, axes[2].points}); }
+  Axes result_axes() const {
+    return window_axes({result_step, result_step}, {axes[0].points, axes[1].points, axes[2].points});
+  }
 };
 
 // One phase of each axis, as the microkernel walks it. Segment::b counts rows of the packed panel.
@@ -109,9 +111,9 @@ inline std::vector<Walk> walks(const Gather& gather, const Boxes& boxes, const E
         for (const auto& i : d.taps) {
           for (const auto& j : h.taps) {
             for (const auto& k : w.taps) {
-              walk.segments.push_back(
-                  {boxes.staged_offset(0, i.offset) + boxes.staged_offset(1, j.offset) + boxes.staged_offset(2, k.offset),
-                   ((i.index * kernel[1] + j.index) * kernel[2] + k.index) * panels.reduced});
+              walk.segments.push_back({boxes.staged_offset(0, i.offset) + boxes.staged_offset(1, j.offset) +
+                                           boxes.staged_offset(2, k.offset),
+                                       ((i.index * kernel[1] + j.index) * kernel[2] + k.index) * panels.reduced});
             }
           }
         }

@@ -1,4 +1,4 @@
-// The microkernel that does every convolution's multiplications.
+// The microkernel of direct convolutions.
 #pragma once
 
 #include "kernels/lookahead.h"
@@ -10,7 +10,6 @@ namespace mkldnn_ext::kernels::TIER {
 constexpr int kPanelVectors = TIER_REGISTERS / 8;
 constexpr int kPanel = kPanelVectors * kLanes;
 
-inline bool TUNE_PF = true;
 struct Segment {
   int64_t a, b;
 };
@@ -43,7 +42,9 @@ struct Gemm {
 };
 
 // The rows to take next. The last two steps share what is left, since a short step runs slowly.
-constexpr int64_t next_rows(int64_t left, int64_t most) { return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left; }
+constexpr int64_t next_rows(int64_t left, int64_t most) {
+  return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
+}
 
 template <int Rows, int Vectors>
 ALWAYS_INLINE void add_moments(const Gemm& g, int64_t row, const Vec (&sum)[Rows][Vectors]) {
@@ -158,7 +159,7 @@ template <int Vectors, bool Lanewise>
   const int64_t steps = g.segment_count * g.length;
   const bool periodic = g.length >= 8 && steps > kFetchPeriod;
   const int64_t steps_per_fetch = periodic ? g.length / ceil_div(g.length, kFetchPeriod) : steps;
-  const int lines = g.ahead && TUNE_PF ? g.ahead->lines_during(kRows * Vectors * steps_per_fetch) : 0;
+  const int lines = g.ahead ? g.ahead->lines_during(kRows * Vectors * steps_per_fetch) : 0;
   for (int64_t row = 0; row < g.rows;) {
     const int64_t rows = next_rows(g.rows - row, kRows);
     with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA {

@@ -1,5 +1,5 @@
-// Microkernels for groups of 2, 4 or 8 channels that lie side by side in a vector. Lanes j and j ^ d are in one group for
-// each d below its size, so a group's matrix is that many lanewise products, and lanes move only outside the sum.
+// Microkernels for groups of 2, 4 or 8 channels that lie side by side in a vector. Lanes j and j ^ d are in one group
+// for each d below its size, so a group's matrix is that many lanewise products, and lanes move only outside the sum.
 #pragma once
 
 #include "kernels/gemm.h"
@@ -14,7 +14,8 @@ ALWAYS_INLINE Vec exchange_lanes(Vec v, int d) {
 
 // Rewrites a panel of weights from [tap][c][k] to [tap][d][j], the weight from input lane j to output lane j ^ d; or
 // back. With `backward`, from output lane j to input lane j ^ d.
-inline void arrange_by_lanes(float* panel, int64_t taps, int64_t group, int64_t width, bool backward, bool undo = false) {
+inline void arrange_by_lanes(float* panel, int64_t taps, int64_t group, int64_t width, bool backward,
+                             bool undo = false) {
   std::vector<float> given(group * width);
   for (int64_t t = 0; t < taps; t++, panel += group * width) {
     std::copy_n(panel, group * width, given.begin());
@@ -43,7 +44,7 @@ ALWAYS_INLINE void narrow_gather_rows(const Gemm& g, int64_t row, int64_t lane) 
     Vec total = g.bias ? load(g.bias + lane) : Vec{};
     UNROLL for (int d = 0; d < Group; d++) total += exchange_lanes(sum[i][d], d);
     float* const c = g.c + g.c_rows[row + i] + lane;
-    g.streams && kLanes == 16 ? stream(c, total) : store(c, total);
+    g.streams&& kLanes == 16 ? stream(c, total) : store(c, total);
   }
 }
 

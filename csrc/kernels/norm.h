@@ -63,7 +63,8 @@ inline Moments moments(const Image& x, bool per_sample) {
     });
   });
   Moments result;
-  for (int64_t set = 0; set < rows.sets; set++) MomentSums::merge({&tasks[set * rows.parts], static_cast<size_t>(rows.parts)}, result);
+  for (int64_t set = 0; set < rows.sets; set++)
+    MomentSums::merge({&tasks[set * rows.parts], static_cast<size_t>(rows.parts)}, result);
   return result;
 }
 
@@ -118,7 +119,8 @@ template <class T, class A>
     }
     if (x) {
       const Vec mean = load(s.x.mean + set * s.x.sample_stride + c);
-      UNROLL for (int i = 0; i < count.value; i++) centred += values[i] * (load(x + (row + i) * s.x.pitch + c, lanes) - mean);
+      UNROLL for (int i = 0; i < count.value; i++) centred +=
+          values[i] * (load(x + (row + i) * s.x.pitch + c, lanes) - mean);
       add_to(sums + kSumOutTimesCentred * padded + c, centred);
     }
     if (out) {

@@ -57,10 +57,12 @@ ALWAYS_INLINE T* address(const Image& image, int64_t sample, int64_t pixel) {
   return static_cast<T*>(image.data) + (sample * volume(image.size) + pixel) * image.pitch;
 }
 
+constexpr int64_t kStreamedFloats = 1 << 19;  // for each thread
+
 // Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.
 inline bool streams(const Image& y) {
   const bool aligned = reinterpret_cast<std::uintptr_t>(y.data) % 64 == 0 && y.pitch % 16 == 0 && y.channels % 16 == 0;
-  return y.dtype == Dtype::f32 && aligned && y.batch * volume(y.size) * y.channels >= TUNE(NT, 1 << 20) * thread_count() / 2;
+  return y.dtype == Dtype::f32 && aligned && y.batch * volume(y.size) * y.channels >= kStreamedFloats * thread_count();
 }
 
 // Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole.

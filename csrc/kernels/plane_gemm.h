@@ -7,7 +7,8 @@
 namespace mkldnn_ext::kernels::TIER {
 
 // With width = lanes rounded up to whole vectors, for each row i and j < width:
-//   c[i * width + j] (+)= sum over k < length of a[i * RowStride + k / 16 * a_block + k % 16 * a_step] * b[k * b_step + j]
+//   c[i * width + j] (+)= sum over k < length of a[i * RowStride + k / 16 * a_block + k % 16 * a_step] * b[k * b_step +
+//   j]
 struct PlaneGemm {
   const float* a;
   int64_t a_step, a_block;
@@ -53,17 +54,19 @@ ALWAYS_INLINE void plane_rows_by_vectors(const PlaneGemm& g, int64_t row, int li
 template <int RowStride, int Vectors>
 [[gnu::noinline]] void plane_panel(const PlaneGemm& g) {
   constexpr int kRows = std::min(16, 6 * kPanelVectors / Vectors);
-  const int lines = TUNE_PF ? g.ahead->lines_during(kRows * Vectors * 16) : 0;
+  const int lines = g.ahead->lines_during(kRows * Vectors * 16);
   for (int64_t row = 0; row < g.rows;) {
     const int64_t rows = next_rows(g.rows - row, kRows);
-    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA { plane_rows_by_vectors<RowStride, n(), Vectors>(g, row, lines); });
+    with_constant<kRows>(rows,
+                         [&](auto n) INLINE_LAMBDA { plane_rows_by_vectors<RowStride, n(), Vectors>(g, row, lines); });
     row += rows;
   }
 }
 
 template <int RowStride>
 ALWAYS_INLINE void plane_gemm(const PlaneGemm& g) {
-  with_constant<kPanelVectors>(ceil_div(g.lanes, kLanes), [&](auto vectors) INLINE_LAMBDA { plane_panel<RowStride, vectors()>(g); });
+  with_constant<kPanelVectors>(ceil_div(g.lanes, kLanes),
+                               [&](auto vectors) INLINE_LAMBDA { plane_panel<RowStride, vectors()>(g); });
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -18,5 +18,3 @@
 #endif
 
 #include "kernels/api.h"
-#include <cstdlib>
-#define TUNE(name, value) (std::getenv("T_" #name) ? int64_t{std::atol(std::getenv("T_" #name))} : int64_t{value})

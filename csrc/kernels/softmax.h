@@ -34,7 +34,8 @@ struct SoftmaxBackward {
   void columns(int64_t first, int64_t size, int64_t step, int64_t width, float* dots) const {
     fill(dots, 0, round_up(width, kLanes));
     for (int64_t at = first; at < first + size * step; at += step) {
-      for_vectors(width, [&](int64_t i, auto lanes) INLINE_LAMBDA { store(dots + i, load(dots + i) + product(at + i, lanes)); });
+      for_vectors(width, [&](int64_t i, auto lanes)
+                             INLINE_LAMBDA { store(dots + i, load(dots + i) + product(at + i, lanes)); });
     }
     for (int64_t at = first; at < first + size * step; at += step) {
       for_vectors(width, [&](int64_t i, auto lanes) INLINE_LAMBDA { write(at + i, lanes, load(dots + i)); });
@@ -48,7 +49,8 @@ inline void softmax_backward(const void* grad, const void* y, void* out, Dtype d
   const int64_t size = shape[1], inner = shape[2], across = ceil_div(inner, kWidth), units = shape[0] * across;
   const int64_t threads = threads_for(volume(shape)), tasks = std::min(units, 8 * threads);
   with_type(dtype, [&]<class T>(T) {
-    const SoftmaxBackward<T> kernel{static_cast<const T*>(grad), static_cast<const T*>(y), static_cast<T*>(out), accumulate};
+    const SoftmaxBackward<T> kernel{static_cast<const T*>(grad), static_cast<const T*>(y), static_cast<T*>(out),
+                                    accumulate};
     parallel_tasks(threads, tasks, kWidth, [&](int64_t task, float* dots) {
       const Range own = share(units, tasks, task);
       for (int64_t unit = own.first; unit < own.end(); unit++) {

@@ -18,8 +18,9 @@ template <class Sum, class Write>
 void reduce_weight_blocks(int64_t threads, const WeightBlocks& blocks, int64_t boxes, Sum sum, Write write) {
   const int64_t balanced = blocks.count >= 4 * threads ? 1 : threads / std::gcd(threads, blocks.count);
   // A small gradient is cut finer still, so that a thread that is ahead can take over work.
-  const bool fine = blocks.count * blocks.floats <= cache_floats() / 4 && boxes * blocks.count >= 64 * threads && threads > 1;
-  const int64_t parts = std::min({fine && TUNE(FINE, 1) ? boxes : balanced, ceil_div(4 * threads, blocks.count), boxes});
+  const bool fine =
+      blocks.count * blocks.floats <= cache_floats() / 4 && boxes * blocks.count >= 64 * threads && threads > 1;
+  const int64_t parts = std::min({fine ? boxes : balanced, ceil_div(4 * threads, blocks.count), boxes});
   const int64_t floats = round_up(blocks.floats, 16);
   if (parts == 1) {
     return parallel_tasks(threads, blocks.count, floats + blocks.scratch_floats, [&](int64_t block, float* scratch) {

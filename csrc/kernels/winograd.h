@@ -29,7 +29,7 @@ class WinogradGather {
   // Whichever of V and U is the smaller is computed once and shared; the other passes through the threads' caches.
   void run() const {
     const bool large_weights = kPlanes * from_.channels * to_.channels > cache_floats();
-    TUNE(SV, large_weights && tiles_ < to_.channels) ? with_shared_input() : with_shared_weights();
+    large_weights&& tiles_ < to_.channels ? with_shared_input() : with_shared_weights();
   }
 
  private:
@@ -38,20 +38,27 @@ class WinogradGather {
 
   // One plane's V U, without its three addresses.
   static PlaneGemm product(const typename T::Plane& v, const Box& box, Range k, int64_t reduced, Lookahead& ahead) {
-    return {nullptr, 1, v.block_stride, nullptr, round_up(k.count, kLanes), nullptr, box.points(), k.count, reduced, false, &ahead};
+    return {nullptr, 1,       v.block_stride, nullptr, round_up(k.count, kLanes), nullptr, box.points(),
+            k.count, reduced, false,          &ahead};
   }
 
   void with_shared_weights() const {
-    constexpr int64_t kChunk = 64;  // reduced channels whose weights are transformed together
+    constexpr int64_t kChunk = 64;             // reduced channels whose weights are transformed together
+    constexpr int64_t kMostWeights = 2500000;  // floats
     const int64_t reduced = from_.channels, pitch = staged_pitch(reduced);
     // Transformed weights are several times larger than the weights, so they exist a block of panels at a time.
-    const int64_t panels = ceil_div(to_.channels, kPanel), width = round_up(std::min<int64_t>(to_.channels, kPanel), kLanes);
+    const int64_t panels = ceil_div(to_.channels, kPanel),
+                  width = round_up(std::min<int64_t>(to_.channels, kPanel), kLanes);
     const int64_t u_plane = odd_lines(reduced * width), panel_floats = kPlanes * u_plane;
-    const int64_t block = even_size(panels, std::max<int64_t>(TUNE(UB, 2500000) / panel_floats, threads_), 1);
+    const int64_t block = even_size(panels, std::max<int64_t>(kMostWeights / panel_floats, threads_), 1);
     const Scratch u(block * panel_floats);
     const bool u_is_cached = block * panel_floats <= cache_floats() * 3 / 4;
 
-    const int64_t cached = std::clamp<int64_t>(cache_floats() / 4 / (kPlanes * pitch), Rank == 3 ? 16 : u_is_cached ? 32 : 48, 64);
+    const int64_t cached = std::clamp<int64_t>(cache_floats() / 4 / (kPlanes * pitch),
+                                               Rank == 3     ? 16
+                                               : u_is_cached ? 32
+                                                             : 48,
+                                               64);
     const Boxes boxes(to_.batch, axes_, std::min(cached, std::max<int64_t>(ceil_div(tiles_, threads_), 12)), pitch);
     const auto layout = T::Plane::blocked(boxes, reduced);
     const int64_t v_plane = layout.floats, m_plane = odd_lines(boxes.most_points() * width);
@@ -63,7 +70,8 @@ class WinogradGather {
       const Range current = piece(panels, block, b);
       const int64_t chunks = ceil_div(reduced, kChunk);
       parallel_tasks(threads_, current.count * chunks, T::kTaps * kChunk * kPanel, [&](int64_t task, float* packed) {
-        const Range k = piece(to_.channels, kPanel, current.first + task / chunks), c = piece(reduced, kChunk, task % chunks);
+        const Range k = piece(to_.channels, kPanel, current.first + task / chunks),
+                    c = piece(reduced, kChunk, task % chunks);
         float* const target = u.data() + task / chunks * panel_floats + c.first * round_up(k.count, kLanes);
         T::read_weights(weights_, backward_, k, c, packed, target, u_plane);
       });
@@ -98,15 +106,18 @@ class WinogradGather {
 
   // A task owns a span of result channels over one box, and transforms its weights a chunk of inputs at a time.
   void with_shared_input() const {
-    const int64_t budget = cache_floats() * TUNE(MB, 50) / 100 / kPlanes;  // for each plane of the products
-    const int64_t wide = TUNE(SP, budget >= 2048 ? 64 : 32);
-    const int64_t span = std::min(wide, round_up(ceil_div(to_.channels, threads_), 16)), width = std::min<int64_t>(span, kPanel);
-    const int64_t chunk = TUNE(CH, std::clamp<int64_t>(budget / 2 / wide / 16 * 16, 16, 48)), chunks = ceil_div(from_.channels, chunk);
+    const int64_t budget = cache_floats() / 2 / kPlanes;  // for each plane of the products
+    const int64_t wide = budget >= 2048 ? 64 : 32;
+    const int64_t span = std::min(wide, round_up(ceil_div(to_.channels, threads_), 16)),
+                  width = std::min<int64_t>(span, kPanel);
+    const int64_t chunk = std::clamp<int64_t>(budget / 2 / wide / 16 * 16, 16, 48),
+                  chunks = ceil_div(from_.channels, chunk);
     const int64_t spans = ceil_div(to_.channels, span), panels = ceil_div(span, width);
     const Boxes boxes(to_.batch, axes_, std::max<int64_t>(budget / span, 16), chunk);
     const auto layout = T::Plane::blocked(boxes, chunk);
     const typename T::Shared v(typename T::OfInput{}, from_, boxes, chunk, layout, threads_);
-    const int64_t v_plane = layout.floats, u_plane = odd_lines(chunk * width), m_plane = odd_lines(boxes.most_points() * width);
+    const int64_t v_plane = layout.floats, u_plane = odd_lines(chunk * width),
+                  m_plane = odd_lines(boxes.most_points() * width);
     const int64_t scratch_floats = kPlanes * (u_plane + panels * m_plane) + T::kTaps * chunk * width;
 
     parallel_tasks(threads_, boxes.count() * spans, scratch_floats, [&](int64_t task, float* u) {
@@ -158,16 +169,18 @@ void winograd_weight_gradient(const Convolution& conv) {
   const Axes x_axes = T::axes(y.size, conv.window.padding, T::kEdge), y_axes = T::axes(y.size, {}, Tile);
   const int64_t tiles = T::count(y.batch, x_axes);
   const int64_t threads = threads_for(1.0 * kPlanes * (tiles + 8) * x.channels * y.channels / kLanes);
-  const bool shared = TUNE(SG, kPlanes * x.channels * y.channels > cache_floats() && kPlanes * tiles * (x.channels + y.channels) <= kMostShared);
-  const int64_t edge = shared ? TUNE(GS, kPlanes > 64 ? 32 : 64) : Rank == 2 ? TUNE(GE, 128) : TUNE(GE3, 64);
-  const int64_t c_block = even_size(x.channels, shared ? TUNE(GC, edge * 3 / 4) : edge, 16), k_block = even_size(y.channels, edge, 16);
+  const bool shared =
+      kPlanes * x.channels * y.channels > cache_floats() && kPlanes * tiles * (x.channels + y.channels) <= kMostShared;
+  const int64_t edge = shared ? 64 : 128;
+  const int64_t c_block = even_size(x.channels, shared ? 48 : edge, 16), k_block = even_size(y.channels, edge, 16);
   const int64_t c_blocks = ceil_div(x.channels, c_block), k_panels = ceil_div(k_block, kPanel);
   const int64_t x_pitch = staged_pitch(c_block), y_pitch = shared ? round_up(k_block, kLanes) : staged_pitch(k_block);
-  const int64_t panel_floats = c_block * std::min<int64_t>(round_up(k_block, kLanes), kPanel), u_plane = odd_lines(k_panels * panel_floats);
+  const int64_t panel_floats = c_block * std::min<int64_t>(round_up(k_block, kLanes), kPanel),
+                u_plane = odd_lines(k_panels * panel_floats);
   const bool u_is_cached = shared || kPlanes * u_plane <= cache_floats() * 3 / 4;
   // Each box is one pass over the block. If the block is not in cache, boxes have to be long to pay for that.
   const int64_t cached_tiles = std::clamp<int64_t>(cache_floats() / 2 / kPlanes / (x_pitch + y_pitch), 16, 64);
-  const Boxes x_boxes(y.batch, x_axes, shared ? 128 : u_is_cached ? cached_tiles : Rank == 2 ? 64 : 32, x_pitch);
+  const Boxes x_boxes(y.batch, x_axes, shared ? 128 : u_is_cached ? cached_tiles : 64, x_pitch);
   const Boxes y_boxes = x_boxes.restaged(y_axes, y_pitch);
   const auto v_layout = T::Plane::by_tile(x_boxes), z_layout = T::Plane::by_tile(y_boxes);
   const int64_t v_plane = v_layout.floats, z_plane = z_layout.floats;
@@ -198,7 +211,8 @@ void winograd_weight_gradient(const Convolution& conv) {
         y_boxes.look_ahead(y, b + 1, k, next_box);
         next_box.pace(work * kPlanes + T::work(box, c) + T::work(box, k));
         T::template read<typename T::OfInput>(x, x_boxes, box, c, own_z + kPlanes * z_plane, v_layout, own_v, next_box);
-        T::template read<typename T::OfGradient>(y, y_boxes, box, k, own_z + kPlanes * z_plane, z_layout, own_z, next_box);
+        T::template read<typename T::OfGradient>(y, y_boxes, box, k, own_z + kPlanes * z_plane, z_layout, own_z,
+                                                 next_box);
         v = own_v, z = own_z;
       }
       Lookahead* const fetched = planes_are_cached && u_is_cached ? &next_box : &ahead;
@@ -211,8 +225,8 @@ void winograd_weight_gradient(const Convolution& conv) {
           ahead.pace(work);
         }
         for (int64_t p = 0; p * kPanel < k.count; p++) {
-          plane_gemm<1>({v, x_pitch, 16 * x_pitch, z + p * kPanel, y_pitch, u + plane * u_plane + p * panel_floats, c.count,
-                         width(p), box.points(), b != own_boxes.first, fetched});
+          plane_gemm<1>({v, x_pitch, 16 * x_pitch, z + p * kPanel, y_pitch, u + plane * u_plane + p * panel_floats,
+                         c.count, width(p), box.points(), b != own_boxes.first, fetched});
         }
       }
     }

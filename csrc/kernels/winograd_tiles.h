@@ -43,14 +43,16 @@ struct Tiles {
 
   // About as many multiply-adds as take the time of transforming one vector of one tile, and a box.
   static constexpr int64_t kWork = 6 * Rank * kPlanes;
-  static double work(const Box& box, Range channels) { return 1.0 * kWork * box.points() * ceil_div(channels.count, kLanes); }
+  static double work(const Box& box, Range channels) {
+    return 1.0 * kWork * box.points() * ceil_div(channels.count, kLanes);
+  }
 
   template <class F>
   [[gnu::noinline]] static void read(const Source& x, const Boxes& boxes, const Box& box, Range channels, float* staged,
                                      const Plane plane, float* to, Lookahead& ahead) {
     boxes.stage(x, box, channels, staged);
     const Extent strides = boxes.strides();
-    const int lines = TUNE_PF ? ahead.lines_during(kWork / (Rank == 3 ? F::kIn : 1)) : 0;
+    const int lines = ahead.lines_during(kWork / (Rank == 3 ? F::kIn : 1));
     boxes.for_points(box, [&](int64_t tile, const Point& point) INLINE_LAMBDA {
       for (int64_t c = 0; c < channels.count; c += kLanes) {
         float* const first = to + tile * plane.tile_stride + c / 16 * plane.block_stride + c % 16;
@@ -103,8 +105,8 @@ struct Tiles {
   }
 
   // From [plane][tile][width] to one panel's channels `k` of y.
-  [[gnu::noinline]] static void write(const float* m, int64_t plane, const Boxes& boxes, const Box& box,
-                                      Range k, const float* bias, const Image& y) {
+  [[gnu::noinline]] static void write(const float* m, int64_t plane, const Boxes& boxes, const Box& box, Range k,
+                                      const float* bias, const Image& y) {
     const int64_t width = round_up(k.count, kLanes);
     const Extent y_strides{y.size[1] * y.size[2] * y.pitch, y.size[2] * y.pitch, y.pitch};
     const bool streamed = streams(y) && kPanel >= 16;
@@ -120,7 +122,7 @@ struct Tiles {
         const Vec offset = bias ? load(bias + k.first + lane) : Vec{};
         transform<Combine<Tile, Tile, false>, Rank>(
             m + tile * width + lane, cube(kEdge, plane), to + lane, in_place ? y_strides : cube(Tile, kPanel),
-            [=](float* p, Vec v) INLINE_LAMBDA { in_place && streamed ? stream(p, v + offset) : store(p, v + offset); });
+            [=](float* p, Vec v) INLINE_LAMBDA { in_place&& streamed ? stream(p, v + offset) : store(p, v + offset); });
       }
       for (int64_t d = 0; !in_place && d < inside[0]; d++) {
         for (int64_t h = 0; h < inside[1]; h++) {

@@ -120,14 +120,13 @@ ALWAYS_INLINE void transform_plane(const float* from, int64_t row, int64_t colum
 constexpr auto kStore = [](float* p, Vec v) INLINE_LAMBDA { store(p, v); };
 constexpr auto kNothing = []() INLINE_LAMBDA {};
 
-// Applies F along the last `Rank` axes of one tile, for one vector of channels, and hands each result and its address to
-// `put`. `meanwhile` is called before each 2-D slice.
+// Applies F along the last `Rank` axes of one tile, for one vector of channels, and hands each result and its address
+// to `put`. `meanwhile` is called before each 2-D slice.
 template <class F, int Rank, class Put = decltype(kStore), class Meanwhile = decltype(kNothing)>
 ALWAYS_INLINE void transform(const float* from, const Extent from_strides, float* to, const Extent to_strides,
                              Put put = {}, Meanwhile meanwhile = {}) {
-  const auto write = [&](int d, int i, int j, Vec v) INLINE_LAMBDA {
-    put(to + d * to_strides[0] + i * to_strides[1] + j * to_strides[2], v);
-  };
+  const auto write = [&](int d, int i, int j, Vec v)
+                         INLINE_LAMBDA { put(to + d * to_strides[0] + i * to_strides[1] + j * to_strides[2], v); };
   if constexpr (Rank == 2) {
     meanwhile();
     transform_plane<F>(from, from_strides[1], from_strides[2],

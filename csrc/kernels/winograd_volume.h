@@ -1,5 +1,6 @@
-// 3-D Winograd for many channels, where a box of whole 3-D tiles would overflow the cache. The transform along the depth
-// is a pass of its own, which leaves Tile + 2 independent 2-D convolutions with the same number of multiplications.
+// 3-D Winograd for many channels, where a box of whole 3-D tiles would overflow the cache. The transform along the
+// depth is a pass of its own, which leaves Tile + 2 independent 2-D convolutions with the same number of
+// multiplications.
 #pragma once
 
 #include "kernels/winograd.h"
@@ -17,11 +18,12 @@ class WinogradByDepth {
         weight_floats_(round_up(9 * conv.x.channels * conv.y.channels, 16)) {}
 
   void run() const {
-    const int64_t slabs = conv_.x.batch * per_sample_, budget = TUNE(DB, 6) * cache_floats() * thread_count();
+    const int64_t slabs = conv_.x.batch * per_sample_, budget = 6 * cache_floats() * thread_count();
     const int64_t enough_tiles = ceil_div(64 * Tile * Tile, slice_floats(conv_.y) / conv_.y.channels);
     const int64_t fitting = budget / kEdge / (slice_floats(conv_.x) + slice_floats(conv_.y));
     const int64_t most = even_size(slabs, std::max(fitting, enough_tiles), 1);
-    const int64_t x_floats = odd_lines(most * slice_floats(conv_.x)), y_floats = odd_lines(most * slice_floats(conv_.y));
+    const int64_t x_floats = odd_lines(most * slice_floats(conv_.x)),
+                  y_floats = odd_lines(most * slice_floats(conv_.y));
     const bool sums = pass_ == Pass::weight_gradient;
     const Scratch x(kEdge * x_floats), y(kEdge * y_floats), weights((kEdge + (sums && most < slabs)) * weight_floats_);
     const int64_t padding = conv_.window.padding[0];
@@ -42,7 +44,8 @@ class WinogradByDepth {
                          flat_weights(part), nullptr, conv_.window};
         flat.window.kernel[0] = 1, flat.window.padding[0] = 0;
         winograd_pass<Tile, 2>(flat, pass_);
-        for (int64_t j = 0; part != w && j < 9 * conv_.x.channels * conv_.y.channels; j += kLanes) store(w + j, load(w + j) + load(part + j));
+        for (int64_t j = 0; part != w && j < 9 * conv_.x.channels * conv_.y.channels; j += kLanes)
+          store(w + j, load(w + j) + load(part + j));
       }
       if (pass_ == Pass::forward) join(y.data(), y_floats, own, conv_.y);
       if (pass_ == Pass::input_gradient) join(x.data(), x_floats, own, conv_.x);
@@ -56,18 +59,25 @@ class WinogradByDepth {
   static int64_t slice_floats(const Image& image) { return image.size[1] * image.size[2] * image.channels; }
 
   static Source slices(const Image& like, Range slabs, float* data) {
-    return {{data, Dtype::f32, slabs.count, {1, like.size[1], like.size[2]}, like.channels, like.channels}, nullptr, nullptr, nullptr, 0, {}};
+    return {{data, Dtype::f32, slabs.count, {1, like.size[1], like.size[2]}, like.channels, like.channels},
+            nullptr,
+            nullptr,
+            nullptr,
+            0,
+            {}};
   }
 
   Weights flat_weights(float* data) const {
     const int64_t channels = conv_.x.channels;
-    return conv_.weights.tap_stride == 1 ? Weights{data, Dtype::f32, 9 * channels, 9, 1} : Weights{data, Dtype::f32, 9 * channels, 1, channels};
+    return conv_.weights.tap_stride == 1 ? Weights{data, Dtype::f32, 9 * channels, 9, 1}
+                                         : Weights{data, Dtype::f32, 9 * channels, 1, channels};
   }
 
   // Calls body(slab, pixels, at, scratch) on short runs of each slab's slice; `at` is the run's place among the slices.
   template <class F>
   void for_runs(const Image& image, Range slabs, F body) const {
-    const int64_t pixels = image.size[1] * image.size[2], length = ceil_div(kRunFloats, image.channels), runs = ceil_div(pixels, length);
+    const int64_t pixels = image.size[1] * image.size[2], length = ceil_div(kRunFloats, image.channels),
+                  runs = ceil_div(pixels, length);
     const int64_t threads = threads_for(2.0 * slabs.count * slice_floats(image));
     parallel_tasks(threads, slabs.count * runs, kEdge * run_floats(image), [&](int64_t task, float* scratch) {
       const Range run = piece(pixels, length, task % runs);
@@ -86,7 +96,8 @@ class WinogradByDepth {
         if (depth < 0 || depth >= x.size[0]) {
           fill(rows + i * row, 0, count);
         } else {
-          load_pixels(x, {slab / per_sample_, pixel_at(x, {depth, 0, run.first}), run.count}, {0, x.channels}, rows + i * row, x.channels);
+          load_pixels(x, {slab / per_sample_, pixel_at(x, {depth, 0, run.first}), run.count}, {0, x.channels},
+                      rows + i * row, x.channels);
         }
       }
       for_vectors(count, [=](int64_t j, auto lanes) INLINE_LAMBDA {
@@ -103,11 +114,13 @@ class WinogradByDepth {
     for_runs(y, slabs, [&](int64_t slab, Range run, int64_t at, float* rows) {
       const int64_t row = run_floats(y);
       for_vectors(run.count * y.channels, [=, bias = biases.data()](int64_t j, auto lanes) INLINE_LAMBDA {
-        transform_line<Combine<Tile, Tile, false>>([&](int i) INLINE_LAMBDA { return load(from + i * step + at + j, lanes); },
-                                                   [&](int i, Vec v) INLINE_LAMBDA { store(rows + i * row + j, v + load(bias + j)); });
+        transform_line<Combine<Tile, Tile, false>>(
+            [&](int i) INLINE_LAMBDA { return load(from + i * step + at + j, lanes); },
+            [&](int i, Vec v) INLINE_LAMBDA { store(rows + i * row + j, v + load(bias + j)); });
       });
       for (int64_t i = 0, depth = slab % per_sample_ * Tile; i < Tile && depth < y.size[0]; i++, depth++) {
-        store_pixels(rows + i * row, y.channels, y, {slab / per_sample_, pixel_at(y, {depth, 0, run.first}), run.count}, {0, y.channels}, streamed);
+        store_pixels(rows + i * row, y.channels, y, {slab / per_sample_, pixel_at(y, {depth, 0, run.first}), run.count},
+                     {0, y.channels}, streamed);
       }
     });
   }
@@ -122,7 +135,8 @@ class WinogradByDepth {
       with_type(w.dtype, [&]<class T>(T) {
         for (int64_t first = 0; first < 9 * channels; first += length) {
           T* const deep = static_cast<T*>(w.data) + k * w.k_stride + 3 * first;
-          for_vectors(length, [&](int64_t j, auto lanes) INLINE_LAMBDA { body(deep + j, length, 9 * channels * k + first + j, lanes); });
+          for_vectors(length, [&](int64_t j, auto lanes)
+                                  INLINE_LAMBDA { body(deep + j, length, 9 * channels * k + first + j, lanes); });
         }
       });
     });
@@ -131,8 +145,9 @@ class WinogradByDepth {
   void transform_weights(float* to) const {
     const bool mirrored = pass_ == Pass::input_gradient;
     for_weights([=, plane = weight_floats_](const auto* deep, int64_t step, int64_t flat, auto lanes) INLINE_LAMBDA {
-      transform_line<Evaluate<Tile, 3, true>>([&](int i) INLINE_LAMBDA { return load(deep + (mirrored ? 2 - i : i) * step, lanes); },
-                                              [&](int i, Vec v) INLINE_LAMBDA { store(to + i * plane + flat, v, lanes); });
+      transform_line<Evaluate<Tile, 3, true>>(
+          [&](int i) INLINE_LAMBDA { return load(deep + (mirrored ? 2 - i : i) * step, lanes); },
+          [&](int i, Vec v) INLINE_LAMBDA { store(to + i * plane + flat, v, lanes); });
     });
   }
 
@@ -171,7 +186,7 @@ inline void winograd(const Convolution& conv, Pass pass) {
       if (conv.window.kernel[0] == 1) return winograd_pass<kTile, 2>(group, pass);
       // The weights of few channels stay in cache, and the extra pass over the image would cost more than it saves.
       const bool narrow = Tiles<kTile, 3>::kPlanes * c.count * k.count <= cache_floats() * 3 / 4;
-      TUNE(DD, !narrow) ? WinogradByDepth<kTile>(group, pass).run() : winograd_pass<kTile, 3>(group, pass);
+      narrow ? winograd_pass<kTile, 3>(group, pass) : WinogradByDepth<kTile>(group, pass).run();
     });
   }
 }

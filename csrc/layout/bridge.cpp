@@ -29,7 +29,8 @@ struct Owner : c10::BackendMeta {
   std::vector<WeakTensor> views;
   std::shared_ptr<WeakTensor::Cell> cell;
 
-  Owner(Tensor memory, bool readable, Tensor former = {}) : dense(std::move(memory)), described(readable), stock(std::move(former)) {}
+  Owner(Tensor memory, bool readable, Tensor former = {})
+      : dense(std::move(memory)), described(readable), stock(std::move(former)) {}
 
   ~Owner() override {
     if (!cell) return;
@@ -47,7 +48,8 @@ Owner* owner_of(const Tensor& mkldnn) { return dynamic_cast<Owner*>(mkldnn.unsaf
 
 Tensor alias_with_version_of(const Tensor& dense, const Tensor& model) {
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
-  Tensor alias(dense.unsafeGetTensorImpl()->shallow_copy_and_detach(model.unsafeGetTensorImpl()->version_counter(), true));
+  Tensor alias(
+      dense.unsafeGetTensorImpl()->shallow_copy_and_detach(model.unsafeGetTensorImpl()->version_counter(), true));
   untag(alias);
   return alias;
 }
@@ -104,7 +106,9 @@ struct UnwrapBackward final : autograd::Node {
       const bool gapless = owner && owner->dense.is_non_overlapping_and_dense();
       const bool ordered = gapless ? grad.strides() == owner->dense.strides() : grad.is_contiguous();
       if (!ordered || grad.use_count() > 1 || grad.storage().use_count() > 1) {
-        grad = (gapless ? pooled(grad.sizes(), owner->dense.strides(), grad.scalar_type()) : pooled(grad.sizes(), grad.scalar_type())).copy_(grad);
+        grad = (gapless ? pooled(grad.sizes(), owner->dense.strides(), grad.scalar_type())
+                        : pooled(grad.sizes(), grad.scalar_type()))
+                   .copy_(grad);
       }
     }
     return {wrap(grad.resolve_neg())};
@@ -148,7 +152,8 @@ void publish(const Tensor& root, const Tensor& dense, bool new_history) {
   const std::lock_guard lock(owner->mutex);
   for (const WeakTensor& weak : owner->views) {
     const Tensor view = weak.lock();
-    if (view.defined() && root_of(view).is_same(root)) continue_history<WrapBackward>(same_view(unwrap(root), view), view);
+    if (view.defined() && root_of(view).is_same(root))
+      continue_history<WrapBackward>(same_view(unwrap(root), view), view);
   }
 }
 
@@ -215,7 +220,8 @@ Write::Write(const Tensor& target) : target_(target), dense_(target) {
   root_ = root_of(target);
   for (const Tensor* tensor : {&target_, &root_}) {
     TORCH_CHECK(!at::GradMode::is_enabled() || !tensor->requires_grad() || !tensor->is_leaf(),
-                tensor == &target_ ? "a" : "a view of a", " leaf Variable that requires grad is being used in an in-place operation.");
+                tensor == &target_ ? "a" : "a view of a",
+                " leaf Variable that requires grad is being used in an in-place operation.");
   }
   root_dense_ = unwrap(root_);
   dense_ = root_.is_same(target) ? root_dense_ : same_view(root_dense_, target);
@@ -226,7 +232,8 @@ void Write::commit() const {
   if (!target_.is_mkldnn()) return;
   const Owner* owner = owner_of(target_);
   // `out=` may have resized it, and operators such as t_() change its strides.
-  const bool moved = dense_.sizes() != target_.sizes() || (owner && (dense_.strides() != owner->dense.strides() || !dense_.is_alias_of(owner->dense)));
+  const bool moved = dense_.sizes() != target_.sizes() ||
+                     (owner && (dense_.strides() != owner->dense.strides() || !dense_.is_alias_of(owner->dense)));
   if (moved) repoint(target_, dense_);
   const bool new_history = root_dense_.grad_fn().get() != history_;
   publish(root_, root_dense_, new_history);
@@ -246,7 +253,8 @@ void return_written(const Tensor& mkldnn, const Tensor& dense) {
   write.commit();
 }
 
-WeakTensor::WeakTensor(const Tensor& tensor) : dense_(tensor.is_mkldnn() ? Tensor().getIntrusivePtr() : tensor.getIntrusivePtr()) {
+WeakTensor::WeakTensor(const Tensor& tensor)
+    : dense_(tensor.is_mkldnn() ? Tensor().getIntrusivePtr() : tensor.getIntrusivePtr()) {
   if (!tensor.is_mkldnn()) return;
   Owner* owner = owner_of(tensor);
   if (!owner->cell) {

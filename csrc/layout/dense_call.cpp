@@ -28,9 +28,11 @@ Values last(torch::jit::Stack& stack, size_t count) { return Values(stack).last(
 // Tracers, transforms and dispatch modes have to see torch's own operators.
 bool is_observed() {
   using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kObservers({Key::Tracer, Key::FuncTorchDynamicLayerFrontMode, Key::FuncTorchDynamicLayerBackMode,
-                                            Key::Functionalize, Key::PreDispatch, Key::PythonDispatcher});
-  return c10::impl::tls_local_dispatch_key_set().included_.has_any(kObservers) || c10::impl::TorchDispatchModeTLS::stack_len() > 0;
+  constexpr c10::DispatchKeySet kObservers({Key::Tracer, Key::FuncTorchDynamicLayerFrontMode,
+                                            Key::FuncTorchDynamicLayerBackMode, Key::Functionalize, Key::PreDispatch,
+                                            Key::PythonDispatcher});
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(kObservers) ||
+         c10::impl::TorchDispatchModeTLS::stack_len() > 0;
 }
 
 Routed try_route(const DenseCall& call, Values arguments) {
@@ -40,7 +42,8 @@ Routed try_route(const DenseCall& call, Values arguments) {
   visit_all(arguments, [&](const Tensor& t) { ordinary &= is_ordinary(t); });
   if (!ordinary || is_observed()) return "traced, transformed or not a plain CPU tensor";
   thread_state.autocast = at::autocast::is_autocast_enabled(at::kCPU);
-  if (thread_state.autocast && at::autocast::get_autocast_dtype(at::kCPU) != at::kBFloat16) return "autocast is not to bfloat16";
+  if (thread_state.autocast && at::autocast::get_autocast_dtype(at::kCPU) != at::kBFloat16)
+    return "autocast is not to bfloat16";
   // A checkpoint must save the same tensors when it recomputes, whatever was deferred the first time.
   if (!at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) visit_all(arguments, settle);
   const Unrouted unrouted;
@@ -111,8 +114,11 @@ struct StopClock : autograd::FunctionPostHook {
 };
 
 // Times the backward nodes that an operator made, which are those numbered `first` and up.
-void report_backward(autograd::Node* node, uint64_t first, const Call& call, std::unordered_set<autograd::Node*>& seen) {
-  if (!node || node->sequence_nr() < first || dynamic_cast<autograd::AccumulateGrad*>(node) || !seen.insert(node).second) return;
+void report_backward(autograd::Node* node, uint64_t first, const Call& call,
+                     std::unordered_set<autograd::Node*>& seen) {
+  if (!node || node->sequence_nr() < first || dynamic_cast<autograd::AccumulateGrad*>(node) ||
+      !seen.insert(node).second)
+    return;
   auto before = std::make_unique<StartClock>();
   auto after = std::make_unique<StopClock>();
   after->call = {call.name, "backward", call.shapes, call.implementation, call.reason};
@@ -143,19 +149,21 @@ void call_torch(const DenseCall& call, torch::jit::Stack& stack, const char* rea
   const auto start = reported ? Clock::now() : Clock::time_point();
   const uint64_t first_node = at::sequence_number::peek();
   const auto narrow_to = call.accelerate ? widen(call.rule, arguments) : std::nullopt;
-  if (call.rule.needs_contiguous && (reordered || call.mkldnn_input)) arguments[0] = arguments[0].toTensor().contiguous();
+  if (call.rule.needs_contiguous && (reordered || call.mkldnn_input))
+    arguments[0] = arguments[0].toTensor().contiguous();
   const ContiguousOutputs outputs(call, arguments);
   call.remaining ? call.op.redispatchBoxed(*call.remaining, &stack) : call.op.callBoxed(&stack);
 
   const Values results = last(stack, call.op.schema().returns().size());
   outputs.copy_back(results);
-  if (narrow_to) visit_all(results, [&](const Tensor& t) { return t.scalar_type() == at::kFloat ? t.to(*narrow_to) : t; });
+  if (narrow_to)
+    visit_all(results, [&](const Tensor& t) { return t.scalar_type() == at::kFloat ? t.to(*narrow_to) : t; });
   if (reported) record(*reported, start);
   std::unordered_set<autograd::Node*> seen;
   visit_all(results, [&](const Tensor& t) {
     // torch's kernels pass our channels-last order on, so the tag has to go with it.
-    if (reordered && !call.rule.written && is_ordinary(t) && t.dim() >= 3 && !t.is_contiguous() && is_channels_last(t) &&
-        !t.is_view()) {
+    if (reordered && !call.rule.written && is_ordinary(t) && t.dim() >= 3 && !t.is_contiguous() &&
+        is_channels_last(t) && !t.is_view()) {
       tag(t);
     }
     if (!call.accelerate || !(reported || call.rule.densifies) || !t.grad_fn()) return;
@@ -192,7 +200,8 @@ void call_dense(DenseCall call, torch::jit::Stack& stack) {
   if (sparse_target.defined() && sparse_target.layout() != at::kStrided) {
     const Tensor& result = stack.back().toTensor();
     sparse_target.is_sparse() ? sparse_target.copy_(result.to_sparse(sparse_target.sparse_dim()))
-                              : sparse_target.resize_as_sparse_(result.to_sparse(sparse_target.layout())).copy_(result.to_sparse(sparse_target.layout()));
+                              : sparse_target.resize_as_sparse_(result.to_sparse(sparse_target.layout()))
+                                    .copy_(result.to_sparse(sparse_target.layout()));
   }
 }
 

@@ -5,7 +5,8 @@
 
 namespace mkldnn_ext {
 
-// Calls body(tensor) on each defined tensor in `value`, which may be a list. If `body` returns a tensor, that replaces it.
+// Calls body(tensor) on each defined tensor in `value`, which may be a list. If `body` returns a tensor, that replaces
+// it.
 template <class F>
 void visit_tensors(c10::IValue& value, const F& body) {
   constexpr bool kReplaces = !std::is_void_v<std::invoke_result_t<F, const Tensor&>>;

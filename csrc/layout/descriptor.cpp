@@ -29,8 +29,9 @@ using Bytes = std::vector<uint8_t>;
 
 // Stock's native functions make ATen calls of their own, which nothing may intercept.
 struct Undisturbed {
-  c10::impl::ExcludeDispatchKeyGuard guard{c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-                                           c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};
+  c10::impl::ExcludeDispatchKeyGuard guard{
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};
 };
 
 Tensor stock_empty(at::IntArrayRef sizes, at::ScalarType dtype) {
@@ -38,7 +39,8 @@ Tensor stock_empty(at::IntArrayRef sizes, at::ScalarType dtype) {
 }
 
 Tensor patched(Bytes bytes, const Tensor& dense) {
-  const at::DimVector strides = dense.is_contiguous() ? c10::contiguous_strides(dense.sizes()) : at::DimVector(dense.strides());
+  const at::DimVector strides =
+      dense.is_contiguous() ? c10::contiguous_strides(dense.sizes()) : at::DimVector(dense.strides());
   const size_t length = dense.dim() * sizeof(int64_t);
   std::memcpy(&bytes.at(kStrides + length) - length, strides.data(), length);
   std::memcpy(&bytes[kDims], dense.sizes().data(), length);
@@ -62,7 +64,8 @@ std::vector<Bytes> proved_templates() {
   for (const auto dtype : kDtypes) {
     for (at::DimVector sizes{2}; sizes.size() <= kMostDims; sizes.push_back(sizes.size() % 2 + 2)) {
       const Tensor blob = serialize.typed<Tensor(const Tensor&)>().call(stock_empty(sizes, dtype));
-      const Bytes& bytes = templates.emplace_back(blob.const_data_ptr<uint8_t>(), blob.const_data_ptr<uint8_t>() + blob.numel());
+      const Bytes& bytes =
+          templates.emplace_back(blob.const_data_ptr<uint8_t>(), blob.const_data_ptr<uint8_t>() + blob.numel());
       if (!holds(bytes, kDims + misplacement, sizes) || !holds(bytes, kPaddedDims, sizes) ||
           !holds(bytes, kStrides, c10::contiguous_strides(sizes))) {
         return {};
@@ -87,12 +90,14 @@ struct SizeAccess : c10::TensorImpl {
 Tensor describe_to_onednn(const Tensor& dense) {
   static const std::vector<Bytes> templates = proved_templates();
   if (templates.empty()) {
-    TORCH_WARN_ONCE("torch_mkldnn_ext: this torch's oneDNN descriptor has an unknown format, so MKLDNN tensors are "
-                    "copied for torch's own mkldnn operators. Results are not affected.");
+    TORCH_WARN_ONCE(
+        "torch_mkldnn_ext: this torch's oneDNN descriptor has an unknown format, so MKLDNN tensors are "
+        "copied for torch's own mkldnn operators. Results are not affected.");
     return {};
   }
   // Stock's to_dense overruns its buffer if the strides have gaps.
-  if (dense.dim() < 1 || dense.dim() > kMostDims || dense.numel() == 0 || !dense.is_non_overlapping_and_dense()) return {};
+  if (dense.dim() < 1 || dense.dim() > kMostDims || dense.numel() == 0 || !dense.is_non_overlapping_and_dense())
+    return {};
   const size_t dtype = std::ranges::find(kDtypes, dense.scalar_type()) - kDtypes.begin();
   return patched(templates.at(dtype * kMostDims + dense.dim() - 1), dense);
 }

@@ -37,7 +37,8 @@ class Crossing {
     if (rule_.kind == Rule::to_dense) return convert_to_dense();
     if (rule_.kind == Rule::to_mkldnn) return convert_dtype();
     if (rule_.kind == Rule::detach_in_place) unlink_view(self());
-    if (rule_.kind == Rule::detach_in_place || (rule_.kind == Rule::detach && is_stock_owned(self()))) return op_.callBoxed(&stack_);
+    if (rule_.kind == Rule::detach_in_place || (rule_.kind == Rule::detach && is_stock_owned(self())))
+      return op_.callBoxed(&stack_);
     run_dense(std::nullopt);
   }
 
@@ -57,7 +58,9 @@ class Crossing {
   void convert_to_dense() {
     if (!self().is_mkldnn()) return finish(self());
     const c10::IValue& like = stack_[first_ + 1];
-    const auto dtype = like.isTensor() ? like.toTensor().scalar_type() : like.isNone() ? self().scalar_type() : like.toScalarType();
+    const auto dtype = like.isTensor() ? like.toTensor().scalar_type()
+                       : like.isNone() ? self().scalar_type()
+                                       : like.toScalarType();
     const Trace trace("to_dense", "forward", "copy", self());
     const Tensor dense = unwrap(self());
     count_layout_copy(dense);
@@ -105,7 +108,8 @@ class Crossing {
 
     // Memory whose order we chose has to behave as if it were contiguous.
     const Tensor source = reshapes ? self() : Tensor();
-    const bool hidden_order = reshapes && (original.is_mkldnn() || is_tagged(original)) && is_ordinary(source) && !source.is_contiguous();
+    const bool hidden_order =
+        reshapes && (original.is_mkldnn() || is_tagged(original)) && is_ordinary(source) && !source.is_contiguous();
     const bool must_alias = hidden_order && (rule_.kind == Rule::view || is_channels_last(source));
     const bool substitutes = rule_.substitute && (hidden_order || (mkldnn_arguments_ && rule_.kind == Rule::reshape));
     call_dense({substitutes ? *rule_.substitute : op_, rule_, (mkldnn_arguments_ & 1) != 0,
@@ -121,7 +125,8 @@ class Crossing {
     for (const Write& write : writes_) write.commit();
     for (const Tensor& target : written_) update_mirrors(target);
     for (size_t i = first_; mkldnn_arguments_ && i < stack_.size(); i++) {
-      const bool wanted = asked_for_mkldnn.value_or(mkldnn_arguments_ & rule_.sets_layout[std::min<size_t>(i - first_, 2)]);
+      const bool wanted =
+          asked_for_mkldnn.value_or(mkldnn_arguments_ & rule_.sets_layout[std::min<size_t>(i - first_, 2)]);
       visit_tensors(stack_[i], [&](const Tensor& t) { return close_result(t, wanted); });
     }
     if (mirrors) link_mirror(original, self());
@@ -199,17 +204,20 @@ Tensor to_mkldnn(const Tensor& self, std::optional<at::ScalarType> requested) {
   const Unrouted unrouted;
   const Trace trace("to_mkldnn", "forward", "copy", self);
   const Tensor copy = pooled(self.sizes(), requested.value_or(self.scalar_type()));
-  TORCH_CHECK(has_mkldnn_dtype(self) && has_mkldnn_dtype(copy) && (self.is_floating_point() || copy.dtype() == self.dtype()),
-              "to_mkldnn: the dtype must be float32, bfloat16 or float16, or else stay uint8 or int8; got ",
-              self.scalar_type(), " to ", copy.scalar_type());
+  TORCH_CHECK(
+      has_mkldnn_dtype(self) && has_mkldnn_dtype(copy) && (self.is_floating_point() || copy.dtype() == self.dtype()),
+      "to_mkldnn: the dtype must be float32, bfloat16 or float16, or else stay uint8 or int8; got ", self.scalar_type(),
+      " to ", copy.scalar_type());
   count_layout_copy(copy);
   return wrap(copy.copy_(self));
 }
 
 // torch.empty(layout=torch._mkldnn), and through it torch.zeros, has no tagged argument to bring it to the fallback.
-Tensor empty(c10::DispatchKeySet keys, c10::SymIntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
-             std::optional<at::Device> device, std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
-  Tensor result = at::_ops::empty_memory_format::redispatch(keys & c10::after_ADInplaceOrView_keyset, sizes, dtype, layout, device, pinned, format);
+Tensor empty(c10::DispatchKeySet keys, c10::SymIntArrayRef sizes, std::optional<at::ScalarType> dtype,
+             std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned,
+             std::optional<at::MemoryFormat> format) {
+  Tensor result = at::_ops::empty_memory_format::redispatch(keys & c10::after_ADInplaceOrView_keyset, sizes, dtype,
+                                                            layout, device, pinned, format);
   if (layout == at::kMkldnn && !result.key_set().has(c10::DispatchKey::Python)) tag(result);
   return result;
 }

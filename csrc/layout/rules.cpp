@@ -9,10 +9,12 @@ namespace {
 using Names = std::set<std::string_view>;
 
 const std::map<Rule::Kind, Names> kKinds{
-    {Rule::identity, {"_backward", "_version", "data", "is_leaf", "output_nr", "requires_grad_", "retain_grad", "retains_grad", "set_data",
-                      "_has_compatible_shallow_copy_type"}},
-    {Rule::refused, {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "is_set_to", "resize_", "resize_as_", "set_", "to_sparse",
-                     "to_sparse_bsc", "to_sparse_bsr", "to_sparse_csc", "to_sparse_csr", "view_as_complex"}},
+    {Rule::identity,
+     {"_backward", "_version", "data", "is_leaf", "output_nr", "requires_grad_", "retain_grad", "retains_grad",
+      "set_data", "_has_compatible_shallow_copy_type"}},
+    {Rule::refused,
+     {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "is_set_to", "resize_", "resize_as_",
+      "set_", "to_sparse", "to_sparse_bsc", "to_sparse_bsr", "to_sparse_csc", "to_sparse_csr", "view_as_complex"}},
     {Rule::detach, {"detach"}},
     {Rule::detach_in_place, {"detach_"}},
     {Rule::to_dense, {"to_dense", "_to_dense", "to_mkldnn_backward"}},
@@ -25,18 +27,80 @@ const std::map<Rule::Kind, Names> kKinds{
 const std::map<std::string_view, const char*> kSubstitutes{
     {"aten::view", "aten::reshape"}, {"aten::view_as", "aten::reshape_as"}, {"aten::_mkldnn_reshape", "aten::reshape"}};
 
-const Names kConvolutions{"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "prelu"};
+const Names kConvolutions{"conv1d",           "conv2d",           "conv3d", "conv_transpose1d",
+                          "conv_transpose2d", "conv_transpose3d", "linear", "prelu"};
 
-const Names kDensifying{"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
-    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "celu", "celu_", "elu", "elu_", "gelu", "group_norm", "hardsigmoid", "hardsigmoid_",
-    "hardswish", "hardswish_", "hardtanh", "hardtanh_", "instance_norm", "leaky_relu", "leaky_relu_", "log_sigmoid", "log_softmax", "max_pool1d", "max_pool2d",
-    "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices", "mish", "mish_", "pad", "relu", "relu6", "relu6_", "relu_", "selu", "selu_", "sigmoid", "silu",
-    "silu_", "softmax", "softplus", "tanh"};
+const Names kDensifying{"adaptive_avg_pool1d",
+                        "adaptive_avg_pool2d",
+                        "adaptive_avg_pool3d",
+                        "adaptive_max_pool1d",
+                        "adaptive_max_pool2d",
+                        "adaptive_max_pool3d",
+                        "avg_pool1d",
+                        "avg_pool2d",
+                        "avg_pool3d",
+                        "batch_norm",
+                        "celu",
+                        "celu_",
+                        "elu",
+                        "elu_",
+                        "gelu",
+                        "group_norm",
+                        "hardsigmoid",
+                        "hardsigmoid_",
+                        "hardswish",
+                        "hardswish_",
+                        "hardtanh",
+                        "hardtanh_",
+                        "instance_norm",
+                        "leaky_relu",
+                        "leaky_relu_",
+                        "log_sigmoid",
+                        "log_softmax",
+                        "max_pool1d",
+                        "max_pool2d",
+                        "max_pool2d_with_indices",
+                        "max_pool3d",
+                        "max_pool3d_with_indices",
+                        "mish",
+                        "mish_",
+                        "pad",
+                        "relu",
+                        "relu6",
+                        "relu6_",
+                        "relu_",
+                        "selu",
+                        "selu_",
+                        "sigmoid",
+                        "silu",
+                        "silu_",
+                        "softmax",
+                        "softplus",
+                        "tanh"};
 
 // A bf16 model's activations meet its f32 parameters, buffers and targets in these.
-const Names kMixing{"addmm", "baddbmm", "bilinear", "binary_cross_entropy", "bmm", "cross_entropy_loss", "einsum", "grid_sampler", "gru",
-                    "gru_cell", "huber_loss", "lerp", "lstm", "lstm_cell", "matmul", "mm", "mse_loss", "nll_loss_nd", "rnn_relu", "rnn_tanh",
-                    "scaled_dot_product_attention", "smooth_l1_loss"};
+const Names kMixing{"addmm",
+                    "baddbmm",
+                    "bilinear",
+                    "binary_cross_entropy",
+                    "bmm",
+                    "cross_entropy_loss",
+                    "einsum",
+                    "grid_sampler",
+                    "gru",
+                    "gru_cell",
+                    "huber_loss",
+                    "lerp",
+                    "lstm",
+                    "lstm_cell",
+                    "matmul",
+                    "mm",
+                    "mse_loss",
+                    "nll_loss_nd",
+                    "rnn_relu",
+                    "rnn_tanh",
+                    "scaled_dot_product_attention",
+                    "smooth_l1_loss"};
 
 const Names kWithoutBf16{"avg_pool3d"};
 
@@ -60,7 +124,8 @@ Rule make_rule(const c10::OperatorHandle& op) {
   Rule rule;
   rule.name = op.operator_name();
   if (name.starts_with("mkldnn_") || name.starts_with("_mkldnn_") || qualified.starts_with("mkldnn::") ||
-      qualified.starts_with("mkldnn_prepacked::") || qualified.starts_with("mkl::") || qualified.starts_with("onednn::")) {
+      qualified.starts_with("mkldnn_prepacked::") || qualified.starts_with("mkl::") ||
+      qualified.starts_with("onednn::")) {
     rule.kind = Rule::stock;
   }
   if (qualified.starts_with("_mkldnn_ext::") && qualified != "_mkldnn_ext::convolve") rule.kind = Rule::identity;
@@ -82,13 +147,16 @@ Rule make_rule(const c10::OperatorHandle& op) {
   for (size_t i = 0; i < std::min<size_t>(schema.arguments().size(), 64); i++) {
     const c10::Argument& argument = schema.arguments()[i];
     const c10::AliasInfo* alias = argument.alias_info();
-    const bool writes = alias && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+    const bool writes =
+        alias && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
     if (writes) rule.written |= uint64_t{1} << i;
     if (argument.name() == "layout") rule.layout_argument = i;
-    if (i == 0 ? name != "embedding" : !kParameters.contains(argument.name()) && !rule.returns_view) operands |= uint64_t{1} << i;
+    if (i == 0 ? name != "embedding" : !kParameters.contains(argument.name()) && !rule.returns_view)
+      operands |= uint64_t{1} << i;
   }
   const auto owners = kGradientOwners.find(qualified);
-  for (int i = 0; i < 3; i++) rule.sets_layout[i] = owners == kGradientOwners.end() ? operands : uint64_t{1} << owners->second[i];
+  for (int i = 0; i < 3; i++)
+    rule.sets_layout[i] = owners == kGradientOwners.end() ? operands : uint64_t{1} << owners->second[i];
   if (qualified.starts_with("mkldnn_ext::")) rule.densifies = rule.written == 0;  // a sparse buffer is an error
   return rule;
 }
@@ -109,8 +177,10 @@ std::vector<std::string> watched_operators() {
     if (name.starts_with("aten::")) names.insert(name);
   }
   for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
-    for (const auto kind : {Rule::detach, Rule::detach_in_place, Rule::to_dense, Rule::to_mkldnn, Rule::view, Rule::reshape}) {
-      if (op.name.starts_with("aten::") && kKinds.at(kind).contains(op.name.substr(6)) && op.overload_name != "out") names.insert(toString(op));
+    for (const auto kind :
+         {Rule::detach, Rule::detach_in_place, Rule::to_dense, Rule::to_mkldnn, Rule::view, Rule::reshape}) {
+      if (op.name.starts_with("aten::") && kKinds.at(kind).contains(op.name.substr(6)) && op.overload_name != "out")
+        names.insert(toString(op));
     }
   }
   return {names.begin(), names.end()};

@@ -26,13 +26,13 @@ struct Rule {
   Route route;
   // The operator to run in its place.
   std::optional<c10::OperatorHandle> substitute;
-  bool densifies = false;       // sparse operands and gradients
-  bool widens_mixed = false;    // runs in f32 if given f32 and bf16, which torch refuses
-  bool widens_bf16 = false;     // has no bf16 kernel in torch
+  bool densifies = false;         // sparse operands and gradients
+  bool widens_mixed = false;      // runs in f32 if given f32 and bf16, which torch refuses
+  bool widens_bf16 = false;       // has no bf16 kernel in torch
   bool needs_contiguous = false;  // torch's kernel fails on channels-last memory
-  bool returns_view = false;    // by its schema
+  bool returns_view = false;      // by its schema
   int layout_argument = -1;
-  uint64_t written = 0;         // a bit for each argument that is modified
+  uint64_t written = 0;  // a bit for each argument that is modified
   // For each result, a bit for each argument that makes it an MKLDNN tensor by being one.
   std::array<uint64_t, 3> sets_layout{};
 };

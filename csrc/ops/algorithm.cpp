@@ -2,7 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <cstdlib>
+#include <cmath>
 
 namespace mkldnn_ext {
 namespace {
@@ -26,7 +26,8 @@ Bf16Hardware bf16_hardware() {
   return found;
 }
 
-// Estimated times, in vector multiply-adds, of one group's pass. The constants are fitted to benchmarks/layers.py.
+// Estimated times, in vector multiply-adds, of one group's pass. The constants were set by timing all three
+// algorithms on layers of 3 to 512 channels, from 2 to 64 pixels a side.
 struct Costs {
   double batch, reduced, results, lanes;
   Extent size;  // of the result
@@ -44,7 +45,8 @@ struct Costs {
     double tiles = batch * (rank == 2 ? size[0] : 1);
     for (int d = 3 - rank; d < 3; d++) tiles *= ceil_div(size[d], tile);
     const double planes = std::pow(tile + 2, rank), product = reduced * vectors(results);
-    return planes * (std::max(tiles, 4.0) * product + tiles * 5 * rank * (vectors(reduced) + vectors(results)) + 8 * product) +
+    return planes * (std::max(tiles, 4.0) * product + tiles * 7 * rank * (vectors(reduced) + vectors(results)) +
+                     8 * product) +
            12 * std::pow(3, rank) * product;
   }
 };
@@ -66,7 +68,6 @@ Algorithm choose_winograd(const Geometry& g, kernels::Pass pass, bool allowed) {
                     extent_of(at::IntArrayRef(backward ? g.x : g.y).slice(2)),
                     flat ? 2 : 3};
   int tile = costs.winograd(4) <= costs.winograd(2) ? 4 : 2;
-  if (const char* e = std::getenv("T_TILE")) { tile = atoi(e); return tile ? Algorithm{Algorithm::winograd, "Winograd", "", tile} : refuse(""); }
   if (g.groups > 1 && std::min(inputs, outputs) < 32) return refuse("the groups are too narrow to gain by transforms");
   if (costs.winograd(tile) > costs.direct()) return refuse("too few channels or pixels to gain by transforms");
   return {Algorithm::winograd, "Winograd", "", tile};
@@ -86,7 +87,6 @@ bool has_native_bf16() { return bf16_hardware() != Bf16Hardware::none; }
 
 Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16, bool allow_winograd) {
   const auto onednn = [](const char* reason) { return Algorithm{Algorithm::onednn, "oneDNN", reason}; };
-  if (std::getenv("T_DNN")) return onednn("");
   const Bf16Hardware hardware = all_bf16 ? bf16_hardware() : Bf16Hardware::none;
   if (spans_too_much(g)) return onednn("the dilation or stride is very wide");
   const int64_t inputs = g.weight[1], outputs = g.weight[0] / g.groups;

@@ -25,7 +25,8 @@ class BlocksBackward final : public KernelNode {
     variable_list result(blocks_.size(), grad);
     for (size_t i = 0; i < blocks_.size(); i++) {
       for (int64_t d = 1; d < grad.dim(); d++) {
-        if (blocks_[i].sizes[d] != grad.size(d)) result[i] = result[i].narrow(d, blocks_[i].first[d], blocks_[i].sizes[d]);
+        if (blocks_[i].sizes[d] != grad.size(d))
+          result[i] = result[i].narrow(d, blocks_[i].first[d], blocks_[i].sizes[d]);
       }
     }
     return result;
@@ -94,7 +95,8 @@ Routed pad(Arguments a) {
     kernels::table().pad(x.source(), extent_of(at::IntArrayRef(block.first).slice(2), 0), value, output_image(result));
   }
   if (verifying("pad")) {
-    verify("pad", "forward", {input}, operand_of(result).values(), at::constant_pad_nd(x.values(at::kDouble), amounts, value));
+    verify("pad", "forward", {input}, operand_of(result).values(),
+           at::constant_pad_nd(x.values(at::kDouble), amounts, value));
   }
   if (needs_history(input)) c10::make_intrusive<BlocksBackward>("pad", input, std::vector{block})->attach(result);
   return result;

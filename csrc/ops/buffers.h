@@ -11,10 +11,11 @@ namespace mkldnn_ext {
 inline void check_buffer(const char* op, const char* name, const Tensor& buffer, c10::SymIntArrayRef sizes,
                          const Tensor& operand) {
   TORCH_CHECK(buffer.layout() == at::kStrided && buffer.device() == operand.device(), op, ": ", name,
-              " must be a dense or MKLDNN tensor on ", operand.device(), ", got ", buffer.layout(), " on ", buffer.device());
+              " must be a dense or MKLDNN tensor on ", operand.device(), ", got ", buffer.layout(), " on ",
+              buffer.device());
   TORCH_CHECK(buffer.sym_sizes() == sizes, op, ": ", name, " must have size ", sizes, ", got ", buffer.sym_sizes());
-  TORCH_CHECK(!is_ordinary(buffer) || buffer.numel() == 0 || at::has_internal_overlap(buffer) != at::MemOverlap::Yes, op, ": ",
-              name, " is expanded, so its elements overlap");
+  TORCH_CHECK(!is_ordinary(buffer) || buffer.numel() == 0 || at::has_internal_overlap(buffer) != at::MemOverlap::Yes,
+              op, ": ", name, " is expanded, so its elements overlap");
   TORCH_CHECK(!buffer.is_inference() || c10::InferenceMode::is_enabled(), op, ": ", name,
               " is an inference tensor, which cannot be written outside inference mode");
   TORCH_CHECK(!buffer.requires_grad() || !at::GradMode::is_enabled(), op, ": ", name,

@@ -36,8 +36,15 @@ Tensor run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorith
   const Tensor weight = is_channels_last(operands[2].data) ? operands[2].data : as_contiguous(operands[2].data);
   const std::vector<float> biases = bias.defined() ? channel_values(bias, sizes[1]) : std::vector<float>();
   const auto note = pass.expects_norm ? std::make_shared<KnownMoments>() : nullptr;
-  const kernels::Convolution conv{x.source(), y.source(), weights_of(weight), bias.defined() ? biases.data() : nullptr,
-                                  g.window(), g.groups,   algorithm.tile, note ? &note->moments : nullptr, gate ? &*gate : nullptr};
+  const kernels::Convolution conv{x.source(),
+                                  y.source(),
+                                  weights_of(weight),
+                                  bias.defined() ? biases.data() : nullptr,
+                                  g.window(),
+                                  g.groups,
+                                  algorithm.tile,
+                                  note ? &note->moments : nullptr,
+                                  gate ? &*gate : nullptr};
   const kernels::Table& table = kernels::table_for((pass.pass == Pass::input_gradient ? g.x : g.y)[1]);
   (algorithm.kind == Algorithm::winograd ? table.winograd : table.direct)(conv, pass.pass);
   if (note && !note->moments.mean.empty()) set_note(result, note);
@@ -99,7 +106,8 @@ Tensor convolve(const Geometry& g, const ConvolutionPass& pass, const Convolutio
 Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operands) {
   const auto& [y, x, weight] = operands;
   const std::vector<int64_t> none(g.rank(), 0);
-  if (pass == Pass::forward) return at::convolution(x, weight, {}, g.stride, g.padding, g.dilation, false, none, g.groups);
+  if (pass == Pass::forward)
+    return at::convolution(x, weight, {}, g.stride, g.padding, g.dilation, false, none, g.groups);
   operands[static_cast<int>(pass)] = y.new_empty({1}).expand(g.sizes_of(pass));
   const std::array mask{pass == Pass::input_gradient, pass == Pass::weight_gradient, false};
   const auto gradients = at::convolution_backward(y.contiguous(), x.contiguous(), weight.contiguous(), std::nullopt,

@@ -6,8 +6,9 @@
 
 namespace mkldnn_ext {
 
-// sum(y * conv(x, weight)) is linear in each of the three, and each pass is its derivative by one of them. So the passes
-// are each other's gradients, and a transposed convolution is an input gradient. Indexed by kernels::Pass: y, x, weight.
+// sum(y * conv(x, weight)) is linear in each of the three, and each pass is its derivative by one of them. So the
+// passes are each other's gradients, and a transposed convolution is an input gradient. Indexed by kernels::Pass: y, x,
+// weight.
 using ConvolutionOperands = std::array<Operand, 3>;
 
 struct ConvolutionPass {
@@ -24,7 +25,8 @@ Tensor convolve(const Geometry& geometry, const ConvolutionPass& pass, const Con
                 const Tensor& bias = {});
 
 // The same through the dispatcher, and so with history.
-Tensor convolve_with_history(const Geometry& geometry, const ConvolutionPass& pass, const std::array<Tensor, 3>& operands);
+Tensor convolve_with_history(const Geometry& geometry, const ConvolutionPass& pass,
+                             const std::array<Tensor, 3>& operands);
 
 // The same in dense operators, in the operands' dtype.
 Tensor convolve_dense(const Geometry& geometry, kernels::Pass pass, std::array<Tensor, 3> operands);

@@ -18,19 +18,22 @@ using OptionalTensor = std::optional<Tensor>;
 
 // `first` and `second` are the two of y, x and weight, in that order, that pass number `which` does not compute.
 Tensor convolve_cpu(int64_t which, const Tensor& first, const Tensor& second, const OptionalTensor& bias,
-                    at::IntArrayRef x_size, at::IntArrayRef weight_size, at::IntArrayRef padding, at::IntArrayRef stride,
-                    at::IntArrayRef dilation, int64_t groups, at::ScalarType dtype, bool winograd, bool channels_last) {
+                    at::IntArrayRef x_size, at::IntArrayRef weight_size, at::IntArrayRef padding,
+                    at::IntArrayRef stride, at::IntArrayRef dilation, int64_t groups, at::ScalarType dtype,
+                    bool winograd, bool channels_last) {
   constexpr const char* kName = "mkldnn_convolution";
   const Unrouted unrouted;
-  TORCH_CHECK(which >= 0 && which < 3 && (dtype == at::kFloat || dtype == at::kBFloat16), kName, ": no such pass or dtype");
+  TORCH_CHECK(which >= 0 && which < 3 && (dtype == at::kFloat || dtype == at::kBFloat16), kName,
+              ": no such pass or dtype");
   const Geometry g = Geometry::checked(kName, x_size, weight_size, padding, stride, dilation, groups);
   ConvolutionOperands operands;
   for (int i = 0, given = 0; i < 3; i++) {
     if (i == which) continue;
     const Tensor& tensor = given++ ? second : first;
     const auto sizes = g.sizes_of(static_cast<Pass>(i));
-    TORCH_CHECK(tensor.sizes() == sizes && is_f32_or_bf16(tensor), kName, ": ", std::array{"grad_output", "self", "weight"}[i],
-                " must be float32 or bfloat16 of size ", sizes, ", got ", tensor.scalar_type(), " of size ", tensor.sizes());
+    TORCH_CHECK(tensor.sizes() == sizes && is_f32_or_bf16(tensor), kName, ": ",
+                std::array{"grad_output", "self", "weight"}[i], " must be float32 or bfloat16 of size ", sizes,
+                ", got ", tensor.scalar_type(), " of size ", tensor.sizes());
     operands[i] = {tensor};
   }
   const Pass pass = static_cast<Pass>(which);
@@ -45,13 +48,14 @@ struct Call {
   SymInt groups;
 
   Tensor run(const ConvolutionPass& pass, const Tensor& first, const Tensor& second, const Tensor& bias = {}) const {
-    static const auto op = c10::Dispatcher::singleton()
-                               .findSchemaOrThrow("_mkldnn_ext::convolve", "")
-                               .typed<Tensor(int64_t, const Tensor&, const Tensor&, const OptionalTensor&, SymIntArrayRef,
-                                             SymIntArrayRef, SymIntArrayRef, SymIntArrayRef, SymIntArrayRef, SymInt,
-                                             at::ScalarType, bool, bool)>();
+    static const auto op =
+        c10::Dispatcher::singleton()
+            .findSchemaOrThrow("_mkldnn_ext::convolve", "")
+            .typed<Tensor(int64_t, const Tensor&, const Tensor&, const OptionalTensor&, SymIntArrayRef, SymIntArrayRef,
+                          SymIntArrayRef, SymIntArrayRef, SymIntArrayRef, SymInt, at::ScalarType, bool, bool)>();
     return op.call(static_cast<int64_t>(pass.pass), first, second, bias.defined() ? OptionalTensor(bias) : std::nullopt,
-                   x_size, weight_size, padding, stride, dilation, groups, pass.dtype, pass.winograd, pass.channels_last);
+                   x_size, weight_size, padding, stride, dilation, groups, pass.dtype, pass.winograd,
+                   pass.channels_last);
   }
 
   // Symbolic sizes are checked when the traced program runs.
@@ -69,8 +73,8 @@ struct Call {
     if (!count) return;
     const Geometry g = Geometry::checked(name, known[0], known[1], known[2], known[3], known[4], *count);
     if (!grad_output.defined() || grad_output.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
-    TORCH_CHECK(grad_output.sizes() == at::IntArrayRef(g.y), name, ": grad_output must have size ", at::IntArrayRef(g.y),
-                ", got ", grad_output.sizes());
+    TORCH_CHECK(grad_output.sizes() == at::IntArrayRef(g.y), name, ": grad_output must have size ",
+                at::IntArrayRef(g.y), ", got ", grad_output.sizes());
   }
 };
 
@@ -101,15 +105,21 @@ struct Backward {
 
   Backward(Call given, const Tensor& self, const Tensor& grad, const Tensor& w) : call(std::move(given)) {
     const Tensor& activation = self.defined() ? self : grad;
-    check_convolution_dtypes(call.name, self.defined() ? "self" : "grad_output", activation.scalar_type(), w.scalar_type());
-    TORCH_CHECK(grad.scalar_type() == activation.scalar_type(), call.name, ": the dtype of grad_output must be that of self (",
-                activation.scalar_type(), "), got ", grad.scalar_type());
+    check_convolution_dtypes(call.name, self.defined() ? "self" : "grad_output", activation.scalar_type(),
+                             w.scalar_type());
+    TORCH_CHECK(grad.scalar_type() == activation.scalar_type(), call.name,
+                ": the dtype of grad_output must be that of self (", activation.scalar_type(), "), got ",
+                grad.scalar_type());
     call.check(grad);
     x = densified(self), grad_output = densified(grad), weight = densified(w);
   }
 
-  Tensor input_gradient(const Tensor& model) const { return call.run(like(Pass::input_gradient, model), grad_output, weight); }
-  Tensor weight_gradient(const Tensor& model) const { return call.run(like(Pass::weight_gradient, model), grad_output, x); }
+  Tensor input_gradient(const Tensor& model) const {
+    return call.run(like(Pass::input_gradient, model), grad_output, weight);
+  }
+  Tensor weight_gradient(const Tensor& model) const {
+    return call.run(like(Pass::weight_gradient, model), grad_output, x);
+  }
 
   Tensor bias_gradient(const Tensor& model) const {
     at::DimVector others{0};
@@ -121,15 +131,17 @@ struct Backward {
 std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& self, const Tensor& grad_output, const Tensor& weight,
                                             SymIntArrayRef padding, SymIntArrayRef stride, SymIntArrayRef dilation,
                                             SymInt groups, std::array<bool, 3> mask) {
-  const Backward b({"mkldnn_convolution_backward", self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups},
-                   self, grad_output, weight);
+  const Backward b(
+      {"mkldnn_convolution_backward", self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups}, self,
+      grad_output, weight);
   return {mask[0] ? b.input_gradient(b.x) : Tensor(), mask[1] ? b.weight_gradient(b.weight) : Tensor(),
           mask[2] ? b.bias_gradient(b.weight) : Tensor()};
 }
 
 Tensor backward_input(SymIntArrayRef self_size, const Tensor& grad_output, const Tensor& weight, SymIntArrayRef padding,
                       SymIntArrayRef stride, SymIntArrayRef dilation, SymInt groups, bool /*bias_defined*/) {
-  const Backward b({"mkldnn_convolution_backward_input (self_size)", self_size, weight.sym_sizes(), padding, stride, dilation, groups},
+  const Backward b({"mkldnn_convolution_backward_input (self_size)", self_size, weight.sym_sizes(), padding, stride,
+                    dilation, groups},
                    {}, grad_output, weight);
   return b.input_gradient(b.grad_output);
 }
@@ -137,8 +149,9 @@ Tensor backward_input(SymIntArrayRef self_size, const Tensor& grad_output, const
 std::tuple<Tensor, Tensor> backward_weights(const Tensor& weight, const Tensor& grad_output, const Tensor& self,
                                             SymIntArrayRef padding, SymIntArrayRef stride, SymIntArrayRef dilation,
                                             SymInt groups, bool bias_defined) {
-  const Backward b({"mkldnn_convolution_backward_weights", self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups},
-                   self, grad_output, weight);
+  const Backward b(
+      {"mkldnn_convolution_backward_weights", self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups},
+      self, grad_output, weight);
   return {b.weight_gradient(b.weight), bias_defined ? b.bias_gradient(b.weight) : Tensor()};
 }
 
@@ -146,7 +159,8 @@ void backward_into(const Tensor& self, const Tensor& grad_output, const Tensor& 
                    SymIntArrayRef stride, SymIntArrayRef dilation, SymInt groups, const OptionalTensor& grad_input,
                    const OptionalTensor& grad_weight, const OptionalTensor& grad_bias, std::array<bool, 3> accumulate) {
   constexpr const char* kName = "mkldnn_convolution_backward_into";
-  const Backward b({kName, self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups}, self, grad_output, weight);
+  const Backward b({kName, self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups}, self, grad_output,
+                   weight);
   const std::array buffers{grad_input.value_or(Tensor()), grad_weight.value_or(Tensor()), grad_bias.value_or(Tensor())};
   const std::array sizes{self.sym_sizes(), weight.sym_sizes(), weight.sym_sizes().slice(0, 1)};
   const std::array names{"grad_input", "grad_weight", "grad_bias"};
@@ -157,7 +171,8 @@ void backward_into(const Tensor& self, const Tensor& grad_output, const Tensor& 
     TORCH_CHECK(dtype == own || (i && dtype == at::kFloat), kName, ": the dtype of ", names[i], " must be ", own,
                 i && own != at::kFloat ? " or Float" : "", ", got ", dtype);
     for (int j = 0; j < i; j++) {
-      TORCH_CHECK(!buffers[j].defined() || !overlaps(buffers[i], buffers[j]), kName, ": ", names[i], " overlaps ", names[j]);
+      TORCH_CHECK(!buffers[j].defined() || !overlaps(buffers[i], buffers[j]), kName, ": ", names[i], " overlaps ",
+                  names[j]);
     }
   }
   // All three are computed before any is written, so a buffer may share memory with an operand.
@@ -174,14 +189,17 @@ void backward_into(const Tensor& self, const Tensor& grad_output, const Tensor& 
 
 Tensor convolve_with_history(const Geometry& g, const ConvolutionPass& pass, const std::array<Tensor, 3>& operands) {
   const auto symbolic = [](at::IntArrayRef values) { return c10::fromIntArrayRefKnownNonNegative(values); };
-  const Call call{"convolution", symbolic(g.x), symbolic(g.weight), symbolic(g.padding), symbolic(g.stride), symbolic(g.dilation), g.groups};
+  const Call call{"convolution",        symbolic(g.x), symbolic(g.weight), symbolic(g.padding), symbolic(g.stride),
+                  symbolic(g.dilation), g.groups};
   return call.run(pass, operands[pass.pass == Pass::forward], operands[pass.pass == Pass::weight_gradient ? 1 : 2]);
 }
 
 TORCH_LIBRARY_FRAGMENT(mkldnn_ext, m) {
   const auto define = [&](const char* before, const char* after, auto function) {
-    const auto schema = c10::str(before, ", SymInt[] padding, SymInt[] stride, SymInt[] dilation, SymInt groups", after);
-    m.def(schema.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function), {at::Tag::pt2_compliant_tag});
+    const auto schema =
+        c10::str(before, ", SymInt[] padding, SymInt[] stride, SymInt[] dilation, SymInt groups", after);
+    m.def(schema.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function),
+          {at::Tag::pt2_compliant_tag});
   };
   define("mkldnn_convolution(Tensor self, Tensor weight, Tensor? bias", ") -> Tensor", &forward);
   define("mkldnn_convolution_backward(Tensor self, Tensor grad_output, Tensor weight",
@@ -196,10 +214,11 @@ TORCH_LIBRARY_FRAGMENT(mkldnn_ext, m) {
 }
 
 TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
-  m.def("convolve(int which, Tensor first, Tensor second, Tensor? bias, SymInt[] x_size, SymInt[] weight_size, "
-        "SymInt[] padding, SymInt[] stride, SymInt[] dilation, SymInt groups, ScalarType dtype, bool winograd, "
-        "bool channels_last) -> Tensor",
-        {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  m.def(
+      "convolve(int which, Tensor first, Tensor second, Tensor? bias, SymInt[] x_size, SymInt[] weight_size, "
+      "SymInt[] padding, SymInt[] stride, SymInt[] dilation, SymInt groups, ScalarType dtype, bool winograd, "
+      "bool channels_last) -> Tensor",
+      {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   m.impl("convolve", c10::DispatchKey::CPU, &convolve_cpu);
 }
 

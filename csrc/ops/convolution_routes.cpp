@@ -18,7 +18,8 @@ class ConvolutionBackward final : public KernelNode {
       : KernelNode("convolution", {input, weight, bias}),
         geometry_(std::move(geometry)),
         input_pass_{transposed ? Pass::forward : Pass::input_gradient, input.scalar_type(), thread_state.winograd},
-        weight_pass_{Pass::weight_gradient, weight.scalar_type(), thread_state.winograd, !weight.is_contiguous() && is_channels_last(weight)},
+        weight_pass_{Pass::weight_gradient, weight.scalar_type(), thread_state.winograd,
+                     !weight.is_contiguous() && is_channels_last(weight)},
         bias_dtype_(bias.defined() ? bias.scalar_type() : at::kFloat) {
     save(weight.requires_grad() ? input : Tensor());
     save(input.requires_grad() ? weight : Tensor());
@@ -43,8 +44,9 @@ class ConvolutionBackward final : public KernelNode {
     // activation's own backward, no harm is done.
     const Operand& x = saved[0];
     ConvolutionPass pass = input_pass_;
-    pass.may_gate = pass.pass == Pass::input_gradient && x.act.kind == kernels::Act::clamp && x.affine && !x.affine->sample_stride &&
-                    x.data.scalar_type() == at::kFloat && is_channels_last(x.data) && passes_unseen(0, x);
+    pass.may_gate = pass.pass == Pass::input_gradient && x.act.kind == kernels::Act::clamp && x.affine &&
+                    !x.affine->sample_stride && x.data.scalar_type() == at::kFloat && is_channels_last(x.data) &&
+                    passes_unseen(0, x);
     result[0] = tagged_if_reordered(convolve(geometry_, pass, operands));
     return result;
   }
@@ -57,7 +59,8 @@ class ConvolutionBackward final : public KernelNode {
     };
     const auto operands = arranged(grad, input(0), input(1));
     const auto run = [&](const ConvolutionPass& pass) {
-      return ordinary ? convolve_with_history(geometry_, pass, operands) : convolve_dense(geometry_, pass.pass, operands);
+      return ordinary ? convolve_with_history(geometry_, pass, operands)
+                      : convolve_dense(geometry_, pass.pass, operands);
     };
     at::DimVector others{0};
     for (int64_t d = 2; d < grad.dim(); d++) others.push_back(d);
@@ -122,8 +125,10 @@ Routed convolution(Layer layer, const Parameters& p, int64_t rank = 0) {
     return batched.result.defined() ? Routed(batched.result.squeeze(0)) : batched;
   }
   const auto x = layer.input.sizes(), w = layer.weight.sizes();
-  const Geometry g = p.output_padding ? Geometry::checked_transposed("convolution", x, w, p.padding, *p.output_padding, p.stride, p.dilation, p.groups)
-                                      : Geometry::checked("convolution", x, w, p.padding, p.stride, p.dilation, p.groups);
+  const Geometry g = p.output_padding
+                         ? Geometry::checked_transposed("convolution", x, w, p.padding, *p.output_padding, p.stride,
+                                                        p.dilation, p.groups)
+                         : Geometry::checked("convolution", x, w, p.padding, p.stride, p.dilation, p.groups);
   for (size_t d = 0; p.output_padding && d < g.rank(); d++) {
     if ((*p.output_padding)[d % p.output_padding->size()] >= g.stride[d]) return "output_padding reaches the stride";
   }
@@ -159,7 +164,8 @@ Routed conv_named_padding(Arguments a) {
 
 template <int Rank>
 Routed conv_transpose(Arguments a) {
-  return convolution(Layer(a), {a[3].toDimVector(), a[4].toDimVector(), a[7].toDimVector(), a[6].toInt(), a[5].toDimVector()}, Rank);
+  return convolution(
+      Layer(a), {a[3].toDimVector(), a[4].toDimVector(), a[7].toDimVector(), a[6].toInt(), a[5].toDimVector()}, Rank);
 }
 
 Routed general_convolution(Arguments a) {
@@ -170,8 +176,8 @@ Routed general_convolution(Arguments a) {
 // The public operator keeps a dense input's order. An MKLDNN result has no order to keep, so it stays channels-last.
 Routed mkldnn_convolution(Arguments a) {
   const Layer layer(a);
-  const Geometry g = Geometry::checked("mkldnn_convolution", layer.input.sizes(), layer.weight.sizes(), a[3].toDimVector(),
-                                       a[4].toDimVector(), a[5].toDimVector(), a[6].toInt());
+  const Geometry g = Geometry::checked("mkldnn_convolution", layer.input.sizes(), layer.weight.sizes(),
+                                       a[3].toDimVector(), a[4].toDimVector(), a[5].toDimVector(), a[6].toInt());
   check_convolution_dtypes("mkldnn_convolution", "self", layer.input.scalar_type(), layer.weight.scalar_type());
   return layer.run(g, false);
 }

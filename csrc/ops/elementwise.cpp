@@ -9,8 +9,8 @@ namespace {
 
 using kernels::Act;
 
-// Inputs: x and PReLU's slopes. Saved: the gate, which is x, or the result where that tells as much; the slopes; and the
-// input of the norm that x came from, if there is one.
+// Inputs: x and PReLU's slopes. Saved: the gate, which is x, or the result where that tells as much; the slopes; and
+// the input of the norm that x came from, if there is one.
 class ActivationBackward final : public KernelNode {
  public:
   ActivationBackward(const char* name, Activation act, const Tensor& x, const Tensor& slopes)
@@ -36,7 +36,8 @@ class ActivationBackward final : public KernelNode {
     const int64_t channels = grad.size(1);
     std::vector<double> totals(slopes.numel());
     for (size_t set = 0; set < sums->values.size(); set += kernels::kSums * channels) {
-      for (int64_t c = 0; c < channels; c++) totals[c % totals.size()] += sums->values[set + kernels::kSumSlopeGradient * channels + c];
+      for (int64_t c = 0; c < channels; c++)
+        totals[c % totals.size()] += sums->values[set + kernels::kSumSlopeGradient * channels + c];
     }
     result[1] = channel_tensor(totals, slopes.scalar_type()).view(slopes.sizes());
     return result;
@@ -60,7 +61,8 @@ const char* obstacle(const Tensor& x, bool in_place) {
   if (in_place && !may_overwrite(x)) return "in place on a view or a leaf";
   if (recipe_of(x)) return nullptr;
   if (x.numel() < kSmallestActivation) return "the tensor is small";
-  if (x.dim() < 2 || x.dim() > 5 || !is_channels_last(x) || x.size(1) < 8) return "not channels-last with 8 channels or more";
+  if (x.dim() < 2 || x.dim() > 5 || !is_channels_last(x) || x.size(1) < 8)
+    return "not channels-last with 8 channels or more";
   return nullptr;
 }
 
@@ -106,10 +108,11 @@ Routed activate(const Tensor& x, bool in_place, const ActivationCall& call) {
     recipe->write(call.act, output_image(result));
   }
   if (in_place) count_write(x);
-  if (expected.defined()) verify(call.name, "forward", {x}, operand_of(result).values(), expected, {root_mean_square(expected) + 1e-2});
+  if (expected.defined())
+    verify(call.name, "forward", {x}, operand_of(result).values(), expected, {root_mean_square(expected) + 1e-2});
   if (!node) return result;
   node->attach(result);
-  !extends && call.keeps_result ? node->save(result) : node->save(gate);
+  !extends&& call.keeps_result ? node->save(result) : node->save(gate);
   node->save(call.slopes);
   node->save(from_norm && !extends && call.keeps_result ? recipe->main : Operand{});
   return result;
@@ -184,7 +187,8 @@ class AddBackward final : public KernelNode {
 template <bool InPlace>
 Routed add(Arguments a) {
   const Tensor &x = a[0].toTensor(), &y = a[1].toTensor();
-  if (x.sizes() != y.sizes() || x.dtype() != y.dtype() || !a[2].toScalar().equal(1)) return "not a plain sum of like tensors";
+  if (x.sizes() != y.sizes() || x.dtype() != y.dtype() || !a[2].toScalar().equal(1))
+    return "not a plain sum of like tensors";
   if (InPlace && !may_overwrite(x)) return "in place on a view or a leaf";
   if (const char* reason = obstacle(x, false); reason && obstacle(y, false)) return reason;
   if (InPlace && (!is_channels_last(x) || x.is_alias_of(y))) return "not channels-last, or added to itself";
@@ -194,7 +198,8 @@ Routed add(Arguments a) {
   if (!main.affine) std::swap(main, residual);
   const Recipe recipe(main, residual);
   const Tensor expected = verifying("add") ? recipe.dense().detach() : Tensor();
-  const auto node = needs_history({x, y}) ? c10::make_intrusive<AddBackward>("add", at::ArrayRef<Tensor>{x, y}) : nullptr;
+  const auto node =
+      needs_history({x, y}) ? c10::make_intrusive<AddBackward>("add", at::ArrayRef<Tensor>{x, y}) : nullptr;
   Tensor result = InPlace ? x : tagged_if_reordered(pooled_channels_last(x.sizes(), x.scalar_type()));
   {
     const Trace trace("add", "forward", "fused", x);

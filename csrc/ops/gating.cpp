@@ -49,7 +49,8 @@ class ScaleBackward final : public KernelNode {
       const int64_t channels = grad.size(1);
       std::vector<double> dots;
       for (auto set = sums->values.begin(); set != sums->values.end(); set += kernels::kSums * channels) {
-        dots.insert(dots.end(), set + kernels::kSumOutTimesCentred * channels, set + (kernels::kSumOutTimesCentred + 1) * channels);
+        dots.insert(dots.end(), set + kernels::kSumOutTimesCentred * channels,
+                    set + (kernels::kSumOutTimesCentred + 1) * channels);
       }
       result[1] = channel_tensor(dots, at::kFloat).view(factor_sizes_);
     }
@@ -87,13 +88,15 @@ Routed multiply(Arguments a) {
   const bool history = needs_history({x, factors});
   const Tensor result = tagged_if_reordered(pooled_channels_last(x.sizes(), x.scalar_type()));
   const std::vector<float> scale = channel_values(factors.detach().reshape(-1), sets * channels);
-  const auto affine = std::make_shared<Affine>(Affine{std::vector(scale.size(), 0.f), scale, std::vector(scale.size(), -0.f),
-                                                      sets > 1 ? channels : 0, history && factors.requires_grad()});
+  const auto affine =
+      std::make_shared<Affine>(Affine{std::vector(scale.size(), 0.f), scale, std::vector(scale.size(), -0.f),
+                                      sets > 1 ? channels : 0, history && factors.requires_grad()});
   {
     const Trace trace("mul", "forward", "fused", {x, factors});
     defer(result, Recipe({x, affine}));
   }
-  if (verifying("mul")) verify("mul", "forward", {x, factors}, Operand{x, affine}.values(), x.detach().to(at::kDouble) * factors.detach());
+  if (verifying("mul"))
+    verify("mul", "forward", {x, factors}, Operand{x, affine}.values(), x.detach().to(at::kDouble) * factors.detach());
   if (history) c10::make_intrusive<ScaleBackward>(x, factors, affine)->attach(result);
   return result;
 }

@@ -9,10 +9,12 @@ namespace {
 constexpr int64_t kLargestParameter = INT32_MAX;
 
 at::DimVector per_dimension(const char* op, const char* name, at::IntArrayRef values, size_t rank, int64_t least) {
-  TORCH_CHECK(values.size() == 1 || values.size() == rank, op, ": ", name, " must have 1 or ", rank, " values, got ", values);
+  TORCH_CHECK(values.size() == 1 || values.size() == rank, op, ": ", name, " must have 1 or ", rank, " values, got ",
+              values);
   for (const int64_t value : values) {
     TORCH_CHECK(value >= least, op, ": ", name, " must be at least ", least, ", got ", values);
-    TORCH_CHECK(value <= kLargestParameter, op, ": ", name, " ", values, " overflows; the limit is ", kLargestParameter);
+    TORCH_CHECK(value <= kLargestParameter, op, ": ", name, " ", values, " overflows; the limit is ",
+                kLargestParameter);
   }
   return values.size() == 1 ? at::DimVector(rank, values[0]) : at::DimVector(values);
 }
@@ -29,7 +31,8 @@ void check_size(const char* op, const char* name, at::IntArrayRef sizes) {
 
 Geometry checked_parameters(const char* op, at::IntArrayRef input, at::IntArrayRef weight, at::IntArrayRef padding,
                             at::IntArrayRef stride, at::IntArrayRef dilation, int64_t groups) {
-  TORCH_CHECK(weight.size() >= 3 && weight.size() <= 5, op, ": weight must have 3, 4 or 5 dimensions, got size ", weight);
+  TORCH_CHECK(weight.size() >= 3 && weight.size() <= 5, op, ": weight must have 3, 4 or 5 dimensions, got size ",
+              weight);
   TORCH_CHECK(input.size() == weight.size(), op, ": the input (self) must have ", weight.size(),
               " dimensions like weight ", weight, ", got size ", input);
   TORCH_CHECK(std::ranges::min(weight) > 0 && std::ranges::max(weight) <= kLargestParameter, op,
@@ -69,7 +72,8 @@ Geometry Geometry::checked_transposed(const char* op, at::IntArrayRef y, at::Int
                                       at::IntArrayRef padding, at::IntArrayRef output_padding, at::IntArrayRef stride,
                                       at::IntArrayRef dilation, int64_t groups) {
   Geometry g = checked_parameters(op, y, weight, padding, stride, dilation, groups);
-  TORCH_CHECK(y[1] == weight[0], op, ": the input must have ", weight[0], " channels for weight ", weight, ", got size ", y);
+  TORCH_CHECK(y[1] == weight[0], op, ": the input must have ", weight[0], " channels for weight ", weight,
+              ", got size ", y);
   const at::DimVector extra = per_dimension(op, "output_padding", output_padding, g.rank(), 0);
   g.x[1] = weight[1] * groups;
   for (size_t d = 0; d < g.rank(); d++) {
@@ -98,7 +102,8 @@ void check_convolution_dtypes(const char* op, const char* activation_name, at::S
 
 void check_bias(const char* op, const Tensor& bias, int64_t channels, at::ScalarType activation) {
   if (!bias.defined()) return;
-  TORCH_CHECK(bias.dim() == 1 && bias.size(0) == channels, op, ": bias must have size [", channels, "], got ", bias.sizes());
+  TORCH_CHECK(bias.dim() == 1 && bias.size(0) == channels, op, ": bias must have size [", channels, "], got ",
+              bias.sizes());
   TORCH_CHECK(bias.scalar_type() == at::kFloat || bias.scalar_type() == activation, op,
               ": the dtype of bias must be float32 or that of the input (", activation, "), got ", bias.scalar_type());
 }

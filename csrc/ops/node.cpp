@@ -59,8 +59,8 @@ Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const Operands
 
 bool KernelNode::passes_unseen(size_t index, const Operand& operand) const {
   auto* next = dynamic_cast<KernelNode*>(next_edge(index).function.get());
-  if (!next || !next->is_activation() || !post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty() ||
-      !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
+  if (!next || !next->is_activation() || !post_hooks().empty() || !next->pre_hooks().empty() ||
+      !next->post_hooks().empty() || !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
     return false;
   }
   const auto* plan = autograd::get_current_graph_task_exec_info();
@@ -90,7 +90,8 @@ variable_list KernelNode::differentiate(const Tensor& grad, const Operands& inpu
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!inputs[i].data.defined()) continue;
     // The alias stops differentiation here, short of the input's hooks and of its other paths to this node.
-    values[i] = as_input(i, inputs[i].values(inputs[i].affine ? dtype : inputs[i].data.scalar_type())).to(dtype).alias();
+    values[i] =
+        as_input(i, inputs[i].values(inputs[i].affine ? dtype : inputs[i].data.scalar_type())).to(dtype).alias();
     if (wanted(i)) targets.push_back(values[i]);
   }
   variable_list result(num_outputs());

@@ -1,4 +1,5 @@
-// Batch, instance and group norm on channels-last memory. The three differ only in which per-channel moments are pooled.
+// Batch, instance and group norm on channels-last memory. The three differ only in which per-channel moments are
+// pooled.
 #include "ops/norm.h"
 
 #include <ATen/ops/var_mean.h>
@@ -24,8 +25,11 @@ struct Statistics {
     // Groups are laid out [set][group][values].
     const Tensor rows = x.reshape({x.size(0), channels, -1});
     const Tensor grouped = (sets == x.size(0) ? rows : rows.transpose(0, 1)).reshape({sets, channels / group_size, -1});
-    const auto fixed = [&](const std::vector<double>& v) { return channel_tensor(v, x.scalar_type()).view({1, -1, 1}); };
-    const auto [spread, centre] = from_input ? at::var_mean(grouped, 2, /*unbiased=*/false, true) : std::tuple(fixed(variance), fixed(mean));
+    const auto fixed = [&](const std::vector<double>& v) {
+      return channel_tensor(v, x.scalar_type()).view({1, -1, 1});
+    };
+    const auto [spread, centre] =
+        from_input ? at::var_mean(grouped, 2, /*unbiased=*/false, true) : std::tuple(fixed(variance), fixed(mean));
     Tensor y = (grouped - centre) * (spread + eps).rsqrt();
     y = sets == x.size(0) ? y.reshape(rows.sizes()) : y.reshape({channels, x.size(0), -1}).transpose(0, 1);
     if (weight.defined()) y = y * weight.unsqueeze(1);
@@ -38,13 +42,15 @@ Statistics measure(const Tensor& x, bool per_sample, int64_t group_size, double 
   const int64_t sets = per_sample ? x.size(0) : 1, channels = x.size(1);
   Statistics s{sets, channels, group_size, 1.0 * (x.numel() / sets / channels) * group_size, eps, true};
   const auto known = std::dynamic_pointer_cast<const KnownMoments>(note_of(x));
-  const bool applies = known && sets == 1 && x.nbytes() == x.storage().nbytes() && std::ssize(known->moments.mean) == channels;
+  const bool applies =
+      known && sets == 1 && x.nbytes() == x.storage().nbytes() && std::ssize(known->moments.mean) == channels;
   kernels::Moments moments = applies ? known->moments : kernels::table().moments(image_of(x), per_sample);
   s.mean = std::move(moments.mean), s.variance = std::move(moments.variance);
   for (int64_t first = 0; group_size > 1 && first < sets * channels; first += group_size) {
     double mean = 0, variance = 0;
     for (int64_t i = first; i < first + group_size; i++) mean += s.mean[i] / group_size;
-    for (int64_t i = first; i < first + group_size; i++) variance += (s.variance[i] + std::pow(s.mean[i] - mean, 2)) / group_size;
+    for (int64_t i = first; i < first + group_size; i++)
+      variance += (s.variance[i] + std::pow(s.mean[i] - mean, 2)) / group_size;
     std::fill_n(&s.mean[first], group_size, mean);
     std::fill_n(&s.variance[first], group_size, variance);
   }
@@ -63,8 +69,11 @@ std::vector<float> values_or(const Tensor& tensor, int64_t channels, float missi
 // Inputs: x, weight, bias. Saved: x and weight.
 class NormBackward final : public KernelNode {
  public:
-  NormBackward(const char* name, Statistics statistics, std::shared_ptr<const Affine> affine, at::ArrayRef<Tensor> inputs)
-      : KernelNode(name, inputs), s_(std::move(statistics)), affine_(std::move(affine)),
+  NormBackward(const char* name, Statistics statistics, std::shared_ptr<const Affine> affine,
+               at::ArrayRef<Tensor> inputs)
+      : KernelNode(name, inputs),
+        s_(std::move(statistics)),
+        affine_(std::move(affine)),
         bias_dtype_(inputs[2].defined() ? inputs[2].scalar_type() : at::kFloat) {}
 
  private:
@@ -125,7 +134,9 @@ class NormBackward final : public KernelNode {
 
   Terms terms(size_t index, int64_t size, const Tensor& grad, const Operands& saved) const override {
     Terms result = KernelNode::terms(index, size, grad, saved);
-    const auto widen = [](const std::vector<float>& v) { return channel_tensor(std::vector<double>(v.begin(), v.end()), at::kFloat); };
+    const auto widen = [](const std::vector<float>& v) {
+      return channel_tensor(std::vector<double>(v.begin(), v.end()), at::kFloat);
+    };
     if (index == 0) result.magnitude *= root_mean_square(widen(affine_->scale).slice(0, 0, s_.sets * s_.channels));
     return result;
   }
@@ -218,8 +229,12 @@ struct Norm {
 
 template <bool PerSample>
 Routed batch_or_instance_norm(Arguments a) {
-  const Norm norm{PerSample ? "instance_norm" : "batch_norm", a[0].toTensor(), optional_tensor(a[1]), optional_tensor(a[2]),
-                  optional_tensor(a[3]), optional_tensor(a[4])};
+  const Norm norm{PerSample ? "instance_norm" : "batch_norm",
+                  a[0].toTensor(),
+                  optional_tensor(a[1]),
+                  optional_tensor(a[2]),
+                  optional_tensor(a[3]),
+                  optional_tensor(a[4])};
   const bool training = a[5].toBool();
   const double momentum = a[6].toDouble(), eps = a[7].toDouble();
   if (const char* obstacle = norm.obstacle()) return obstacle;

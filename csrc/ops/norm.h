@@ -14,7 +14,7 @@ struct KnownMoments : Note {
 // activation gathers them while it writes the gradient, which saves the norm a pass over memory.
 struct GradientSums : Note {
   std::shared_ptr<const Affine> affine;
-  std::vector<double> values;  // [set][kernels::kSums][channel]
+  std::vector<double> values;      // [set][kernels::kSums][channel]
   bool before_activation = false;  // a convolution has already done the work of the activation's backward pass
 };
 

@@ -98,7 +98,8 @@ void defer(const Tensor& out, Recipe recipe) {
 }
 
 bool is_reordered_image(const Tensor& t) {
-  return t.dim() >= 3 && t.dim() <= 5 && t.numel() > 0 && is_f32_or_bf16(t) && is_channels_last(t) && !t.is_contiguous();
+  return t.dim() >= 3 && t.dim() <= 5 && t.numel() > 0 && is_f32_or_bf16(t) && is_channels_last(t) &&
+         !t.is_contiguous();
 }
 
 Tensor tagged_if_reordered(Tensor tensor) {

@@ -28,7 +28,8 @@ Tensor positions(const Tensor& taps, const kernels::Window& w, at::IntArrayRef x
 // Saved: the winning taps.
 class MaxPoolBackward final : public KernelNode {
  public:
-  MaxPoolBackward(const Tensor& x, const kernels::Window& window) : KernelNode("max_pool", x), x_size_(x.sizes()), window_(window) {}
+  MaxPoolBackward(const Tensor& x, const kernels::Window& window)
+      : KernelNode("max_pool", x), x_size_(x.sizes()), window_(window) {}
 
  private:
   variable_list gradients(Tensor grad, const Operands& saved) override {
@@ -40,7 +41,8 @@ class MaxPoolBackward final : public KernelNode {
   }
 
   variable_list dense_gradients(const Tensor& grad, const Operands& saved) override {
-    const Tensor zeros = grad.new_zeros({x_size_[0], x_size_[1], c10::multiply_integers(x_size_.begin() + 2, x_size_.end())});
+    const Tensor zeros =
+        grad.new_zeros({x_size_[0], x_size_[1], c10::multiply_integers(x_size_.begin() + 2, x_size_.end())});
     const Tensor values = grad.reshape({x_size_[0], x_size_[1], -1});
     return {zeros.scatter_add(2, positions(saved[0].data, window_, x_size_), values).view(x_size_)};
   }
@@ -52,7 +54,8 @@ class MaxPoolBackward final : public KernelNode {
 void verify_pool(const Operand& x, const kernels::Window& w, bool ceil_mode, const Tensor& result, const Tensor& taps) {
   const kernels::Extent size = extent_of(x.data.sizes().slice(2));
   const Tensor volume = x.values(at::kDouble).reshape({result.size(0), result.size(1), size[0], size[1], size[2]});
-  const auto [values, indices] = at::max_pool3d_with_indices(volume.contiguous(), w.kernel, w.stride, w.padding, w.dilation, ceil_mode);
+  const auto [values, indices] =
+      at::max_pool3d_with_indices(volume.contiguous(), w.kernel, w.stride, w.padding, w.dilation, ceil_mode);
   verify("max_pool", "forward", {x.data}, result, values.view(result.sizes()));
   if (!taps.defined()) return;
   const Tensor agree = positions(taps, w, x.data.sizes()).eq(indices.flatten(2)).to(at::kDouble);
@@ -74,11 +77,13 @@ Routed max_pool(Arguments a) {
     }
   }
   const kernels::Window w{extent_of(lists[0]), extent_of(lists[1]), extent_of(lists[2], 0), extent_of(lists[3])};
-  if (kernels::volume(w.kernel) > 256 || kernels::volume(w.dilation) > 1) return "the window is dilated or has over 256 taps";
+  if (kernels::volume(w.kernel) > 256 || kernels::volume(w.dilation) > 1)
+    return "the window is dilated or has over 256 taps";
   at::DimVector sizes(input.sizes());
   for (size_t d = 0; d < Rank; d++) {
     if (lists[2][d] > lists[0][d] / 2) return "the padding is invalid";
-    sizes[d + 2] = at::native::pooling_output_shape(sizes[d + 2], lists[0][d], lists[2][d], lists[1][d], lists[3][d], a[5].toBool());
+    sizes[d + 2] = at::native::pooling_output_shape(sizes[d + 2], lists[0][d], lists[2][d], lists[1][d], lists[3][d],
+                                                    a[5].toBool());
     if (sizes[d + 2] < 1) return "the window is larger than the input";
   }
 

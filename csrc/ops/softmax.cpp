@@ -19,7 +19,8 @@ void run(const Tensor& grad_output, const Tensor& output, int64_t dim, const Ten
   const bool in_place = grad_input.is_non_overlapping_and_dense();
   const Tensor out = in_place ? grad_input : as_contiguous(grad_input);
   const auto matching = [&](const Tensor& t) {
-    const bool usable = t.strides() == out.strides() && (!t.is_alias_of(out) || t.const_data_ptr() == out.const_data_ptr());
+    const bool usable =
+        t.strides() == out.strides() && (!t.is_alias_of(out) || t.const_data_ptr() == out.const_data_ptr());
     return usable ? t : pooled(out.sizes(), out.strides(), out.scalar_type()).copy_(t);
   };
   const Tensor grad = matching(grad_output), y = matching(output);
@@ -32,13 +33,15 @@ void run(const Tensor& grad_output, const Tensor& output, int64_t dim, const Ten
 void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output, int64_t dim, const Tensor& grad_input,
                            bool accumulate) {
   const Unrouted unrouted;
-  TORCH_CHECK(is_f32_or_bf16(given_output), kName, ": the dtype of output must be float32 or bfloat16, got ", given_output.scalar_type());
-  TORCH_CHECK(given_grad.sym_sizes() == given_output.sym_sizes(), kName, ": grad_output must have size ", given_output.sym_sizes(),
-              ", got ", given_grad.sym_sizes());
+  TORCH_CHECK(is_f32_or_bf16(given_output), kName, ": the dtype of output must be float32 or bfloat16, got ",
+              given_output.scalar_type());
+  TORCH_CHECK(given_grad.sym_sizes() == given_output.sym_sizes(), kName, ": grad_output must have size ",
+              given_output.sym_sizes(), ", got ", given_grad.sym_sizes());
   check_buffer(kName, "grad_input", grad_input, given_output.sym_sizes(), given_output);
   for (const auto& [name, t] : {std::pair{"grad_output", &given_grad}, std::pair{"grad_input", &grad_input}}) {
-    TORCH_CHECK(t->dtype() == given_output.dtype() && t->device() == given_output.device(), kName, ": the dtype and device of ",
-                name, " must be those of output (", given_output.scalar_type(), "), got ", t->scalar_type(), " on ", t->device());
+    TORCH_CHECK(t->dtype() == given_output.dtype() && t->device() == given_output.device(), kName,
+                ": the dtype and device of ", name, " must be those of output (", given_output.scalar_type(), "), got ",
+                t->scalar_type(), " on ", t->device());
   }
   const int64_t rank = std::max<int64_t>(given_output.dim(), 1);
   TORCH_CHECK_INDEX(dim >= -rank && dim < rank, kName, ": dim must be in [", -rank, ", ", rank - 1, "], got ", dim);
@@ -62,8 +65,9 @@ void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output,
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mkldnn_ext, m) {
-  m.def("softmax_backward_into(Tensor grad_output, Tensor output, int dim, Tensor(a!) grad_input, bool accumulate) -> ()",
-        {at::Tag::pt2_compliant_tag});
+  m.def(
+      "softmax_backward_into(Tensor grad_output, Tensor output, int dim, Tensor(a!) grad_input, bool accumulate) -> ()",
+      {at::Tag::pt2_compliant_tag});
   m.impl(kName, c10::DispatchKey::CompositeExplicitAutograd, &softmax_backward_into);
   m.impl(kName, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());  // it records no history
 }

@@ -77,8 +77,8 @@ Tensor pooled(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dty
   auto* buffer = new Buffer(bytes);
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, {buffer->data, buffer, &delete_buffer, at::kCPU},
                        c10::GetCPUAllocator(), /*resizable=*/true);
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                           c10::scalarTypeToTypeMeta(dtype));
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }

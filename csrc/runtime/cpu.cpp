@@ -1,7 +1,5 @@
 #include <ATen/Version.h>
 
-#include <cstdlib>
-
 #include "kernels/api.h"
 
 namespace mkldnn_ext::kernels {
@@ -9,9 +7,6 @@ namespace {
 
 const Table& choose_tier() {
 #ifdef __x86_64__
-#ifdef MKLDNN_EXT_EMULATE_AVX512
-  if (std::getenv("TORCH_MKLDNN_EXT_EMULATE_AVX512")) return avx512::kTable;
-#endif
   // torch takes ATEN_CPU_CAPABILITY on trust, so ask the CPU as well.
   const std::string allowed = at::get_cpu_capability();
   if (allowed == "AVX512" && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

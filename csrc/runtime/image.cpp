@@ -88,7 +88,8 @@ kernels::Image output_image(const Tensor& tensor) {
 
 std::vector<float> channel_values(const Tensor& tensor, int64_t channels) {
   std::vector<float> values(channels + kernels::kChannelSlack);
-  (tensor.scalar_type() == at::kFloat ? read_values<float> : read_values<at::BFloat16>)(tensor, channels, values.data());
+  (tensor.scalar_type() == at::kFloat ? read_values<float> : read_values<at::BFloat16>)(tensor, channels,
+                                                                                        values.data());
   return values;
 }
 

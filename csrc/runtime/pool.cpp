@@ -134,7 +134,8 @@ void* allocate(std::size_t bytes) {
 }
 
 void release(void* data, std::size_t bytes) {
-  bytes < kSmallest ? c10::free_cpu(data) : Pool::instance().release(static_cast<char*>(data), rounded(bytes, kGranule));
+  bytes < kSmallest ? c10::free_cpu(data)
+                    : Pool::instance().release(static_cast<char*>(data), rounded(bytes, kGranule));
 }
 
 void empty_cache() { Pool::instance().empty_cache(); }

@@ -55,7 +55,10 @@ std::string describe(at::ArrayRef<at::Tensor> tensors) {
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined() || tensor.is_nested()) continue;
     const auto dtype = tensor.scalar_type();
-    text << (text.tellp() ? " " : "") << (dtype == at::kFloat ? "f32" : dtype == at::kBFloat16 ? "bf16" : toString(dtype))
+    text << (text.tellp() ? " " : "")
+         << (dtype == at::kFloat      ? "f32"
+             : dtype == at::kBFloat16 ? "bf16"
+                                      : toString(dtype))
          << tensor.sym_sizes();
   }
   return text.str();
