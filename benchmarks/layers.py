@@ -85,9 +85,8 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     args = parser.parse_args()
     print("{cpu}, {tier}, {threads} threads; times are ms, stock / ours\n".format(**environment()))
-    print(
-        "| Layer | Algorithm | Forward | Input gradient | Weight gradient | GFLOP/s | Speed |\n|---|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Layer | Algorithm | Forward | Input gradient | Weight gradient | GFLOP/s | Speed |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for family in args.families:
         ratios = [measure(layer, torch.bfloat16 if args.bf16 else torch.float32) for layer in FAMILIES[family]]
         print(f"| **{family}**, geometric mean | | | | | | **{statistics.geometric_mean(ratios):.2f}x** |")

@@ -1,4 +1,4 @@
-"""What the extension costs where it does not help: on dense code outside a converted model, and for each bridged call."""
+"""What the extension costs on dense code outside a converted model, and for each call that it bridges."""
 
 import functools
 import multiprocessing
@@ -27,11 +27,11 @@ def dense_times(with_import: bool) -> dict[str, float]:
 
 
 def dense_code() -> None:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context) as without, ProcessPoolExecutor(1, context) as imported:
-        turns = [
-            [pool.submit(dense_times, pool is imported).result() for pool in (without, imported)] for _ in range(12)
-        ]
+    context, turns = multiprocessing.get_context("spawn"), []
+    for _ in range(4):  # a process keeps its luck with malloc for life, so each side gets several
+        with ProcessPoolExecutor(1, context) as without, ProcessPoolExecutor(1, context) as imported:
+            for _ in range(4):
+                turns.append([pool.submit(dense_times, pool is imported).result() for pool in (without, imported)])
     print("| Dense code | Without the import, µs | With it, µs |\n|---|--:|--:|")
     for name in turns[0][0]:
         print(f"| {name} |", *(f"{min(turn[side][name] for turn in turns) * 1e6:.5g} |" for side in (0, 1)))
@@ -46,9 +46,8 @@ def bridge() -> None:
         "x[0]": lambda x: x[0],
         "torch.cat([x, x])": lambda x: torch.cat([x, x]),
     }
-    print(
-        "\n| Call on 32 elements | Dense, µs | MKLDNN, µs | Dense with grad, µs | MKLDNN with grad, µs |\n|---|--:|--:|--:|--:|"
-    )
+    print("\n| Call on 32 elements | Dense, µs | MKLDNN, µs | Dense with grad, µs | MKLDNN with grad, µs |")
+    print("|---|--:|--:|--:|--:|")
     dense = torch.randn(2, 4, 2, 2)
     inputs = [x.clone().requires_grad_(grad) for grad in (False, True) for x in (dense, dense.to_mkldnn())]
     for name, operator in operators.items():

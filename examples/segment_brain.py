@@ -1,7 +1,7 @@
 """Train a 3-D U-Net with bf16 weights on MKLDNN patches, to tell grey from white matter in a brain template.
 
 The image and its tissue maps are the MNI ICBM152 2009a template (Fonov et al., McConnell Brain Imaging Centre), which
-ships with nilearn. The front of the head is held out. Holding out one side would prove nothing: the template is symmetric.
+ships with nilearn. The front of the head is held out, and not one side, because the template is symmetric.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The property tests again, on each narrower instruction set that this machine has."""
+"""The property tests again, on each narrower instruction set that this machine has, and as on bf16 hardware."""
 
 from pathlib import Path
 
@@ -10,12 +10,32 @@ from torch_mkldnn_ext._native import ops
 TIERS = ["portable", "avx2", "avx512"]
 
 
+def run_again(condition, *names, select="", **env):
+    code = f"""
+        import sys, pytest
+        from torch_mkldnn_ext._native import ops
+        assert {condition}
+        sys.exit(pytest.main(["-qx", "--capture=sys", "-p", "no:cacheprovider", "-k", *sys.argv[1:]]))
+    """
+    run_python(code, select, *(Path(__file__).with_name(f"test_{name}.py") for name in names), **env)
+
+
 @pytest.mark.parametrize("tier", TIERS[: TIERS.index(ops.tier())])
 def test_tier(tier):
-    code = """
-        import sys, pytest, torch, torch_mkldnn_ext
-        assert torch.ops._mkldnn_ext.tier() == sys.argv[1]
-        sys.exit(pytest.main(["-qx", "-p", "no:cacheprovider", *sys.argv[2:]]))
-    """
-    files = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_sequences.py")]
-    run_python(code, tier, *files, ATEN_CPU_CAPABILITY=tier.replace("portable", "default"), ONEDNN_MAX_CPU_ISA="AVX2")
+    capability = tier.replace("portable", "default")
+    run_again(
+        f"ops.tier() == {tier!r}", "kernels", "sequences", ATEN_CPU_CAPABILITY=capability, ONEDNN_MAX_CPU_ISA="AVX2"
+    )
+
+
+@pytest.mark.skipif(ops.tier() != "avx512" or ops.has_native_bf16(), reason="needs AVX-512 without bf16")
+def test_the_choices_made_on_bf16_hardware():
+    select = "(convolution or winograd or bf16) and not opcheck"
+    run_again(
+        "ops.has_native_bf16()",
+        "kernels",
+        "convolution",
+        "conversion",
+        select=select,
+        _TORCH_MKLDNN_EXT_PRETEND_BF16="1",
+    )

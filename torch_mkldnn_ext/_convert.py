@@ -30,7 +30,7 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
 
     modules = _convertible(model)
     # Norms go last, so that they win a tensor that is shared.
-    targets = [(m, dtype) for m in modules.values() if isinstance(m, _WEIGHTED)]
+    targets: list[tuple[nn.Module, torch.dtype]] = [(m, dtype) for m in modules.values() if isinstance(m, _WEIGHTED)]
     targets += [(m, torch.float32) for m in modules.values() if isinstance(m, _NORMS)]
     paths = {module: path for path, module in modules.items()}
     casts = [(m, name, t, to) for m, to in targets for name, t in _floats(m) if t.dtype != to]

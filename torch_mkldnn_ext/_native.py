@@ -29,7 +29,8 @@ def _check_environment() -> None:
             f"torch_mkldnn_ext was built against torch {built}, but this is torch {torch.__version__}, "
             f"so it has to be rebuilt. {_REBUILD}"
         )
-    if torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key("DeferredInit")):
+    key = torch._C._parse_dispatch_key("DeferredInit")
+    if key is None or torch._C._dispatch_has_backend_fallback(key):
         raise ImportError(
             "torch_mkldnn_ext needs torch's DeferredInit dispatch key, which another library (such as torchdistx) "
             "has taken. Do not import both in one process."

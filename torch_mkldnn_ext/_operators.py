@@ -15,7 +15,6 @@ from ._native import ops
 Sizes = Sequence[int]
 
 
-@torch.library.register_fake("_mkldnn_ext::convolve")
 def _convolve_fake(
     which: int,
     first: Tensor,
@@ -32,9 +31,9 @@ def _convolve_fake(
     channels_last: bool,
 ) -> Tensor:
     y_size = [x_size[0], weight_size[0]]
-    for d, (size, kernel) in enumerate(zip(x_size[2:], weight_size[2:], strict=True)):
+    for d, (length, kernel) in enumerate(zip(x_size[2:], weight_size[2:], strict=True)):
         reach = (kernel - 1) * dilation[d % len(dilation)] + 1
-        y_size.append((size + 2 * padding[d % len(padding)] - reach) // stride[d % len(stride)] + 1)
+        y_size.append((length + 2 * padding[d % len(padding)] - reach) // stride[d % len(stride)] + 1)
     size = (y_size, x_size, weight_size)[which]
     order = [0, *range(2, len(size)), 1] if channels_last else range(len(size))
     return torch.empty_permuted(size, tuple(order), dtype=dtype, device=first.device)
@@ -61,4 +60,5 @@ def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, *gradients, *[None] * 9
 
 
+torch.library.register_fake("_mkldnn_ext::convolve", _convolve_fake)
 torch.library.register_autograd("_mkldnn_ext::convolve", _convolve_backward, setup_context=_setup_context)

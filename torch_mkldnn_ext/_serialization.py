@@ -61,7 +61,7 @@ def _reduce_for_process(tensor: Tensor) -> Any:
     return tensor.__reduce_ex__(2) if _is_mkldnn(tensor) else reductions.reduce_tensor(tensor)
 
 
-Tensor.__reduce_ex__ = _reduce_ex  # type: ignore[method-assign, assignment]
+Tensor.__reduce_ex__ = _reduce_ex  # type: ignore[method-assign]
 Tensor.__deepcopy__ = _deepcopy  # type: ignore[method-assign]
 for _type in (Tensor, torch.nn.Parameter):
     ForkingPickler.register(_type, _reduce_for_process)

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <cmath>
+#include <cstdlib>
 
 namespace mkldnn_ext {
 namespace {
@@ -17,7 +18,10 @@ Bf16Hardware bf16_hardware() {
 #ifdef __x86_64__
     // oneDNN also claims bf16 on CPUs where it only emulates it, and can be capped by ONEDNN_MAX_CPU_ISA.
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_is_mkldnn_bf16_supported", "");
-    if (kernels::table().lanes == 16 && __builtin_cpu_supports("avx512bf16") && op.typed<bool()>().call()) {
+    // Tests set this to run the same choices on oneDNN's emulation.
+    const bool pretends = std::getenv("_TORCH_MKLDNN_EXT_PRETEND_BF16");
+    if (kernels::table().lanes == 16 && (pretends || __builtin_cpu_supports("avx512bf16")) &&
+        op.typed<bool()>().call()) {
       return __builtin_cpu_supports("amx-bf16") ? Bf16Hardware::matrix_unit : Bf16Hardware::dot_product;
     }
 #endif
@@ -91,10 +95,13 @@ Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16,
   if (spans_too_much(g)) return onednn("the dilation or stride is very wide");
   const int64_t inputs = g.weight[1], outputs = g.weight[0] / g.groups;
   if (g.groups > 1 && inputs == 1 && outputs == 1) return {Algorithm::direct, "depthwise", ""};
-  if (hardware == Bf16Hardware::matrix_unit) return onednn("bf16 runs on AMX");
+  // oneDNN needs its input written out and its result cannot be pooled, so a layer must have many multiplications for
+  // each value that it moves. Dot products do two in the time of one, which F(4, 3) outruns.
+  const double intensity = 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
+  if (hardware == Bf16Hardware::matrix_unit && intensity >= 32) return onednn("bf16 runs on AMX");
   const Algorithm best = choose_winograd(g, pass, allow_winograd);
-  // bf16 dot products do two multiplications in the time of one, which only F(4, 3) outruns.
-  if (hardware == Bf16Hardware::dot_product && best.tile != 4 && inputs > 4) return onednn("bf16 runs in hardware");
+  if (hardware == Bf16Hardware::dot_product && best.tile != 4 && intensity >= 48)
+    return onednn("bf16 runs in hardware");
   return best;
 }
 
