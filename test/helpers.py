@@ -51,23 +51,49 @@ def as_list(value):
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def check_function(function, *inputs, run=None, limit=None):
-    """`run` (by default `function`) gives the values and gradients that `function` gives on dense float64."""
+def check_against(reference, check, x):
+    """Call `check` with the results of `reference`, a function of x in float64.
+
+    A value within rounding of a ReLU's kink or a pool's tie has no one right gradient. If the check fails and the
+    reference itself jumps at x, then x is moved a little and all is done again.
+    """
+    for attempts_left in reversed(range(6)):
+        expected = reference(dense64(x))
+        try:
+            return check(expected)
+        except AssertionError:
+            shift = 3e-6 * torch.randn(x.shape, dtype=torch.float64).sign()
+            nearby = (zip(reference(dense64(x) + s), expected, strict=True) for s in (shift, -shift))
+            jumps = any(relative_error(a, b) > 2e-5 for pairs in nearby for a, b in pairs if b is not None)
+            if x.dtype != F32 or not jumps or not attempts_left:
+                raise
+            x.detach().add_(1e-3 * torch.randn(x.shape))
+
+
+def values_and_gradients(function, inputs, dtype):
+    """The outputs' gradients are fixed random numbers that `dtype` holds exactly."""
     leaves = [t.detach().requires_grad_() for t in inputs]
-    references = [dense64(t).requires_grad_() for t in inputs]
-    outputs, expected = as_list((run or function)(*leaves)), as_list(function(*references))
-    limit = LIMITS[BF16 if any(t.dtype == BF16 for t in inputs) else F32] if limit is None else limit
-    grads = [torch.randn(y.shape).to(y.dtype) for y in outputs]
-    for i, (got, want) in enumerate(zip(outputs, expected, strict=True)):
-        assert_close(got, want, limit, f"output {i}")
+    outputs, generator = as_list(function(*leaves)), torch.Generator().manual_seed(1000)
+    grads = [torch.randn(y.shape, generator=generator).to(dtype).to(y.dtype) for y in outputs]
     torch.autograd.backward(outputs, [g.to_mkldnn() if y.is_mkldnn else g for y, g in zip(outputs, grads, strict=True)])
-    torch.autograd.backward(expected, [g.double() for g in grads])
-    for i, (leaf, reference) in enumerate(zip(leaves, references, strict=True)):
-        assert (leaf.grad is None) == (reference.grad is None)
-        if leaf.grad is not None:
-            assert (leaf.grad.layout, leaf.grad.dtype) == (leaf.layout, leaf.dtype)
-            assert_close(leaf.grad, reference.grad, limit, f"gradient {i}")
-    return outputs[0]
+    assert all(t.grad is None or (t.grad.layout, t.grad.dtype) == (t.layout, t.dtype) for t in leaves)
+    return [*outputs, *(leaf.grad for leaf in leaves)]
+
+
+def check_function(function, *inputs, run=None):
+    """`run` (by default `function`) gives the values and gradients that `function` gives on dense float64."""
+    dtype = BF16 if any(t.dtype == BF16 for t in inputs) else F32
+
+    def check(expected):
+        results = values_and_gradients(run or function, inputs, dtype)
+        for i, (got, want) in enumerate(zip(results, expected, strict=True)):
+            assert (got is None) == (want is None)
+            if got is not None:
+                assert_close(got, want, LIMITS[dtype], f"result {i}")
+        return results[0]
+
+    others = [dense64(t) for t in inputs[1:]]
+    return check_against(lambda x: values_and_gradients(function, [x, *others], dtype), check, inputs[0])
 
 
 class Lambda(nn.Module):
@@ -83,10 +109,11 @@ class Lambda(nn.Module):
         return self.function(self, *inputs)
 
 
-def small_network(activation=lambda: nn.ReLU(inplace=True), pool=nn.MaxPool2d):
+def small_network(kinks=False):
+    activation, pool = (nn.ReLU, nn.MaxPool2d) if kinks else (nn.SiLU, nn.AvgPool2d)
     return nn.Sequential(
-        *(nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), activation()),
-        *(nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), activation(), pool(2)),
+        *(nn.Conv2d(3, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), activation(inplace=True)),
+        *(nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), activation(inplace=True), pool(2)),
         *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(128, 5)),
     )
 
@@ -109,12 +136,16 @@ def step(model, x):
     return y, torch.cat([dense64(g).flatten() for g in grads]), *(b.double() for b in model.buffers())
 
 
-def check_model(model, x, limit=2e-5):
+def check_model(model, x):
     """Converted, the model gives what it gives in dense float64, on dense and on MKLDNN input."""
-    expected = step(copy.deepcopy(model).double(), x.double())
-    for given in (x, mkldnn(x)):
-        for i, (got, want) in enumerate(zip(step(ext.to_mkldnn(copy.deepcopy(model)), given), expected, strict=True)):
-            assert_close(got, want, limit, f"result {i} on {given.layout}")
+
+    def check(expected):
+        for given in (x, mkldnn(x)):
+            results = step(ext.to_mkldnn(copy.deepcopy(model)), given)
+            for i, (got, want) in enumerate(zip(results, expected, strict=True)):
+                assert_close(got, want, LIMITS[F32], f"result {i} on {given.layout}")
+
+    check_against(lambda x: step(copy.deepcopy(model).double(), x), check, x)
 
 
 @contextlib.contextmanager

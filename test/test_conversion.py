@@ -34,7 +34,7 @@ def test_identity_is_kept_and_converting_twice_is_harmless():
 @pytest.mark.parametrize("layout", [torch.clone, mkldnn])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bf16(layout, autocast):
-    model, x = small_network(nn.SiLU, pool=nn.AvgPool2d), torch.randn(8, 3, 16, 16)
+    model, x = small_network(), torch.randn(8, 3, 16, 16)
     expected = step(copy.deepcopy(model).double(), x.double())
     ext.to_mkldnn(model, F32 if autocast else BF16)
     with torch.autocast("cpu", enabled=autocast):
@@ -63,7 +63,8 @@ class Standardized(nn.Conv2d):
     "make",
     [
         small_network,
-        lambda: small_network().eval(),
+        lambda: small_network(kinks=True),
+        lambda: small_network(kinks=True).eval(),
         lambda: nn.Conv2d(3, 4, 3, padding=2, padding_mode="reflect"),
         lambda: Standardized(3, 4, 3),
         lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3)), nn.Dropout2d()),
@@ -72,11 +73,9 @@ class Standardized(nn.Conv2d):
             lambda m, x: m.conv(x).view(2, 2, 2, 16, 16).transpose(1, 2).flatten(1), conv=nn.Conv2d(3, 4, 1)
         ),
         lambda: Lambda(lambda m, x: m.conv(x).contiguous().as_strided((5,), (3,)), conv=nn.Conv2d(3, 4, 1)),
-        lambda: Lambda(lambda m, x: checkpoint(m.net, x, use_reentrant=False), net=small_network()),
+        lambda: Lambda(lambda m, x: checkpoint(m.net, x, use_reentrant=False), net=small_network(kinks=True)),
         lambda: Lambda(lambda m, x: checkpoint(m.net, x, use_reentrant=True), net=small_network()),
-        lambda: Lambda(
-            lambda m, x: torch.autograd.grad(m.net(x).sum(), x, create_graph=True)[0], net=small_network(nn.SiLU)
-        ),
+        lambda: Lambda(lambda m, x: torch.autograd.grad(m.net(x).sum(), x, create_graph=True)[0], net=small_network()),
     ],
 )
 def test_models_match_dense(make):
@@ -120,11 +119,11 @@ def test_the_mode_is_followed_and_frozen_norms_fine_tune():
 
 
 def test_saliency_from_a_model_in_eval_mode():
-    check_model(small_network().eval().requires_grad_(False), torch.randn(1, 3, 16, 16))
+    check_model(small_network(kinks=True).eval().requires_grad_(False), torch.randn(1, 3, 16, 16))
 
 
 def test_function_transforms():
-    model, x = small_network(nn.SiLU).eval(), torch.randn(1, 3, 8, 8)
+    model, x = small_network().eval(), torch.randn(1, 3, 8, 8)
     expected = torch.func.jacrev(model)(x)
     ext.to_mkldnn(model)
     assert_close(torch.func.jacrev(model)(x), expected)

@@ -34,12 +34,15 @@ NETWORKS = {
 
 
 def smoothed(model):
-    """The model with smooth activations. One value that rounding moves across a kink changes a gradient by far more
+    """The model with smooth layers. One value that rounding moves across a kink changes a gradient by far more
     than all other errors together, and it is luck which f32 run has one."""
     for module in model.modules():
         for name, child in module.named_children():
             if isinstance(child, nn.ReLU | nn.ReLU6 | nn.LeakyReLU | nn.PReLU):
                 setattr(module, name, nn.SiLU(getattr(child, "inplace", False)))
+            if isinstance(child, nn.MaxPool2d | nn.MaxPool3d):
+                average = nn.AvgPool2d if isinstance(child, nn.MaxPool2d) else nn.AvgPool3d
+                setattr(module, name, average(child.kernel_size, child.stride, child.padding))
     return model
 
 

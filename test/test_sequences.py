@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, channels_last, mkldnn, routed
+from helpers import assert_close, check_against, mkldnn, mkldnn_channels_last, routed
 
 SIZE = (2, 16, 24, 24)
 
@@ -74,7 +74,7 @@ def results(function, x, parameters):
     """Outputs and gradients; only the outputs if a write made backward illegal."""
     x, parameters = x.detach().requires_grad_(), {k: v.detach().requires_grad_() for k, v in parameters.items()}
     outputs = function(x, parameters)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(10_000)
     loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in [x, *outputs])
     try:
         grads = torch.autograd.grad(loss, [x, *parameters.values()], materialize_grads=True)
@@ -95,9 +95,11 @@ def test_random_program(seed):
     def function(x, parameters):
         return interpret(program, x, parameters)
 
-    expected = results(function, x.double(), {k: v.double() for k, v in parameters.items()})
-    for run, given in ((function, mkldnn(x)), (routed(function), x), (routed(function), mkldnn(channels_last(x)))):
-        got = results(run, given, parameters)
-        assert len(got) >= len(expected), f"backward is legal on dense: {program}"
-        for i, want in enumerate(expected):
-            assert_close(got[i], want, what=f"result {i} of {program}")
+    def check(expected):
+        for run, given in ((function, mkldnn(x)), (routed(function), x), (routed(function), mkldnn_channels_last(x))):
+            got = results(run, given, parameters)
+            assert len(got) >= len(expected), f"backward is legal on dense: {program}"
+            for i, want in enumerate(expected):
+                assert_close(got[i], want, what=f"result {i} of {program}")
+
+    check_against(lambda x: results(function, x, {k: v.double() for k, v in parameters.items()}), check, x)
