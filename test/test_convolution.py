@@ -60,6 +60,13 @@ def test_awkward_shapes(function, sizes):
     check_function(function, mkldnn(torch.randn(sizes[0])), *map(torch.randn, sizes[1:]))
 
 
+def test_float16_activations_with_f32_weights():
+    x, w = torch.randn(2, 4, 5, 5).half(), torch.randn(4, 3, 2, 2)
+    y = F.conv_transpose2d(mkldnn(x), w)
+    assert y.dtype == torch.half
+    assert_close(y, F.conv_transpose2d(x.double(), w.double()), 1e-3)
+
+
 @pytest.mark.parametrize("layout", [torch.clone, mkldnn])
 def test_empty_batch(layout):
     x, w, b = (t.requires_grad_() for t in (layout(torch.randn(0, 4, 6, 5)), torch.randn(6, 4, 3, 3), torch.randn(6)))

@@ -51,17 +51,21 @@ Routed try_route(const DenseCall& call, Values arguments) {
 }
 
 // If torch would refuse the call for its dtypes, casts the arguments to f32 and returns the dtype for the results.
-std::optional<at::ScalarType> widen(const Rule& rule, Values arguments) {
+std::optional<at::ScalarType> widen(const DenseCall& call, Values arguments) {
+  const Rule& rule = call.rule;
   if ((!rule.widens_mixed && !rule.widens_bf16) || at::autocast::is_autocast_enabled(at::kCPU)) return std::nullopt;
-  bool f32 = false, bf16 = false, bf16_first = false;
+  std::optional<at::ScalarType> first;
+  visit_all(arguments, [&](const Tensor& t) { first = first.value_or(t.scalar_type()); });
+  // Stock's MKLDNN kernels also take float16 activations with f32 weights.
+  const auto narrow = first == at::kHalf && call.mkldnn_input ? at::kHalf : at::kBFloat16;
+  bool has_f32 = false, has_narrow = false;
   visit_all(arguments, [&](const Tensor& t) {
-    if (!f32 && !bf16) bf16_first = t.scalar_type() == at::kBFloat16;
-    f32 |= t.scalar_type() == at::kFloat;
-    bf16 |= t.scalar_type() == at::kBFloat16;
+    has_f32 |= t.scalar_type() == at::kFloat;
+    has_narrow |= t.scalar_type() == narrow;
   });
-  if (!bf16 || !(f32 || rule.widens_bf16) || !(bf16_first || thread_state.in_model)) return std::nullopt;
-  visit_all(arguments, [](const Tensor& t) { return t.scalar_type() == at::kBFloat16 ? t.to(at::kFloat) : t; });
-  return bf16_first && rule.name.name.find("loss") == std::string::npos ? at::kBFloat16 : at::kFloat;
+  if (!has_narrow || !(has_f32 || rule.widens_bf16) || !(first == narrow || thread_state.in_model)) return std::nullopt;
+  visit_all(arguments, [&](const Tensor& t) { return t.scalar_type() == narrow ? t.to(at::kFloat) : t; });
+  return first == narrow && rule.name.name.find("loss") == std::string::npos ? narrow : at::kFloat;
 }
 
 // Several of torch's kernels fill an `out=` tensor as if it were contiguous, so they are given one that is.
@@ -148,7 +152,7 @@ void call_torch(const DenseCall& call, torch::jit::Stack& stack, const char* rea
   });
   const auto start = reported ? Clock::now() : Clock::time_point();
   const uint64_t first_node = at::sequence_number::peek();
-  const auto narrow_to = call.accelerate ? widen(call.rule, arguments) : std::nullopt;
+  const auto narrow_to = call.accelerate ? widen(call, arguments) : std::nullopt;
   if (call.rule.needs_contiguous && (reordered || call.mkldnn_input))
     arguments[0] = arguments[0].toTensor().contiguous();
   const ContiguousOutputs outputs(call, arguments);
