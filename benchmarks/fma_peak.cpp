@@ -20,15 +20,16 @@ int main() {
     const double start = omp_get_wtime();
 #pragma omp parallel
     {
-      volatile float seed = 0.5f;
-      Vec sums[kSums], factor = Vec{} + seed, total{};
-      for (Vec& sum : sums) sum = Vec{} + seed;
+      static volatile Vec opaque = Vec{} + 0.5f;  // so that the compiler can neither merge nor drop the sums
+      volatile Vec result;
+      Vec sums[kSums];
+      const Vec factor = opaque;
+      for (Vec& sum : sums) sum = opaque;
       for (int step = 0; step < kSteps; step++) {
 #pragma GCC unroll 12
-        for (Vec& sum : sums) sum = sum * factor + factor;
+        for (int i = 0; i < kSums; i++) sums[i] = sums[i] * factor + factor;
       }
-      for (const Vec& sum : sums) total += sum;
-      seed = total[0];
+      for (const Vec& sum : sums) result = sum;
     }
     best = std::min(best, omp_get_wtime() - start);
   }

@@ -20,9 +20,10 @@ class ActivationBackward final : public KernelNode {
   bool is_activation() const override { return true; }
 
   variable_list gradients(Tensor grad, const Operands& saved) override {
-    const Trace trace(operator_name_, "backward", "fused", saved[0].data);
-    const auto done = std::dynamic_pointer_cast<const GradientSums>(note_of(grad));
-    if (done && done->before_activation && done->affine == saved[0].affine) return {grad, Tensor()};
+    const auto known = std::dynamic_pointer_cast<const GradientSums>(note_of(grad));
+    const bool done = known && known->before_activation && known->affine == saved[0].affine;
+    const Trace trace(operator_name_, "backward", done ? "in convolution" : "fused", saved[0].data);
+    if (done) return {grad, Tensor()};
     grad = readable(grad);
     Operand gate = saved[0].prepared();
     gate.act = act_;
