@@ -20,16 +20,15 @@ int main() {
     const double start = omp_get_wtime();
 #pragma omp parallel
     {
-      static volatile Vec opaque = Vec{} + 0.5f;  // so that the compiler can neither merge nor drop the sums
-      volatile Vec result;
-      Vec sums[kSums];
-      const Vec factor = opaque;
-      for (Vec& sum : sums) sum = opaque;
+      const Vec factor = Vec{} + 0.5f;
+      Vec sums[kSums] = {};
+      const auto hide = [&] { asm volatile("" : : "r"(sums) : "memory"); };  // or the sums are merged, or dropped
+      hide();
       for (int step = 0; step < kSteps; step++) {
 #pragma GCC unroll 12
         for (int i = 0; i < kSums; i++) sums[i] = sums[i] * factor + factor;
       }
-      for (const Vec& sum : sums) result = sum;
+      hide();
     }
     best = std::min(best, omp_get_wtime() - start);
   }
