@@ -68,14 +68,19 @@ std::optional<at::ScalarType> widen(const DenseCall& call, Values arguments) {
   return first == narrow && rule.name.name.find("loss") == std::string::npos ? narrow : at::kFloat;
 }
 
-// Several of torch's kernels fill an `out=` tensor as if it were contiguous, so they are given one that is.
+// Several of torch's kernels fill an `out=` tensor as if it were contiguous, and others as if it were ordered like the
+// input. So both are made contiguous.
 class ContiguousOutputs {
  public:
   ContiguousOutputs(const DenseCall& call, Values arguments) {
-    for (size_t i = 0; call.accelerate && call.rule.written && i < arguments.size(); i++) {
-      if (!call.op.schema().arguments()[i].is_out() || !arguments[i].isTensor()) continue;
-      const Tensor out = arguments[i].toTensor();
-      if (is_ordinary(out) && !out.is_contiguous()) arguments[i] = pairs_.emplace_back(out, out.contiguous()).second;
+    const auto& declared = call.op.schema().arguments();
+    if (!call.accelerate || !call.rule.written || !declared.back().is_out()) return;
+    for (size_t i = 0; i < arguments.size(); i++) {
+      visit_tensors(arguments[i], [&](const Tensor& t) {
+        if (!is_ordinary(t) || t.is_contiguous()) return t;
+        if (declared[i].is_out()) return pairs_.emplace_back(t, t.contiguous()).second;
+        return !declared[i].alias_info() && is_channels_last(t) ? t.contiguous() : t;
+      });
     }
   }
 
