@@ -257,12 +257,15 @@ def test_statistics_survive_a_large_mean(rng, seed):
     check_function(norm, mkldnn(torch.randn(3, 10, 40, 50) + 1e4), torch.rand(10) + 0.5)
 
 
-def test_statistics_gathered_by_a_convolution_survive_a_large_mean():
+@pytest.mark.parametrize("size", [16, 64])  # the larger has its statistics gathered by the convolution
+@pytest.mark.parametrize(("mean", "first_value"), [(1e4, 1e4), (0, 3000)])
+def test_statistics_after_a_convolution_survive_a_large_mean_or_outlier(size, mean, first_value):
     def block(x):
         return F.batch_norm(F.conv2d(x, weight.to(x.dtype)), None, None, training=True)
 
-    weight = torch.randint(1, 4, (64, 4, 1, 1)).float()
-    check_function(block, torch.randint(-3, 4, (4, 4, 64, 64)) + 1e4, run=routed(block))
+    weight, x = torch.randint(1, 4, (160, 4, 1, 1)).float(), torch.randint(-3, 4, (1, 4, size, size)) + float(mean)
+    x[..., 0, 0] = first_value
+    check_function(block, x, run=routed(block))
 
 
 @pytest.mark.parametrize("seed", range(48))

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/lookahead.h"
-#include "kernels/pixels.h"
+#include "kernels/moments.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -50,7 +50,7 @@ template <int Rows, int Vectors>
 ALWAYS_INLINE void add_moments(const Gemm& g, int64_t row, const Vec (&sum)[Rows][Vectors]) {
   UNROLL for (int v = 0; v < Vectors; v++) {
     float* const at = g.moments + v * kLanes;
-    if (row == 0) store(at, sum[0][v]);
+    if (row == 0) store(at, pivot_of(Rows, [&](int i) INLINE_LAMBDA { return sum[i][v]; }));
     const Vec pivot = load(at);
     Vec distances{}, squares{};
     UNROLL for (int i = 0; i < Rows; i++) {

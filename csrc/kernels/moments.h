@@ -1,12 +1,25 @@
-// Means and variances from blocks of rows. A block sums f32 distances from one of its own rows, so that a large mean
-// cancels before anything is squared, and blocks are merged in double precision.
+// Means and variances from blocks of rows. A block sums f32 distances from a pivot, so that a large mean cancels before
+// anything is squared, and blocks are merged in double precision.
 #pragma once
 
 #include "kernels/pixels.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// One task's running totals for each channel, as distances from the first value that it saw.
+constexpr int kPivotRows = 16;
+
+// The mean of a block's first rows. One row alone would not do: it may be an outlier, far from all the others.
+template <class Row>
+ALWAYS_INLINE Vec pivot_of(int64_t rows, Row row) {
+  const Vec first = row(0);
+  Vec distances{};
+  UNROLL for (int i = 1; i < kPivotRows; i++) {
+    if (i < rows) distances += row(i) - first;
+  }
+  return first + distances * (1.f / rows);
+}
+
+// One task's running totals for each channel, as distances from the first pivot that it saw.
 class MomentSums {
  public:
   explicit MomentSums(int64_t channels) : channels_(channels), totals_(4 * channels) {}

@@ -47,7 +47,11 @@ inline Moments moments(const Image& x, bool per_sample) {
       float *const first = pivot + padded, *const second = first + padded;
       const T* from = address<T>(x, set, block.first);
       fill(pivot, 0, 3 * padded);
-      convert(from, pivot, channels);
+      const int64_t sampled = std::min<int64_t>(block.count, kPivotRows);
+      for_vectors(channels, [=](int64_t c, auto lanes) INLINE_LAMBDA {
+        store(pivot + c,
+              pivot_of(sampled, [=](int64_t row) INLINE_LAMBDA { return load(from + row * pitch + c, lanes); }));
+      });
       for_row_groups(block.count, channels, [=](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
         const Vec centre = load(pivot + c);
         Vec sum{}, squares{};
