@@ -158,8 +158,9 @@ void call_torch(const DenseCall& call, torch::jit::Stack& stack, const char* rea
   const auto start = reported ? Clock::now() : Clock::time_point();
   const uint64_t first_node = at::sequence_number::peek();
   const auto narrow_to = call.accelerate ? widen(call, arguments) : std::nullopt;
-  if (call.rule.needs_contiguous && (reordered || call.mkldnn_input))
-    arguments[0] = arguments[0].toTensor().contiguous();
+  if (call.rule.needs_contiguous && (reordered || call.accelerate)) {
+    visit_all(arguments, [](const Tensor& t) { return t.contiguous(); });
+  }
   const ContiguousOutputs outputs(call, arguments);
   call.remaining ? call.op.redispatchBoxed(*call.remaining, &stack) : call.op.callBoxed(&stack);
 

@@ -104,7 +104,7 @@ const Names kMixing{"addmm",
 
 const Names kWithoutBf16{"avg_pool3d"};
 
-const Names kContiguousOnly{"nll_loss2d", "nll_loss_nd"};
+const Names kContiguousOnly{"_scaled_dot_product_flash_attention_for_cpu", "nll_loss2d", "nll_loss_nd"};
 
 const Names kParameters{"weight", "bias", "running_mean", "running_var"};
 
