@@ -1,4 +1,4 @@
-// The extension module, whose import registers every operator, and the private operators that the Python side drives.
+// The extension module, whose import registers every operator, and the private calls that the Python side makes.
 // clang-format off
 #include <Python.h>
 // clang-format on
@@ -6,54 +6,62 @@
 #include <torch/library.h>
 #include <torch/version.h>
 
+#include "deferred/scope.h"
+#include "deferred/storage.h"
 #include "layout/bridge.h"
-#include "layout/mirror.h"
 #include "layout/rules.h"
+#include "layout/vanishing.h"
 #include "ops/algorithm.h"
-#include "runtime/image.h"
+#include "runtime/flags.h"
 #include "runtime/pool.h"
-#include "runtime/report.h"
 
 namespace mkldnn_ext {
 namespace {
 
-void enter_model() {
-  thread_state.in_model = true;
-  c10::impl::tls_set_dispatch_key_included(kKey, true);
-  thread_state.outer_saved_tensor_hooks = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
-}
-
-void leave_model() {
-  thread_state.in_model = false;
-  c10::impl::tls_set_dispatch_key_included(kKey, false);
-  settle_all();
-}
-
-// Readies a model's output for code that knows nothing of us. Where it can, it stays the same tensor, so that gradients
-// with respect to it can be asked for.
-Tensor release(const Tensor& output, bool keep_order) {
-  if (!is_tagged(output) || !is_ordinary(output)) return output;
-  if (output.is_contiguous() && is_mirrored(output)) return output;
-  if (!keep_order && !output.is_contiguous()) {
-    const Trace trace("contiguous", "forward", "copy", output, "the model's input was contiguous");
-    if (output.is_view()) return count_layout_copy(output), output.contiguous();
-    const Tensor copy = as_contiguous(output);
-    c10::TensorImpl* impl = output.unsafeGetTensorImpl();
-    const bool allowed = impl->allow_tensor_metadata_change();
-    impl->set_allow_tensor_metadata_change(true);
-    impl->set_storage_keep_dtype(copy.storage());
-    impl->set_sizes_and_strides(copy.sizes(), copy.strides(), 0);
-    impl->set_allow_tensor_metadata_change(allowed);
+// call_routed(function, args, kwargs, stock_nodes). Routing is turned on and off here and not in Python, where an
+// interrupt could fall between the two.
+PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  if (count != 4 || !PyTuple_Check(given[1]) || !PyDict_Check(given[2]))
+    return PyErr_Format(PyExc_TypeError, "call_routed takes a function, a tuple, a dict and a bool");
+  RouteState state = route_state;
+  state.stock_nodes |= given[3] == Py_True;
+  if (!in_model()) state.outer_saved_tensor_hooks = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
+  const Override scope(route_state, state);
+  PyObject* result;
+  {
+    const c10::impl::IncludeDispatchKeyGuard routing(kRouteKey);
+    result = PyObject_Call(given[0], given[1], given[2]);
   }
-  untag(output);
-  return output;
+  if (in_model()) return result;
+  try {
+    settle_escaped();
+  } catch (const std::exception& error) {
+    Py_XDECREF(result);
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return result;
 }
 
-// An MKLDNN input as a dense tensor for a model's forward, in which every view has to work.
+PyObject* is_routing(PyObject*, PyObject*) { return PyBool_FromLong(in_model()); }
+
+// remains_of(id(object)) gives the type and `__dict__` of an object, in the callback of a weak reference to it. Both
+// are intact at that point, but Python has no way to name them.
+PyObject* remains_of(PyObject*, PyObject* address) {
+  auto* object = static_cast<PyObject*>(PyLong_AsVoidPtr(address));
+  return object ? Py_BuildValue("ON", Py_TYPE(object), PyObject_GenericGetDict(object, nullptr)) : nullptr;
+}
+
+// Python caches what a type's attributes are.
+PyObject* type_modified(PyObject*, PyObject* type) {
+  if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "type_modified takes a type");
+  PyType_Modified(reinterpret_cast<PyTypeObject*>(type));
+  return Py_BuildValue("");
+}
+
 Tensor borrow(const Tensor& input) {
   const Unrouted unrouted;
   Tensor dense = unwrap(input);
-  if (!dense.is_contiguous()) tag(dense);
+  if (is_guarded(dense)) watch(dense);
   return dense;
 }
 
@@ -62,29 +70,40 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   const auto define = [&](const char* name, auto function) {
     m.def(name, torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function));
   };
-  define("enter_model", enter_model);
-  define("leave_model", leave_model);
-  define("release", release);
+  define("settle", settle);
   define("borrow", borrow);
   define("give_back", return_written);
   define(
       "wrap", +[](const Tensor& t) {
         return is_ordinary(t) && t.is_floating_point() && has_mkldnn_dtype(t) && t.dim() > 0 ? wrap(t) : t;
       });
-  define("tag", tag);
-  define("set_winograd", +[](bool allowed) { thread_state.winograd = allowed; });
+  define("tag", +[](const Tensor& t) { add_keys(t, c10::DispatchKeySet(kRouteKey)); });
+  define(
+      "untag", +[](const Tensor& t) {
+        if (!is_guarded(t) && !t.is_mkldnn()) remove_keys(t, kOurKeys);
+      });
+  define("watch_updates", watch_updates);
+  define("set_flags", +[](bool winograd, bool fusion, bool onednn) { flags = {winograd, fusion, onednn}; });
   define("empty_cache", pool::empty_cache);
   define("pool_usage", +[] { return std::tuple<int64_t, int64_t>(pool::usage().live, pool::usage().held); });
   define("tier", +[] { return std::string(kernels::table().name); });
   define("has_native_bf16", has_native_bf16);
   define("watched_operators", watched_operators);
+  define("widening_operators", +[](bool always) { return widening_operators(always ? Rule::always : Rule::if_mixed); });
 }
 
 }  // namespace
 }  // namespace mkldnn_ext
 
 PyMODINIT_FUNC PyInit__C() {
-  static PyModuleDef module{PyModuleDef_HEAD_INIT, "_C", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+  using namespace mkldnn_ext;
+  static PyMethodDef methods[] = {
+      {"call_routed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_routed)), METH_FASTCALL, nullptr},
+      {"is_routing", is_routing, METH_NOARGS, nullptr},
+      {"remains_of", remains_of, METH_O, nullptr},
+      {"type_modified", type_modified, METH_O, nullptr},
+      {}};
+  static PyModuleDef module{PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
   return PyModule_Create(&module);
 }
 

@@ -1,6 +1,6 @@
 """Fast CNN training on CPUs. Importing this package lets MKLDNN-layout tensors train like any others."""
 
-from . import _operators, _serialization  # noqa: F401  (imported for their registrations)
+from . import _bypasses, _operators, _serialization  # noqa: F401  (imported for their registrations)
 from ._convert import to_dense, to_mkldnn
 from ._diagnostics import report, verify
 from ._master_weights import master_weights

@@ -1,21 +1,27 @@
-"""Routing under torch.compile, which traces Python and so never reaches the dispatcher's fallback.
+"""Routing under torch.compile and torch.export, which trace Python and so never reach the dispatcher's fallback.
 
-Convolutions become our operator, and the compiler fuses what lies between them.
+Compiled, convolutions become our operator, and the compiler fuses what lies between them. An exported program has
+only torch's operators, with the casts that bf16 weights need.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._native import ops
 from ._scope import state
 
 Ints = int | Sequence[int]
-_NATIVE_BF16 = ops.has_native_bf16()
 _DTYPES = (torch.float32, torch.bfloat16)
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+_LAYERS = (*_CONVOLUTIONS, *_TRANSPOSED, torch.nn.functional.linear)
+_WITHOUT_BF16 = tuple(ops.widening_operators(True))
+_MIXING = (*ops.widening_operators(False), "cross_entropy", "grid_sample", "nll_loss")  # as Python names the last three
 
 
 def _each(value: Ints, rank: int) -> list[int]:
@@ -25,14 +31,11 @@ def _each(value: Ints, rank: int) -> list[int]:
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, x_size: Sequence[int] | None, *window: Any) -> Tensor:
     """The forward pass, or the transposed convolution whose result has `x_size`."""
-    autocast = torch.is_autocast_enabled("cpu")
-    if autocast or weight.dtype == torch.bfloat16:
-        x = x.bfloat16()
-    if autocast and _NATIVE_BF16:
-        weight = weight.bfloat16()
+    if torch.is_autocast_enabled("cpu"):
+        x, weight = x.bfloat16(), weight.bfloat16()
     x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     which, size = (0, x.shape) if x_size is None else (1, x_size)
-    y: Tensor = ops.convolve(which, x, weight, bias, size, weight.shape, *window, x.dtype, state.winograd, True)
+    y: Tensor = ops.convolve(which, x, weight, bias, size, weight.shape, *window, x.dtype, state.winograd, True, state.onednn)
     return y.contiguous()  # so that views trace as they would unconverted; the compiler drops the copy where it can
 
 
@@ -85,26 +88,47 @@ def _has_kernel(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> boo
     return input.is_cpu and input.dtype in _DTYPES and weight.dtype in _DTYPES and input.dim() == weight.dim()
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if input.dtype == weight.dtype or input.dtype not in _DTYPES or weight.dtype not in _DTYPES:
-        return None
-    return torch.nn.functional.linear(input.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16())
+def _widened(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, value)
 
 
-class Routing(TorchFunctionMode):
+class _Precision(TorchFunctionMode):
+    """Rounds what enters a bf16 layer, and runs in f32 what torch would refuse."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, result = kwargs or {}, None
-        if func in (torch.conv1d, torch.conv2d, torch.conv3d) and _has_kernel(*args, **kwargs):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if torch.is_autocast_enabled("cpu") or not (func in _LAYERS or name in _WITHOUT_BF16 or name in _MIXING):
+            return self.run(func, args, kwargs)
+        dtypes = [t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        if torch.bfloat16 in dtypes and func in _LAYERS:
+            rounded, options = tree_map_only(Tensor, lambda t: t.bfloat16() if t.dtype in _DTYPES else t, (args, kwargs))
+            return self.run(func, rounded, options)
+        if torch.bfloat16 in dtypes and (name in _WITHOUT_BF16 or torch.float32 in dtypes):
+            args, kwargs = _widened((args, kwargs))
+        return self.run(func, args, kwargs)
+
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+
+class _Routing(_Precision):
+    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = None
+        if func in _CONVOLUTIONS and _has_kernel(*args, **kwargs):
             result = _conv(*args, **kwargs)
-        elif func in (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d):
-            result = _conv_transpose(*args, **kwargs) if _has_kernel(*args, **kwargs) else None
-        elif func is torch.nn.functional.linear:
-            result = _linear(*args, **kwargs)
+        elif func in _TRANSPOSED and _has_kernel(*args, **kwargs):
+            result = _conv_transpose(*args, **kwargs)
         return func(*args, **kwargs) if result is None else result
 
 
-def is_routing() -> bool:
+def call_traced(module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
-    return any(isinstance(mode, Routing) for mode in modes)
+    exporting = torch.compiler.is_exporting()
+    if any(isinstance(mode, _Precision) for mode in modes) or (
+        exporting and not any(p.dtype == torch.bfloat16 for p in module.parameters())
+    ):
+        return forward(*args, **kwargs)
+    with _Precision() if exporting else _Routing():
+        return forward(*args, **kwargs)

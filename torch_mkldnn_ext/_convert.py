@@ -1,13 +1,13 @@
 """Converts a model and back. Its classes, hooks and Parameter objects stay its own, and its parameters stay dense."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ._forward import RoutedForward
+from ._forward import RoutedForward, routed_forward
+from ._native import ops
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -42,21 +42,21 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
     _cast([(tensor, to) for _, _, tensor, to in casts])
 
     for module in modules.values():
-        if _routed_forward(module) is None:
+        if routed_forward(module) is None:
             module.forward = RoutedForward(module, vars(module).get("forward"))
-    forwards = {module: forward for module in modules.values() if (forward := _routed_forward(module))}
+    forwards = {module: forward for module in modules.values() if (forward := routed_forward(module))}
     for module, name, original in originals:
         forwards[module].original_dtypes.setdefault(name, original)
-    for module, forward in forwards.items():
-        layers = (m for m in module.modules() if isinstance(m, _WEIGHTED))
-        forward.bf16_layer = next(layers, None) if dtype == torch.bfloat16 else None
+    for tensor in _weights(modules.values()):
+        if tensor.dtype == torch.bfloat16:
+            ops.watch_updates(tensor)
     return model
 
 
 def to_dense(model: _Model) -> _Model:
     """Undo `to_mkldnn` in place, parameter dtypes included, and return the model."""
     _check_model("to_dense", model)
-    forwards = {m: forward for m in _convertible(model).values() if (forward := _routed_forward(m))}
+    forwards = {m: forward for m in _convertible(model).values() if (forward := routed_forward(m))}
     for module, forward in forwards.items():
         if module.forward is not forward:
             raise RuntimeError(
@@ -64,6 +64,8 @@ def to_dense(model: _Model) -> _Model:
                 "undo that first"
             )
     _cast([(t, f.original_dtypes[n]) for m, f in forwards.items() for n, t in _floats(m) if n in f.original_dtypes])
+    for tensor in _weights(forwards):
+        ops.untag(tensor)
     for module, forward in forwards.items():
         del module.forward
         if forward.replaced is not None:
@@ -84,17 +86,17 @@ def _convertible(model: nn.Module) -> dict[str, nn.Module]:
     return {path: module for path, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
 
 
-def _routed_forward(module: nn.Module) -> RoutedForward | None:
-    """The module's own RoutedForward, also where another library has wrapped it."""
-    found = inspect.unwrap(vars(module).get("forward", _routed_forward), stop=lambda f: isinstance(f, RoutedForward))
-    return found if isinstance(found, RoutedForward) and found.module is module else None
-
-
 def _floats(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """A layer's floating-point tensors, with those of its parametrizations but not of its other children."""
     for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
         if tensor.is_floating_point() and ("." not in name or name.startswith("parametrizations.")):
             yield name, tensor
+
+
+def _weights(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The plain tensors of the layers that `to_mkldnn` may cast."""
+    tensors = [tensor for module in modules if isinstance(module, _WEIGHTED) for _, tensor in _floats(module)]
+    return [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
 
 
 def _cast(targets: list[tuple[Tensor, torch.dtype]]) -> None:

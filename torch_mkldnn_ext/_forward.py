@@ -1,108 +1,152 @@
-"""The `forward` of a converted module: the user's own, with operators routed while it runs."""
+"""The `forward` of a converted module. It stands in the module's `__dict__`, and acts as a bound method would.
+
+It refers to its module weakly, since a cycle would keep a dropped model's weights until the collector runs.
+"""
 
 import functools
+import inspect
+import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
-from ._compile import Routing, is_routing
-from ._native import ops
-from ._scope import run_routed, state
+from ._call import call_converted
+from ._native import native
 
 _FORMAT = 1
-_release = ops.release.default
+_MARK = "_torch_mkldnn_ext_forward"
+# What TorchScript and torch.export read from a method.
+_OF_THE_FUNCTION = frozenset(
+    "__annotations__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ __name__ __qualname__ "
+    "_torchscript_modifier".split()
+)
+_CALLS = {nn.Module._call_impl.__code__, nn.Module._slow_forward.__code__}
+_CALLS |= {code for code in nn.Module._call_impl.__code__.co_consts if getattr(code, "co_name", "") == "inner"}
+
+
+class _Remains:
+    """Keeps a module's attributes when it dies, for a `forward` that outlives it as in `make_model().forward(x)`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.address = id(module)
+
+    def collect(self, _: object, remains_of: Callable[[int], Any] = native.remains_of) -> None:
+        self.type, attributes = remains_of(self.address)
+        self.attributes = {name: value for name, value in attributes.items() if name != "forward"}
+
+    @functools.cached_property
+    def module(self) -> nn.Module:
+        module: nn.Module = object.__new__(self.type)
+        vars(module).update(self.attributes)
+        return module
 
 
 class RoutedForward:
-    """Stands in a module's `__dict__` as its `forward`. Pickled models name this class and hold its fields."""
+    """Pickled models name this class, and hold the fields that `__reduce__` lists."""
+
+    __slots__ = ("__weakref__", "_owner", "_remains", "original_dtypes", "replaced")
 
     def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None) -> None:
-        self.format = _FORMAT
-        self.module = module
+        self._remains = _Remains(module)
+        self._owner = weakref.ref(module, self._remains.collect)
         self.replaced = replaced  # a `forward` that the instance had of its own
         self.original_dtypes: dict[str, torch.dtype] = {}  # of the module's own tensors that were cast
-        self.bf16_layer: nn.Module | None = None  # one that was cast, this module or below it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {"module": self.__self__, "replaced": self.replaced, "original_dtypes": self.original_dtypes}
+        return object.__new__, (RoutedForward,), {"format": _FORMAT, **fields, "bf16_layer": None}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if fields["format"] > _FORMAT:
             raise RuntimeError(f"this model was saved in format {fields['format']} by a newer torch_mkldnn_ext")
-        self.__dict__.update(fields)
+        RoutedForward.__init__(self, fields["module"], fields["replaced"])
+        self.original_dtypes = fields["original_dtypes"]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OF_THE_FUNCTION:
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript finds a method's source only if `inspect.ismethod` says that it is one."""
+        is_method = self.replaced is None and not torch.compiler.is_compiling()
+        return types.MethodType if is_method else RoutedForward
+
+    @property
+    def __self__(self) -> nn.Module:
+        module = self._owner()
+        return self._remains.module if module is None else module
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The user's forward. Trainers read its signature through this name."""
-        return self.replaced or types.MethodType(type(self.module).forward, self.module)
+        return self.replaced or types.MethodType(type(self.__self__).forward, self.__self__)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """The same with the module as an argument. A trainer wraps this, and binds the result to the module."""
+        own = self.__wrapped__
+        if getattr(own, "__self__", None) is not self.__self__ or not isinstance(own, types.MethodType):
+            raise AttributeError("__func__")
+        function = own.__func__
+        if function is nn.Module.forward:  # by which TorchScript knows a container
+            return function
+
+        @functools.wraps(function)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return call_converted(module, functools.partial(function, module), args, kwargs)
+
+        setattr(forward, _MARK, self)
+        return forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self.replaced or functools.partial(type(self.module).forward, self.module)
-        compiling = torch.compiler.is_compiling()
-        if is_routing() if compiling else state.in_model:
-            return forward(*args, **kwargs)
-        args, kwargs = self._cast_inputs(args, kwargs)
-        if compiling:
-            with Routing():
-                return forward(*args, **kwargs)
-        inputs = _tensors_in((*args, *kwargs.values()))
-        if any(tensor.is_mkldnn for tensor in inputs):
-            return _run_on_mkldnn(forward, args, kwargs)
-        keep_order = any(map(_is_channels_last, inputs))
-        return _map_tensors(lambda t: _release(t, keep_order), run_routed(forward, *args, **kwargs))
-
-    def _cast_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For bf16 weights, cast the first argument and any images, but no labels or other small tensors."""
-        if self.bf16_layer is None or next(self.bf16_layer.parameters()).dtype != torch.bfloat16:
-            return args, kwargs
-
-        def cast(tensor: Tensor) -> Tensor:
-            wanted = tensor.dim() >= 3 or (len(args) > 0 and tensor is args[0])
-            return tensor.bfloat16() if wanted and tensor.dtype == torch.float32 else tensor
-
-        return tuple(_map_tensors(cast, arg) for arg in args), {k: _map_tensors(cast, v) for k, v in kwargs.items()}
+        module = self.__self__
+        if not torch.compiler.is_compiling() and (caller := sys._getframe(1)).f_code in _CALLS:
+            called = caller.f_locals["self"]
+            if called is not module and called._forward_hooks is module._forward_hooks:  # a copy of its `__dict__`
+                module = _rebind(called)
+        return call_converted(module, self.replaced or functools.partial(type(module).forward, module), args, kwargs)
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.dim() > 2 and not tensor.is_contiguous() and tensor.stride(1) == 1
+def routed_forward(module: nn.Module) -> RoutedForward | None:
+    """The module's own RoutedForward, also where another library has wrapped it."""
+
+    def is_ours(function: object) -> bool:
+        return isinstance(function, RoutedForward) or hasattr(function, _MARK)
+
+    found = inspect.unwrap(vars(module).get("forward", routed_forward), stop=is_ours)
+    if isinstance(found, RoutedForward):
+        return found if found.__self__._forward_hooks is module._forward_hooks else None
+    return getattr(found, _MARK, None)
 
 
-def _tensors_in(values: tuple[Any, ...]) -> list[Tensor]:
-    found = [value if isinstance(value, Tensor) else pytree.tree_leaves(value) for value in values]
-    return [t for item in found for t in (item if isinstance(item, list) else [item]) if isinstance(t, Tensor)]
+def _rebind(module: nn.Module) -> nn.Module:
+    """Give a shallow copy a `forward` of its own."""
+    shared = vars(module).get("forward")
+    if isinstance(shared, RoutedForward) and shared.__self__ is not module and routed_forward(module):
+        vars(module)["forward"] = own = RoutedForward(module, shared.replaced)
+        own.original_dtypes = dict(shared.original_dtypes)
+    return module
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply `function` to each tensor in `value`. A container is rebuilt only if one of them changes."""
-    if isinstance(value, Tensor):
-        return function(value)
-    leaves, structure = pytree.tree_flatten(value)
-    mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    unchanged = all(new is old for new, old in zip(mapped, leaves, strict=True))
-    return value if unchanged else pytree.tree_unflatten(mapped, structure)
+_torch_setstate, _torch_replicate = nn.Module.__setstate__, nn.Module._replicate_for_data_parallel
 
 
-def _run_on_mkldnn(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The model sees dense tensors on its inputs' memory, so all that it could do before conversion still works."""
-    loans: dict[int, tuple[Tensor, Tensor, int]] = {}
+@functools.wraps(_torch_setstate)
+def _setstate(self: nn.Module, state: dict[str, Any]) -> None:
+    _torch_setstate(self, state)
+    _rebind(self)
 
-    def version(tensor: Tensor) -> int:
-        return 0 if tensor.is_inference() else tensor._version
 
-    def borrow(tensor: Tensor) -> Tensor:
-        if not tensor.is_mkldnn:
-            return tensor
-        if id(tensor) not in loans:
-            loans[id(tensor)] = tensor, ops.borrow(tensor), version(tensor)
-        return loans[id(tensor)][1]
+@functools.wraps(_torch_replicate)
+def _replicate(self: nn.Module) -> nn.Module:
+    return _rebind(_torch_replicate(self))
 
-    def unborrow(tensor: Tensor) -> Tensor:
-        return next((given for given, dense, _ in loans.values() if dense is tensor), tensor)
 
-    args, kwargs = tuple(_map_tensors(borrow, a) for a in args), {k: _map_tensors(borrow, v) for k, v in kwargs.items()}
-    output = run_routed(forward, *args, **kwargs)
-    for given, dense, before in loans.values():
-        if version(dense) != before:
-            ops.give_back(given, dense)
-    return _map_tensors(lambda t: ops.wrap(unborrow(t)), output)
+nn.Module.__setstate__ = _setstate  # type: ignore[method-assign]
+nn.Module._replicate_for_data_parallel = _replicate  # type: ignore[method-assign]

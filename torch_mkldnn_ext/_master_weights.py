@@ -5,6 +5,8 @@ parameters whenever user code can look: in schedulers, step hooks and closures. 
 only while the wrapped optimizer's own code runs.
 """
 
+import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
 _KEY = "master_weights"
 _FORMAT_VERSION = 1
+_STATE_KEY = "master_weight"  # in a parameter's own state, for distributed checkpoints
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -33,6 +36,8 @@ def _widen(tensor: Tensor) -> Tensor:
 
 def _same(rounded: Tensor, weight: Tensor) -> bool:
     """Compare 16-bit tensors four elements at a time where possible, since torch.equal is not vectorized."""
+    if hasattr(weight, "to_local"):  # A DTensor: each rank answers for its own shard.
+        rounded, weight = rounded.to_local(), weight.to_local()  # type: ignore[attr-defined]
     if weight.is_contiguous() and weight.numel() % 4 == 0 and weight.storage_offset() % 4 == 0 and weight.numel() > 0:
         rounded, weight = rounded.view(-1).view(torch.int64), weight.view(-1).view(torch.int64)
     return torch.equal(rounded, weight)
@@ -40,13 +45,29 @@ def _same(rounded: Tensor, weight: Tensor) -> bool:
 
 def _shared(name: str) -> Any:
     """An attribute of the wrapped optimizer, looked up each time because ``load_state_dict`` rebinds it."""
-    return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
+    return property(
+        lambda self: getattr(self._inner, name),
+        lambda self, value: setattr(self._inner, name, value),
+        lambda self: delattr(self._inner, name),
+    )
+
+
+def _checkpoint_function() -> str | None:
+    """The function of torch.distributed.checkpoint that called our caller, if one did.
+
+    It drops all but the state and the groups from a state dict, and has no hook to say that it is asking. For it alone
+    each master travels in its parameter's state.
+    """
+    frame = sys._getframe(2)
+    return frame.f_code.co_name if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" else None
 
 
 class _MasterWeights(Optimizer):
     param_groups = _shared("param_groups")
-    state = _shared("state")
     defaults = _shared("defaults")
+    # GradScaler sets these two for the length of a fused step.
+    grad_scale = _shared("grad_scale")
+    found_inf = _shared("found_inf")
 
     _inner: Optimizer
     _masters: dict[Tensor, Tensor]
@@ -64,6 +85,26 @@ class _MasterWeights(Optimizer):
         step_hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
         super().__setstate__(state | {name: getattr(inner, name) for name in step_hooks if hasattr(inner, name)})
         _wrappers[id(inner)] = self
+
+    @property
+    def state(self) -> Any:
+        if _checkpoint_function() != "_unflatten_optim_state_dict":  # It takes the keys to look for from here.
+            return self._inner.state
+        masters = {param: {**self._inner.state.get(param, {}), _STATE_KEY: m} for param, m in self._masters.items()}
+        return defaultdict(dict, {**self._inner.state, **masters})
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._inner.state = value
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler cannot unscale float16 gradients, so it has to leave them to a fused step on the masters.
+
+        Otherwise it unscales first, which Lightning needs if it is to clip.
+        """
+        fused = getattr(self._inner, "_step_supports_amp_scaling", False)
+        return fused and any(param.dtype == torch.float16 for param in self._parameters())
 
     def __repr__(self) -> str:
         return f"master_weights({self._inner!r})"
@@ -165,6 +206,9 @@ class _MasterWeights(Optimizer):
         # passes the state through state_dict and load_state_dict. The next step checks them.
         weights = {i: self._masters[p].detach() for i, p in enumerate(self._parameters()) if p in self._masters}
         state_dict = {**self._inner.state_dict(), _KEY: {"version": _FORMAT_VERSION, "weights": weights}}
+        if _checkpoint_function():
+            state = state_dict["state"]
+            state_dict["state"] = {**state, **{i: {**state.get(i, {}), _STATE_KEY: w} for i, w in weights.items()}}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -177,7 +221,8 @@ class _MasterWeights(Optimizer):
         for key in ("state", "param_groups"):
             if key not in state_dict:
                 raise ValueError(f"master_weights: state_dict has no {key!r}; expected an optimizer's state dict")
-        saved = _saved_masters(state_dict.pop(_KEY), self._parameters()) if _KEY in state_dict else {}
+        entry = _take_masters_from_state(state_dict)
+        saved = _saved_masters(state_dict.pop(_KEY, entry), self._parameters())
         self._track_parameters()
 
         self._substitute(self._masters)  # torch casts loaded state to the dtype of the tensors in the groups.
@@ -194,6 +239,17 @@ class _MasterWeights(Optimizer):
             self._widen_state(param)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+
+def _take_masters_from_state(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Remove the masters that a distributed checkpoint keeps in each parameter's state, and return them as one entry."""
+    state = state_dict["state"]
+    carriers = {key for key, own in state.items() if isinstance(own, dict) and _STATE_KEY in own}
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]] if carriers else []
+    rest = {key: {name: value for name, value in state[key].items() if name != _STATE_KEY} for key in carriers}
+    state_dict["state"] = {key: rest.get(key, own) for key, own in state.items() if rest.get(key, True)}
+    weights = {i: state[key][_STATE_KEY] for i, key in enumerate(keys) if key in carriers}
+    return {"version": _FORMAT_VERSION, "weights": weights}
 
 
 def _saved_masters(entry: Any, params: list[Tensor]) -> dict[Tensor, Tensor]:
@@ -248,4 +304,12 @@ def master_weights(optimizer: Optimizer) -> Optimizer:
         raise ValueError("master_weights: optimizer has differentiable=True, but autograd cannot follow the masters")
     if isinstance(optimizer, _MasterWeights):
         return optimizer
+    lists = {id(group["params"]) for group in optimizer.param_groups}
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and any(id(group["params"]) not in lists for group in inner.param_groups):
+            raise TypeError(
+                f"master_weights: {type(optimizer).__name__} steps another optimizer on parameter groups of its own, "
+                "which would never see the masters. Wrap that one instead; for ZeroRedundancyOptimizer, pass "
+                "optimizer_class=lambda params, **options: master_weights(torch.optim.AdamW(params, **options))"
+            )
     return _wrappers.get(id(optimizer)) or _MasterWeights(optimizer)

@@ -6,10 +6,13 @@ import importlib.util
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
 _MODULE = f"{__package__}._C"
+_KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/deferred/keys.h
+KEYS: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
 _REBUILD = "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
 
 
@@ -29,12 +32,12 @@ def _check_environment() -> None:
             f"torch_mkldnn_ext was built against torch {built}, but this is torch {torch.__version__}, "
             f"so it has to be rebuilt. {_REBUILD}"
         )
-    key = torch._C._parse_dispatch_key("DeferredInit")
-    if key is None or torch._C._dispatch_has_backend_fallback(key):
-        raise ImportError(
-            "torch_mkldnn_ext needs torch's DeferredInit dispatch key, which another library (such as torchdistx) "
-            "has taken. Do not import both in one process."
-        )
+    for name, key in zip(_KEY_NAMES, KEYS, strict=True):
+        if key is None or torch._C._dispatch_has_backend_fallback(key):
+            raise ImportError(
+                f"torch_mkldnn_ext needs torch's {name} dispatch key, which another library (such as torchdistx) "
+                "has taken. Do not import both in one process."
+            )
 
 
 def _tag_existing_tensors() -> None:
@@ -48,9 +51,13 @@ def _tag_existing_tensors() -> None:
 
 if _MODULE not in sys.modules:
     _check_environment()
-    importlib.import_module(_MODULE)
+native = importlib.import_module(_MODULE)
 ops = torch.ops._mkldnn_ext
 _tag_existing_tensors()
+
+
+def has_route_key(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(KEYS[0])
 
 
 def empty_cache() -> None:

@@ -29,6 +29,7 @@ def _convolve_fake(
     dtype: torch.dtype,
     winograd: bool,
     channels_last: bool,
+    onednn: bool = False,
 ) -> Tensor:
     y_size = [x_size[0], weight_size[0]]
     for d, (length, kernel) in enumerate(zip(x_size[2:], weight_size[2:], strict=True)):
@@ -40,7 +41,7 @@ def _convolve_fake(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.which, first, second, _, *ctx.geometry, _, ctx.winograd, _ = inputs
+    ctx.which, first, second, _, *ctx.geometry, _, ctx.winograd, _, ctx.onednn = inputs
     ctx.formats = [(t.dtype, t.dim() > 2 and t.stride(1) == 1 and not t.is_contiguous()) for t in (first, second)]
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
 
@@ -54,10 +55,10 @@ def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.needs_input_grad[1 + position]:
             dtype, channels_last = ctx.formats[position]
             others = operands[:which] + operands[which + 1 :]
-            gradients[position] = ops.convolve(which, *others, None, *ctx.geometry, dtype, ctx.winograd, channels_last)
+            gradients[position] = ops.convolve(which, *others, None, *ctx.geometry, dtype, ctx.winograd, channels_last, ctx.onednn)
     if ctx.needs_input_grad[3]:
         gradients[2] = grad.sum([0, *range(2, grad.dim())], dtype=torch.float32)
-    return None, *gradients, *[None] * 9
+    return None, *gradients, *[None] * 10
 
 
 torch.library.register_fake("_mkldnn_ext::convolve", _convolve_fake)

@@ -1,4 +1,4 @@
-"""What is switched on for the current thread: routing inside a converted model, and `flags`."""
+"""`flags`, and the return to a converted model's routing when a checkpoint recomputes."""
 
 import contextlib
 import threading
@@ -7,60 +7,53 @@ from typing import Any
 
 import torch
 
-from ._native import ops
+from ._native import native, ops
 
 
-class _State(threading.local):
+class _Flags(threading.local):
+    """A copy of the extension's flags that torch.compile can read."""
+
     def __init__(self) -> None:
-        self.in_model = False
-        self.winograd = True
+        self.winograd, self.fusion, self.onednn = True, True, False
 
 
-state = _State()
-_enter_model, _leave_model = ops.enter_model.default, ops.leave_model.default
+state = _Flags()
 
 
-def run_routed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with torch's operators routed to our kernels."""
-    if state.in_model:
-        return function(*args, **kwargs)
-    try:
-        state.in_model = True
-        _enter_model()
-        return function(*args, **kwargs)
-    finally:
-        state.in_model = False
-        _leave_model()
+def _set_flags(values: dict[str, bool]) -> None:
+    vars(state).update(values)
+    ops.set_flags(state.winograd, state.fusion, state.onednn)
 
 
 @contextlib.contextmanager
-def flags(*, winograd: bool | None = None) -> Iterator[None]:
+def flags(*, winograd: bool | None = None, fusion: bool | None = None, onednn: bool | None = None) -> Iterator[None]:
     """Choose algorithms for this thread; None leaves a flag as it is. A forward pass's backward keeps its flags.
 
     With `winograd=False`, no NaN or infinity spreads beyond the outputs that depend on it, and rounding errors are
-    those of a direct convolution.
+    those of a direct convolution. With `fusion=False` nothing is deferred: every tensor's memory holds its values as
+    soon as its operator returns. With `onednn=True`, convolutions and their gradients run on oneDNN.
     """
-    if winograd is not None and not isinstance(winograd, bool):
-        raise TypeError(f"flags: winograd must be True, False or None, got {winograd!r}")
-    before = state.winograd
+    given = {"winograd": winograd, "fusion": fusion, "onednn": onednn}
+    for name, value in given.items():
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"flags: {name} must be True, False or None, got {value!r}")
+    before = dict(vars(state))
     try:
-        state.winograd = before if winograd is None else winograd
-        ops.set_winograd(state.winograd)
+        _set_flags({name: value for name, value in given.items() if value is not None})
         yield
     finally:
-        state.winograd = before
-        ops.set_winograd(before)
+        _set_flags(before)
 
 
 class _RoutedUnpack:
     """An unpack hook that runs as the model did, so that a checkpoint recomputes with the same kernels."""
 
     def __init__(self, unpack: Callable[[Any], torch.Tensor]) -> None:
-        self.unpack, self.winograd = unpack, state.winograd
+        self.unpack, self.flags = unpack, dict(vars(state))
 
     def __call__(self, packed: Any) -> Any:
-        with flags(winograd=self.winograd):
-            return run_routed(self.unpack, packed)
+        with flags(**self.flags):
+            return native.call_routed(self.unpack, (packed,), {}, False)
 
 
 def _adopt_saved_tensor_hooks() -> None:

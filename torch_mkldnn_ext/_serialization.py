@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from ._scope import state
-
 _FORMAT = 1
 _torch_reduce_ex, _torch_deepcopy = Tensor.__reduce_ex__, Tensor.__deepcopy__
 
@@ -40,11 +38,7 @@ def _is_mkldnn(tensor: Tensor) -> bool:
 
 @functools.wraps(_torch_reduce_ex)
 def _reduce_ex(self: Tensor, protocol: int) -> Any:
-    if _is_mkldnn(self):
-        return _reduce(self)
-    if state.in_model and type(self) is Tensor:
-        self.detach()  # any operator writes out deferred values, which pickling would read from the storage unseen
-    return _torch_reduce_ex(self, protocol)
+    return _reduce(self) if _is_mkldnn(self) else _torch_reduce_ex(self, protocol)
 
 
 @functools.wraps(_torch_deepcopy)

@@ -76,7 +76,8 @@ struct Activator {
     }
     if constexpr (Kind == Act::gelu_tanh) {
       const Vec s = sigmoid(kTanhScale * x * (1.f + kTanhCubic * x * x));
-      return grad * s * (1.f + x * (1.f - s) * kTanhScale * (1.f + 3 * kTanhCubic * x * x));
+      // s (1 - s) goes first: it is 0 wherever the cubic would overflow.
+      return grad * (s + s * (1.f - s) * x * (kTanhScale * (1.f + 3 * kTanhCubic * x * x)));
     }
     return grad;
   }

@@ -15,6 +15,8 @@ constexpr int64_t volume(const Extent& e) { return e[0] * e[1] * e[2]; }
 
 enum class Dtype { f32, bf16 };
 
+constexpr int64_t bytes_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
+
 // Per-channel float arrays carry this many readable elements past their end, so that kernels load whole vectors.
 constexpr int64_t kChannelSlack = 64;
 
@@ -92,6 +94,13 @@ struct GradientSweep {
 };
 enum Sum { kSumOut, kSumOutTimesCentred, kSumSlopeGradient, kSums };
 
+struct Matrices {
+  const void* data;
+  Dtype dtype;
+  int64_t batch, rows, columns;
+  int64_t matrix_stride, row_stride;
+};
+
 struct Table {
   const char* name;
   int64_t lanes;
@@ -109,8 +118,8 @@ struct Table {
   void (*max_pool_backward)(const Image& grad, const Image& taps, const Window&, const Image& out);
   // Copies x to position `before` in `out`, and fills the rest.
   void (*pad)(const Source& x, const Extent& before, float fill, const Image& out);
-  // Transposes each of `batch` dense rows x columns matrices.
-  void (*transpose)(const void* from, void* to, Dtype, int64_t batch, int64_t rows, int64_t columns);
+  // Transposes each matrix into a dense one.
+  void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.
   void (*softmax_backward)(const void* grad, const void* y, void* out, Dtype, const Extent& shape, bool accumulate);
 };

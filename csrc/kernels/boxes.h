@@ -40,10 +40,6 @@ struct Point {
   int64_t staged;
 };
 
-inline int64_t pixel_at(const Image& image, const Extent& at) {
-  return (at[0] * image.size[1] + at[1]) * image.size[2] + at[2];
-}
-
 class Boxes {
  public:
   // Boxes hold at most `most` points. Axes without overlap are cut first, then the longest; rows count a quarter of
@@ -135,7 +131,7 @@ class Boxes {
   // Lists what staging box number `index` will read, if there is such a box.
   void look_ahead(const Image& x, int64_t index, Range channels, Lookahead& ahead) const {
     if (index >= count()) return;
-    const int64_t element = x.dtype == Dtype::f32 ? 4 : 2;
+    const int64_t element = bytes_of(x.dtype);
     for_input_rows(x, (*this)[index], [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
       if (!run.count) return;
       const int64_t first = (run.sample * volume(x.size) + run.pixel) * x.pitch + channels.first;

@@ -37,9 +37,7 @@ class DirectGather {
     if (measures_) MomentSums::merge(moments, *conv_.moments);
     if (!gate_) return;
     conv_.gate->sums.resize(kSums * to_.channels);
-    for (auto part = sums.begin(); part != sums.end();) {
-      for (double& total : conv_.gate->sums) total += *part++;
-    }
+    add_up(sums.data(), parts, kSums * to_.channels, conv_.gate->sums.data());
   }
 
  private:

@@ -19,6 +19,14 @@ ALWAYS_INLINE Vec pivot_of(int64_t rows, Row row) {
   return first + distances * (1.f / rows);
 }
 
+// Adds up [part][size] values.
+inline void add_up(const double* partial, int64_t parts, int64_t size, double* sums) {
+  std::copy_n(partial, size, sums);
+  for (int64_t part = 1; part < parts; part++) {
+    for (int64_t i = 0; i < size; i++) sums[i] += partial[part * size + i];
+  }
+}
+
 // One task's running totals for each channel, as distances from the first pivot that it saw.
 class MomentSums {
  public:

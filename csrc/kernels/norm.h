@@ -29,10 +29,7 @@ struct Rows {
 
   // Adds up [task][size] values into [set][size].
   void merge(const std::vector<double>& partial, int64_t size, double* sums) const {
-    std::fill_n(sums, sets * size, 0.0);
-    for (int64_t task = 0; task < sets * parts; task++) {
-      for (int64_t i = 0; i < size; i++) sums[task / parts * size + i] += partial[task * size + i];
-    }
+    for (int64_t set = 0; set < sets; set++) add_up(&partial[set * parts * size], parts, size, sums + set * size);
   }
 };
 

@@ -57,6 +57,10 @@ ALWAYS_INLINE T* address(const Image& image, int64_t sample, int64_t pixel) {
   return static_cast<T*>(image.data) + (sample * volume(image.size) + pixel) * image.pitch;
 }
 
+inline int64_t pixel_at(const Image& image, const Extent& at) {
+  return (at[0] * image.size[1] + at[1]) * image.size[2] + at[2];
+}
+
 constexpr int64_t kStreamedFloats = 1 << 19;  // for each thread
 
 // Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.

@@ -47,26 +47,26 @@ void transpose(int64_t rows, int64_t columns, From from, To to) {
   sweep(static_cast<int>(std::min<int64_t>(rows, kLanes)), static_cast<int>(std::min<int64_t>(columns, kLanes)));
 }
 
-inline void transpose_batch(const void* source, void* target, Dtype dtype, int64_t batch, int64_t rows,
-                            int64_t columns) {
+inline void transpose_batch(const Matrices& source, void* target) {
+  const int64_t batch = source.batch, rows = source.rows, columns = source.columns, pitch = source.row_stride;
   const int64_t height = std::min<int64_t>(rows, std::max<int64_t>(64, 8192 / columns));
   const int64_t width = std::min<int64_t>(columns, 8192 / height);
   const int64_t down = ceil_div(rows, height), across = ceil_div(columns, width);
-  with_type(dtype, [&]<class T>(T) {
+  with_type(source.dtype, [&]<class T>(T) {
     parallel_tasks(threads_for(1.0 * batch * rows * columns), batch * down * across, 0, [&](int64_t task, float*) {
       const Range i = piece(rows, height, task / across % down), j = piece(columns, width, task % across);
-      const int64_t base = task / across / down * rows * columns;
-      const T* from = static_cast<const T*>(source) + base + i.first * columns + j.first;
-      T* to = static_cast<T*>(target) + base + j.first * rows + i.first;
+      const int64_t matrix = task / across / down;
+      const T* from = static_cast<const T*>(source.data) + matrix * source.matrix_stride + i.first * pitch + j.first;
+      T* to = static_cast<T*>(target) + matrix * rows * columns + j.first * rows + i.first;
       transpose(
-          i.count, j.count, [=](int64_t r) { return from + r * columns; }, [=](int64_t c) { return to + c * rows; });
+          i.count, j.count, [=](int64_t r) { return from + r * pitch; }, [=](int64_t c) { return to + c * rows; });
     });
   });
 }
 
 // The weights of the convolution that maps y back to x, for one group whose first row is `k_first`.
 inline Weights swapped(Weights w, int64_t k_first) {
-  w.data = static_cast<char*>(w.data) + k_first * w.k_stride * (w.dtype == Dtype::f32 ? 4 : 2);
+  w.data = static_cast<char*>(w.data) + k_first * w.k_stride * bytes_of(w.dtype);
   std::swap(w.k_stride, w.c_stride);
   return w;
 }
@@ -106,7 +106,7 @@ inline void pack_panel(const Weights& w, int64_t taps, Range k, Range c, float* 
 
 // Lists what pack_panel will read.
 inline void look_ahead(const Weights& w, int64_t taps, Range k, Range c, Lookahead& ahead) {
-  const int64_t element = w.dtype == Dtype::f32 ? 4 : 2;
+  const int64_t element = bytes_of(w.dtype);
   const bool k_outer = w.k_stride > w.c_stride;
   const int64_t first = k.first * w.k_stride + c.first * w.c_stride, runs = w.tap_stride == 1 ? 1 : taps;
   for (int64_t i = 0; i < (k_outer ? k : c).count; i++) {

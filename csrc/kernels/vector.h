@@ -22,6 +22,16 @@ ALWAYS_INLINE void store(float* p, Vec v) { *reinterpret_cast<Unaligned*>(p) = v
 
 ALWAYS_INLINE void add_to(float* sum, Vec v) { store(sum, load(sum) + v); }
 
+ALWAYS_INLINE bool any_lane(Bits mask) {
+#if defined(TIER_AVX512_INTRINSICS)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(TIER_AVX2_INTRINSICS)
+  return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 // Writes an aligned vector past the caches, which spares reading its line first.
 ALWAYS_INLINE void stream(float* p, Vec v) {
 #if defined(__SANITIZE_ADDRESS__)

@@ -3,6 +3,7 @@
 // multiplications.
 #pragma once
 
+#include "kernels/blanks.h"
 #include "kernels/winograd.h"
 
 namespace mkldnn_ext::kernels::TIER {
@@ -165,7 +166,7 @@ class WinogradByDepth {
 
 // Channels [first, first + count) of a source.
 inline Source slice(Source x, Range channels) {
-  x.data = static_cast<char*>(x.data) + channels.first * (x.dtype == Dtype::f32 ? 4 : 2);
+  x.data = static_cast<char*>(x.data) + channels.first * bytes_of(x.dtype);
   x.channels = channels.count;
   for (const float** values : {&x.mean, &x.scale, &x.shift, &x.act.slope}) {
     if (*values) *values += channels.first;
@@ -188,6 +189,7 @@ inline void winograd(const Convolution& conv, Pass pass) {
       const bool narrow = Tiles<kTile, 3>::kPlanes * c.count * k.count <= cache_floats() * 3 / 4;
       narrow ? winograd_pass<kTile, 3>(group, pass) : WinogradByDepth<kTile>(group, pass).run();
     });
+    if (pass != Pass::weight_gradient) Blanks(group, pass == Pass::input_gradient).restore();
   }
 }
 

@@ -5,32 +5,40 @@
 
 #include <mutex>
 
+#include "deferred/forced_view.h"
+#include "deferred/scope.h"
+#include "deferred/storage.h"
 #include "layout/descriptor.h"
-#include "runtime/routes.h"
+#include "layout/routes.h"
 
 namespace mkldnn_ext {
+namespace {
 
 namespace autograd = torch::autograd;
 
-// torch's weak references keep a tensor's BackendMeta alive, and with it our memory. A cell is cleared instead.
-struct WeakTensor::Cell {
+// A weak reference to an MKLDNN tensor. torch's own keep a tensor's BackendMeta alive, and with it our memory.
+struct WeakTensor {
   std::mutex mutex;
-  c10::TensorImpl* impl;
-};
+  c10::TensorImpl* impl;  // cleared by the tensor's Owner
 
-namespace {
+  Tensor lock() {
+    const std::lock_guard lock(mutex);
+    if (!impl || c10::raw::intrusive_ptr::use_count(impl) == 0) return {};
+    return Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+  }
+};
 
 struct Owner : c10::BackendMeta {
   Tensor dense;    // without history
-  bool described;  // stock's kernels can read the handle
+  Tensor described;  // the memory that the handle shows to stock's kernels, if any
   Tensor stock;    // the memory of an adopted tensor, which aliases made by stock still read
   Tensor base;     // of a view
   std::mutex mutex;
-  std::vector<WeakTensor> views;
-  std::shared_ptr<WeakTensor::Cell> cell;
+  std::vector<std::shared_ptr<WeakTensor>> views;
+  std::shared_ptr<WeakTensor> cell;
 
-  Owner(Tensor memory, bool readable, Tensor former = {})
-      : dense(std::move(memory)), described(readable), stock(std::move(former)) {}
+  Owner(Tensor values, Tensor memory, Tensor former = {})
+      : dense(std::move(values)), described(std::move(memory)), stock(std::move(former)) {}
 
   ~Owner() override {
     if (!cell) return;
@@ -50,7 +58,7 @@ Tensor alias_with_version_of(const Tensor& dense, const Tensor& model) {
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   Tensor alias(
       dense.unsafeGetTensorImpl()->shallow_copy_and_detach(model.unsafeGetTensorImpl()->version_counter(), true));
-  untag(alias);
+  if (!is_guarded(alias)) remove_keys(alias, kOurKeys);
   return alias;
 }
 
@@ -62,15 +70,13 @@ struct InferenceLike : std::optional<c10::InferenceMode> {
 };
 
 Tensor wrap_values(const Tensor& dense) {
-  settle(dense);
   const InferenceLike mode(dense);
-  Tensor mkldnn = describe_to_onednn(dense);
-  const bool described = mkldnn.defined();
-  if (!described) mkldnn = placeholder_like(dense);
+  Tensor memory = values_of(dense), mkldnn = describe_to_onednn(memory);
+  if (!mkldnn.defined()) mkldnn = placeholder_like(dense), memory.reset();
   c10::TensorImpl* impl = mkldnn.unsafeGetTensorImpl();
-  impl->set_backend_meta(c10::make_intrusive<Owner>(alias_with_version_of(dense, dense), described));
+  impl->set_backend_meta(c10::make_intrusive<Owner>(alias_with_version_of(dense, dense), std::move(memory)));
   if (!dense.is_inference()) impl->set_version_counter(dense.unsafeGetTensorImpl()->version_counter());
-  tag(mkldnn);
+  add_keys(mkldnn, c10::DispatchKeySet(kRouteKey));
   return mkldnn;
 }
 
@@ -86,7 +92,9 @@ struct WrapBackward final : autograd::Node {
   autograd::variable_list apply(autograd::variable_list&& grads) override {
     if (!grads[0].defined() || !grads[0].is_mkldnn()) return {densified(grads[0])};
     const Unrouted unrouted;
-    return {unwrap(grads[0])};
+    Tensor grad = unwrap(grads[0]);
+    if (is_guarded(grad)) watch(grad);
+    return {std::move(grad)};
   }
 };
 
@@ -111,7 +119,7 @@ struct UnwrapBackward final : autograd::Node {
                    .copy_(grad);
       }
     }
-    return {wrap(grad.resolve_neg())};
+    return {wrap(grad.is_neg() ? grad.resolve_neg() : grad)};
   }
 };
 
@@ -124,9 +132,29 @@ void continue_history(const Tensor& from, const Tensor& to) {
   autograd::impl::rebase_history(to, {std::move(node), slot});
 }
 
-Tensor same_view(const Tensor& root_dense, const Tensor& view) {
-  const Tensor& model = owner_of(view)->dense;
-  return root_dense.as_strided(model.sizes(), model.strides(), model.storage_offset());
+// The dense tensor whose storage holds the values of `dense` for good.
+Tensor home_of(const Tensor& dense) {
+  const Tensor source = forced_source(dense);
+  return source.defined() ? home_of(source) : dense;
+}
+
+// The view of `root` that `model` is of an alias of it.
+Tensor same_view(const Tensor& root, const Tensor& model) {
+  const Tensor source = model.is_alias_of(root) ? Tensor() : forced_source(model);
+  const Tensor base = source.defined() ? forced_view(same_view(root, source), {source.numel()}) : root;
+  return base.as_strided(model.sizes(), model.strides(), model.storage_offset());
+}
+
+// The MKLDNN tensor that `mkldnn` is a view of; otherwise itself.
+Tensor root_of(const Tensor& mkldnn) {
+  const Owner* owner = owner_of(mkldnn);
+  const Owner* base = owner && owner->base.defined() ? owner_of(owner->base) : nullptr;
+  return base && shares_values(base->dense, owner->dense) ? owner->base : mkldnn;  // `.data =` may have parted them
+}
+
+// A note that is closed or replaced moves the values away from the memory that the handle describes.
+bool describes_values(const Owner& owner) {
+  return owner.described.defined() && values_of(owner.dense).const_data_ptr() == owner.described.const_data_ptr();
 }
 
 // Points `mkldnn` at other memory or another shape, keeping its identity, history and relatives.
@@ -145,15 +173,19 @@ void repoint(const Tensor& mkldnn, const Tensor& dense) {
 
 void publish(const Tensor& root, const Tensor& dense, bool new_history) {
   Owner* owner = owner_of(root);
-  if (!owner || owner->stock.defined()) write_to_stock(dense, owner ? owner->stock : root);
+  if (!owner || owner->stock.defined()) {
+    write_to_stock(values_of(dense), owner ? owner->stock : root);
+  } else if (owner->described.defined() && !describes_values(*owner)) {
+    repoint(root, Tensor(owner->dense));
+  }
   if (!new_history) return;
   continue_history<WrapBackward>(dense, root);
   if (!owner) return;
   const std::lock_guard lock(owner->mutex);
-  for (const WeakTensor& weak : owner->views) {
-    const Tensor view = weak.lock();
+  for (const auto& weak : owner->views) {
+    const Tensor view = weak->lock();
     if (view.defined() && root_of(view).is_same(root))
-      continue_history<WrapBackward>(same_view(unwrap(root), view), view);
+      continue_history<WrapBackward>(same_view(unwrap(root), owner_of(view)->dense), view);
   }
 }
 
@@ -166,6 +198,15 @@ bool has_mkldnn_dtype(const Tensor& tensor) {
 
 Tensor wrap(const Tensor& dense) {
   Tensor mkldnn = wrap_values(dense);
+  continue_history<WrapBackward>(dense, mkldnn);
+  return mkldnn;
+}
+
+Tensor wrap_result(const Tensor& dense) {
+  if (dense.is_contiguous()) return wrap(dense);
+  Operand memory = memory_of(dense);
+  if (memory.borrowed) memory = {reordered(memory.data, preserved_strides(memory.data))};
+  Tensor mkldnn = wrap_values(deferred({std::move(memory)}, contiguous_strides(dense.sizes())));
   continue_history<WrapBackward>(dense, mkldnn);
   return mkldnn;
 }
@@ -187,10 +228,13 @@ void adopt(const Tensor& mkldnn) {
 
 Tensor readable_by_stock(const Tensor& mkldnn) {
   const Owner* owner = owner_of(mkldnn);
-  if (!owner || owner->described) return mkldnn;
-  const Tensor copy = copy_to_stock(owner->dense);
-  continue_history<WrapBackward>(unwrap(mkldnn), copy);
-  return copy;
+  if (!owner) return mkldnn;
+  settle(owner->dense);  // the kernel may write, or keep the pointer
+  if (describes_values(*owner)) return mkldnn;
+  Tensor handle = wrap_values(unwrap_values(mkldnn));
+  if (!owner_of(handle)->described.defined()) handle = copy_to_stock(values_of(owner->dense));
+  continue_history<WrapBackward>(unwrap(mkldnn), handle);
+  return handle;
 }
 
 void link_view(const Tensor& view, const Tensor& parent) {
@@ -198,42 +242,40 @@ void link_view(const Tensor& view, const Tensor& parent) {
   Owner* owner = owner_of(root);
   const std::lock_guard lock(owner->mutex);
   if (owner->views.size() == owner->views.capacity()) {
-    std::erase_if(owner->views, [](const WeakTensor& weak) { return !weak.lock().defined(); });
+    std::erase_if(owner->views, [](const auto& weak) { return !weak->lock().defined(); });
     owner->views.reserve(2 * owner->views.size());
   }
-  owner->views.emplace_back(view);
+  owner_of(view)->cell = owner->views.emplace_back(std::make_shared<WeakTensor>());
+  owner_of(view)->cell->impl = view.unsafeGetTensorImpl();
 }
 
 void unlink_view(const Tensor& view) {
   if (Owner* owner = owner_of(view)) owner->base = Tensor();
 }
 
-Tensor root_of(const Tensor& tensor) {
-  if (!tensor.is_mkldnn()) return tensor.is_view() ? Tensor(tensor._base()) : tensor;
-  const Owner* owner = owner_of(tensor);
-  const Owner* base = owner && owner->base.defined() ? owner_of(owner->base) : nullptr;
-  return base && base->dense.is_alias_of(owner->dense) ? owner->base : tensor;  // `.data =` may have parted them
+bool shares_values(const Tensor& a, const Tensor& b) { return home_of(a).is_alias_of(home_of(b)); }
+
+void return_values(const Tensor& mkldnn, const Tensor& dense) {
+  const Tensor root = root_of(mkldnn);
+  publish(root, root.is_same(mkldnn) ? dense : unwrap_values(root), /*new_history=*/false);
 }
 
-Write::Write(const Tensor& target) : target_(target), dense_(target) {
-  if (!target.is_mkldnn()) return;
-  root_ = root_of(target);
+Write::Write(const Tensor& target) : target_(target), root_(root_of(target)) {
   for (const Tensor* tensor : {&target_, &root_}) {
     TORCH_CHECK(!at::GradMode::is_enabled() || !tensor->requires_grad() || !tensor->is_leaf(),
                 tensor == &target_ ? "a" : "a view of a",
                 " leaf Variable that requires grad is being used in an in-place operation.");
   }
   root_dense_ = unwrap(root_);
-  dense_ = root_.is_same(target) ? root_dense_ : same_view(root_dense_, target);
+  dense_ = root_.is_same(target) ? root_dense_ : same_view(root_dense_, owner_of(target)->dense);
   history_ = root_dense_.grad_fn().get();
 }
 
 void Write::commit() const {
-  if (!target_.is_mkldnn()) return;
   const Owner* owner = owner_of(target_);
   // `out=` may have resized it, and operators such as t_() change its strides.
   const bool moved = dense_.sizes() != target_.sizes() ||
-                     (owner && (dense_.strides() != owner->dense.strides() || !dense_.is_alias_of(owner->dense)));
+                     (owner && (dense_.strides() != owner->dense.strides() || !shares_values(dense_, owner->dense)));
   if (moved) repoint(target_, dense_);
   const bool new_history = root_dense_.grad_fn().get() != history_;
   publish(root_, root_dense_, new_history);
@@ -243,32 +285,15 @@ void Write::commit() const {
 void return_written(const Tensor& mkldnn, const Tensor& dense) {
   const Tensor root = root_of(mkldnn);
   const bool new_history = dense.grad_fn() && !dynamic_cast<const UnwrapBackward*>(dense.grad_fn().get());
-  if (root.is_same(mkldnn) || !new_history) {
-    TORCH_CHECK(!new_history || !mkldnn.requires_grad() || !mkldnn.is_leaf(),
+  if (!new_history) return return_values(mkldnn, dense);
+  if (root.is_same(mkldnn)) {
+    TORCH_CHECK(!mkldnn.requires_grad() || !mkldnn.is_leaf(),
                 "a leaf Variable that requires grad is being used in an in-place operation.");
-    return publish(root, root.is_same(mkldnn) ? dense : unwrap_values(root), new_history);
+    return publish(root, dense, new_history);
   }
   const Write write(mkldnn);
   write.dense().copy_(dense);
   write.commit();
-}
-
-WeakTensor::WeakTensor(const Tensor& tensor)
-    : dense_(tensor.is_mkldnn() ? Tensor().getIntrusivePtr() : tensor.getIntrusivePtr()) {
-  if (!tensor.is_mkldnn()) return;
-  Owner* owner = owner_of(tensor);
-  if (!owner->cell) {
-    owner->cell = std::make_shared<Cell>();
-    owner->cell->impl = tensor.unsafeGetTensorImpl();
-  }
-  cell_ = owner->cell;
-}
-
-Tensor WeakTensor::lock() const {
-  if (!cell_) return Tensor(dense_.lock());
-  const std::lock_guard lock(cell_->mutex);
-  if (!cell_->impl || c10::raw::intrusive_ptr::use_count(cell_->impl) == 0) return {};
-  return Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(cell_->impl));
 }
 
 }  // namespace mkldnn_ext

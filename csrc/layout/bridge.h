@@ -1,9 +1,9 @@
-// The bridge between MKLDNN tensors and dense ones. An MKLDNN tensor of ours is a handle on dense memory. It carries
+// The bridge between MKLDNN tensors and dense ones. An MKLDNN tensor of ours is a handle on a dense tensor, which may be deferred. It carries
 // its own autograd history, joined to the dense graph by nodes that only change the handle, so hooks and
 // autograd.grad work on it as on any tensor. Call all of this with the fallback's key excluded.
 #pragma once
 
-#include "runtime/buffer.h"
+#include "deferred/keys.h"
 
 namespace mkldnn_ext {
 
@@ -13,6 +13,9 @@ bool has_mkldnn_dtype(const Tensor& tensor);
 // kernels made does `unwrap` copy.
 Tensor wrap(const Tensor& dense);
 Tensor unwrap(const Tensor& mkldnn);
+
+// The same for a new result, whose order nobody can rely on yet. It becomes contiguous, as MKLDNN tensors are.
+Tensor wrap_result(const Tensor& dense);
 
 // Moves a tensor that stock's kernels made onto dense memory, so that views of it can exist.
 void adopt(const Tensor& mkldnn);
@@ -25,10 +28,13 @@ Tensor readable_by_stock(const Tensor& mkldnn);
 void link_view(const Tensor& view, const Tensor& parent);
 void unlink_view(const Tensor& view);
 
-// The tensor that `tensor`, dense or MKLDNN, is a view of; otherwise itself.
-Tensor root_of(const Tensor& tensor);
+// Whether two dense tensors lie on one storage, or on forced views of it.
+bool shares_values(const Tensor& a, const Tensor& b);
 
-// A write to a dense or MKLDNN tensor: modify `dense()`, then commit.
+// Passes on a write to `dense`, which came from `unwrap`, that autograd knows nothing of.
+void return_values(const Tensor& mkldnn, const Tensor& dense);
+
+// A write to an MKLDNN tensor: modify `dense()`, then commit.
 class Write {
  public:
   explicit Write(const Tensor& target);
@@ -42,17 +48,5 @@ class Write {
 
 // Gives `mkldnn` and its relatives the history of `dense`, which came from `unwrap` and has been written since.
 void return_written(const Tensor& mkldnn, const Tensor& dense);
-
-// A reference that keeps neither a dense nor an MKLDNN tensor's memory alive.
-class WeakTensor {
- public:
-  explicit WeakTensor(const Tensor& tensor);
-  Tensor lock() const;
-  struct Cell;
-
- private:
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> dense_;
-  std::shared_ptr<Cell> cell_;
-};
 
 }  // namespace mkldnn_ext

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "deferred/image.h"
 #include "runtime/report.h"
 
 namespace at::native {
@@ -26,13 +27,6 @@ constexpr int kMostDims = 6;
 constexpr std::array kDtypes{at::kFloat, at::kBFloat16, at::kHalf, at::kByte, at::kChar};
 
 using Bytes = std::vector<uint8_t>;
-
-// Stock's native functions make ATen calls of their own, which nothing may intercept.
-struct Undisturbed {
-  c10::impl::ExcludeDispatchKeyGuard guard{
-      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-      c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};
-};
 
 Tensor stock_empty(at::IntArrayRef sizes, at::ScalarType dtype) {
   return at::native::empty_mkldnn(sizes, dtype, at::kMkldnn, at::kCPU);

@@ -1,7 +1,7 @@
 // Real torch._mkldnn tensors over dense memory. This is the only code that knows oneDNN's descriptor.
 #pragma once
 
-#include "runtime/buffer.h"
+#include "deferred/keys.h"
 
 namespace mkldnn_ext {
 

@@ -1,20 +1,24 @@
-// The one boxed kernel that every operator on a tagged tensor, and every operator inside a converted model, passes
-// through. It sits above autograd, so it sees the outermost call, before composite operators branch on the layout.
+// The kernel of kRouteKey, through which every operator passes inside a converted model, or on a tensor with that key.
+// It sits above autograd, so it sees the outermost call, before composite operators branch on the layout.
+#include <ATen/InferSize.h>
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/ops/empty.h>
+#include <ATen/TensorUtils.h>
+#include <ATen/ops/empty_native.h>
 #include <ATen/ops/to_mkldnn_native.h>
 #include <torch/library.h>
 
+#include "deferred/forced_view.h"
+#include "deferred/scope.h"
+#include "deferred/storage.h"
 #include "layout/bridge.h"
 #include "layout/dense_call.h"
-#include "layout/mirror.h"
-#include "runtime/image.h"
+#include "runtime/flags.h"
 #include "runtime/report.h"
 
 namespace mkldnn_ext {
 namespace {
 
-using torch::jit::Stack;
+constexpr c10::DispatchKeySet kRouteKeys(kRouteKey);
 
 // Which of an operator's arguments are MKLDNN tensors, and what they became.
 class Crossing {
@@ -63,7 +67,7 @@ class Crossing {
                                        : like.toScalarType();
     const Trace trace("to_dense", "forward", "copy", self());
     const Tensor dense = unwrap(self());
-    count_layout_copy(dense);
+    if (!has_note(dense)) count_layout_copy(dense);
     finish(dense.to(dtype, false, /*copy=*/!is_stock_owned(self()), at::MemoryFormat::Contiguous).contiguous());
   }
 
@@ -90,7 +94,7 @@ class Crossing {
     }
     for (size_t i = first_; i < stack_.size(); i++) {
       visit_tensors(stack_[i], [](const Tensor& t) {
-        if (t.is_mkldnn()) tag(t);
+        if (t.is_mkldnn()) add_keys(t, kRouteKeys);
       });
     }
   }
@@ -102,34 +106,39 @@ class Crossing {
       if (!layout.isNone()) asked_for_mkldnn = layout.toLayout() == at::kMkldnn;
       if (asked_for_mkldnn.value_or(false)) layout = at::kStrided;
     }
-    const bool reshapes = rule_.kind == Rule::view || rule_.kind == Rule::reshape;
-    const Tensor original = reshapes ? self() : Tensor();
-    open_arguments();
-
-    // Memory whose order we chose has to behave as if it were contiguous.
-    const Tensor source = reshapes ? self() : Tensor();
-    const bool hidden_order =
-        reshapes && (original.is_mkldnn() || is_tagged(original)) && is_ordinary(source) && !source.is_contiguous();
-    const bool must_alias = hidden_order && (rule_.kind == Rule::view || is_channels_last(source));
-    const bool substitutes = rule_.substitute && (hidden_order || (mkldnn_arguments_ && rule_.kind == Rule::reshape));
-    call_dense({substitutes ? *rule_.substitute : op_, rule_, (mkldnn_arguments_ & 1) != 0,
-                mkldnn_arguments_ || thread_state.in_model, substitutes ? std::nullopt : remaining},
-               stack_);
-    const bool mirrors = must_alias && !self().is_alias_of(source);
-    if (mirrors) {
-      const Trace trace("view", "forward", "copy", source, "channels-last memory has no such view");
-      count_layout_copy(source);
-      tag(self());
+    const Override bridging(in_bridge, mkldnn_arguments_ != 0);
+    if (mkldnn_arguments_) open_arguments();
+    if (rule_.kind != Rule::view || !force_view()) {
+      const bool substitutes = rule_.substitute && mkldnn_arguments_;
+      call_dense({substitutes ? *rule_.substitute : op_, rule_, (mkldnn_arguments_ & 1) != 0,
+                  mkldnn_arguments_ || in_model(), remaining},
+                 stack_);
     }
-
     for (const Write& write : writes_) write.commit();
-    for (const Tensor& target : written_) update_mirrors(target);
+    for (const Pair& pair : statistics_) return_values(pair.mkldnn, pair.dense);
     for (size_t i = first_; mkldnn_arguments_ && i < stack_.size(); i++) {
       const bool wanted =
           asked_for_mkldnn.value_or(mkldnn_arguments_ & rule_.sets_layout[std::min<size_t>(i - first_, 2)]);
-      visit_tensors(stack_[i], [&](const Tensor& t) { return close_result(t, wanted); });
+      visit_tensors(stack_[i], [&](const Tensor& t) {
+        Tensor result = close_result(t, wanted);
+        if (!result.is_mkldnn() && !in_model() && !in_backward()) settle(result);
+        return result;
+      });
     }
-    if (mirrors) link_mirror(original, self());
+  }
+
+  // Gives an image, or an MKLDNN tensor, a view that its strides do not allow.
+  bool force_view() {
+    const Tensor source = self();
+    if (!is_ordinary(source) || source.is_contiguous()) return false;
+    const bool is_image = (source.is_view() ? source._base().dim() : source.dim()) >= 3;
+    if (!(mkldnn_arguments_ & 1) && (!is_image || is_observed())) return false;
+    const c10::IValue& shape = stack_[first_ + 1];
+    const at::DimVector sizes = at::infer_size_dv(
+        shape.isTensor() ? at::DimVector(shape.toTensor().sizes()) : shape.toDimVector(), source.numel());
+    if (at::detail::computeStride(source.sizes(), source.strides(), sizes)) return false;
+    finish(forced_view(source, sizes));
+    return true;
   }
 
   // Written arguments go first, so that a tensor which is read as well stays one tensor.
@@ -137,20 +146,20 @@ class Crossing {
     for (size_t i = first_; rule_.written && i < stack_.size(); i++) {
       if (!(rule_.written & bit(i))) continue;
       visit_tensors(stack_[i], [&](const Tensor& t) {
-        written_.push_back(t);
         if (t.is_mkldnn()) pairs_.push_back({t, writes_.emplace_back(t).dense()});
-        settle_readers_of(t.is_mkldnn() ? pairs_.back().dense : t);
       });
     }
-    for (size_t i = first_; mkldnn_arguments_ && i < stack_.size(); i++) {
+    for (size_t i = first_; i < stack_.size(); i++) {
       visit_tensors(stack_[i], [&](const Tensor& t) {
         if (!t.is_mkldnn()) return dense_arguments_.emplace_back(t);
         for (const Pair& pair : pairs_) {
           if (pair.mkldnn.is_same(t)) return pair.dense;
         }
-        if (!is_tagged(t)) tag(t);
+        add_keys(t, kRouteKeys);
         if (rule_.returns_view) adopt(t);
-        return pairs_.emplace_back(Pair{t, unwrap(t)}).dense;
+        const Pair& pair = pairs_.emplace_back(Pair{t, unwrap(t)});
+        if (rule_.statistics & bit(i)) statistics_.push_back(pair);
+        return pair.dense;
       });
     }
   }
@@ -165,7 +174,7 @@ class Crossing {
     }
     bool same_kind = false, scalar_operand = false;
     for (const Pair& pair : pairs_) {
-      if (pair.dense.is_alias_of(result) && !is_stock_owned(pair.mkldnn)) {
+      if (shares_values(pair.dense, result) && !is_stock_owned(pair.mkldnn)) {
         const Tensor view = wrap(result);
         if (rule_.kind != Rule::detach && result.dtype() == pair.dense.dtype()) link_view(view, pair.mkldnn);
         return view;
@@ -173,7 +182,7 @@ class Crossing {
       same_kind |= result.is_floating_point() || result.dtype() == pair.dense.dtype();
       scalar_operand |= pair.dense.dim() == 0;
     }
-    return same_kind && (result.dim() > 0 || scalar_operand) ? wrap(result) : result;
+    return same_kind && (result.dim() > 0 || scalar_operand) ? wrap_result(result) : result;
   }
 
   const c10::OperatorHandle& op_;
@@ -181,22 +190,23 @@ class Crossing {
   Stack& stack_;
   const size_t first_;
   uint64_t mkldnn_arguments_ = 0;
-  c10::SmallVector<Pair, 4> pairs_;
+  c10::SmallVector<Pair, 4> pairs_, statistics_;
   c10::SmallVector<Write, 1> writes_;
-  c10::SmallVector<Tensor, 4> written_, dense_arguments_;
+  c10::SmallVector<Tensor, 4> dense_arguments_;
 };
 
 // A checkpoint inside a converted model recomputes after the model has returned; see _scope.py.
 void adopt_saved_tensor_hooks() {
-  if (at::SavedTensorDefaultHooks::get_tls_state().stack.size() <= thread_state.outer_saved_tensor_hooks) return;
+  if (at::SavedTensorDefaultHooks::get_tls_state().stack.size() <= route_state.outer_saved_tensor_hooks) return;
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_mkldnn_ext::adopt_saved_tensor_hooks", "");
   op.typed<void()>().call();
 }
 
 void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard once(kKey);
-  if (thread_state.in_model) adopt_saved_tensor_hooks();
-  Crossing(op, *stack).run(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey));
+  const c10::impl::ExcludeDispatchKeyGuard once(kRouteKey);
+  pass_on_raw_writes();
+  if (in_model()) adopt_saved_tensor_hooks();
+  Crossing(op, *stack).run(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRouteKey));
 }
 
 Tensor to_mkldnn(const Tensor& self, std::optional<at::ScalarType> requested) {
@@ -212,22 +222,30 @@ Tensor to_mkldnn(const Tensor& self, std::optional<at::ScalarType> requested) {
   return wrap(copy.copy_(self));
 }
 
-// torch.empty(layout=torch._mkldnn), and through it torch.zeros, has no tagged argument to bring it to the fallback.
-Tensor empty(c10::DispatchKeySet keys, c10::SymIntArrayRef sizes, std::optional<at::ScalarType> dtype,
-             std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> pinned,
-             std::optional<at::MemoryFormat> format) {
-  Tensor result = at::_ops::empty_memory_format::redispatch(keys & c10::after_ADInplaceOrView_keyset, sizes, dtype,
-                                                            layout, device, pinned, format);
-  if (layout == at::kMkldnn && !result.key_set().has(c10::DispatchKey::Python)) tag(result);
+// torch.empty(layout=torch._mkldnn), and through it torch.zeros, has no argument to bring it to the fallback.
+Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
+             std::optional<at::Device> device, std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
+  Tensor result = at::native::empty_mkldnn(sizes, dtype, layout, device, pinned, format);
+  add_keys(result, kRouteKeys);
   return result;
 }
+
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(_, DeferredInit, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }
 
-// torch has no kernel of its own for these operators on these keys, so nothing is overridden.
+// torch has no kernel of its own for this operator on this key.
 TORCH_LIBRARY_IMPL(aten, BackendSelect, m) { m.impl("to_mkldnn", TORCH_FN(to_mkldnn)); }
-TORCH_LIBRARY_IMPL(aten, ADInplaceOrView, m) { m.impl("empty.memory_format", TORCH_FN(empty)); }
+
+// This one stands in front of torch's, which the dispatcher would announce at every import.
+TORCH_LIBRARY_IMPL(aten, MkldnnCPU, m) {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  m.impl("empty.memory_format", TORCH_FN(empty));
+}
 
 }  // namespace mkldnn_ext

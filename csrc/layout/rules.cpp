@@ -20,15 +20,10 @@ const std::map<Rule::Kind, Names> kKinds{
     {Rule::to_dense, {"to_dense", "_to_dense", "to_mkldnn_backward"}},
     {Rule::to_mkldnn, {"to_mkldnn"}},
     {Rule::view, {"view", "view_as"}},
-    {Rule::reshape, {"flatten", "ravel", "reshape", "reshape_as", "_mkldnn_reshape"}},
+    {Rule::dense, {"_mkldnn_reshape"}},
 };
 
-// Stock's _mkldnn_reshape shares a raw pointer without its owner, so it must never see our memory.
-const std::map<std::string_view, const char*> kSubstitutes{
-    {"aten::view", "aten::reshape"}, {"aten::view_as", "aten::reshape_as"}, {"aten::_mkldnn_reshape", "aten::reshape"}};
-
-const Names kConvolutions{"conv1d",           "conv2d",           "conv3d", "conv_transpose1d",
-                          "conv_transpose2d", "conv_transpose3d", "linear", "prelu"};
+const Names kConvolutions{"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"};
 
 const Names kDensifying{"adaptive_avg_pool1d",
                         "adaptive_avg_pool2d",
@@ -97,12 +92,19 @@ const Names kMixing{"addmm",
                     "mm",
                     "mse_loss",
                     "nll_loss_nd",
+                    "prelu",
                     "rnn_relu",
                     "rnn_tanh",
                     "scaled_dot_product_attention",
                     "smooth_l1_loss"};
 
-const Names kWithoutBf16{"avg_pool3d"};
+// A failed operator is tried again in f32 (precision.h). These two lists spare the common ones that, and serve tracers.
+const Names kWithoutBf16{"avg_pool3d", "cdist", "complex", "ctc_loss", "fft_fft", "fft_fft2", "fft_fftn", "fft_ifft", "fft_ifft2",
+                         "fft_ifftn", "fft_irfft", "fft_irfft2", "fft_irfftn", "fft_rfft", "fft_rfft2", "fft_rfftn", "polar", "stft"};
+
+const Names kUpdates{"_foreach_add_", "_foreach_addcdiv_", "_foreach_lerp_", "_foreach_mul_", "_foreach_sub_",
+                     "_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "add_", "addcdiv_", "lerp",
+                     "lerp_", "mul", "mul_", "sub_"};
 
 const Names kContiguousOnly{"_scaled_dot_product_flash_attention_for_cpu", "nll_loss2d", "nll_loss_nd"};
 
@@ -133,15 +135,22 @@ Rule make_rule(const c10::OperatorHandle& op) {
     if (names.contains(name) && schema.overload_name() != "dtype" && schema.overload_name() != "out") rule.kind = kind;
   }
   if (const auto found = routes().find(full_name); found != routes().end()) rule.route = found->second;
-  if (const auto found = kSubstitutes.find(full_name); found != kSubstitutes.end()) {
-    rule.substitute = c10::Dispatcher::singleton().findSchemaOrThrow(found->second, "");
-  }
-  rule.densifies = kConvolutions.contains(name) || kDensifying.contains(name) || qualified.starts_with("mkldnn_ext::");
-  rule.widens_mixed = (kConvolutions.contains(name) || kMixing.contains(name)) && !schema.is_mutable();
-  rule.widens_bf16 = kWithoutBf16.contains(name) && !schema.is_mutable();
+  rule.reading = reading_of(op);
+  // Stock's _mkldnn_reshape shares a raw pointer without its owner, so it must never see our memory.
+  if (full_name == "aten::_mkldnn_reshape")
+    rule.substitute = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
+  const bool convolves = kConvolutions.contains(name), functional = !schema.is_mutable();
+  rule.is_layer = (convolves || name == "linear") && functional;
+  // A convolution that we decline would otherwise reach oneDNN's bf16 kernels, some of which are wrong.
+  if (functional && (convolves || kWithoutBf16.contains(name))) rule.widens = Rule::always;
+  if (functional && (name == "linear" || kMixing.contains(name))) rule.widens = Rule::if_mixed;
+  rule.keeps_dtype = rule.is_layer || name == "prelu" || name == "avg_pool3d";
+  rule.is_loss = name.find("loss") != name.npos;
+  rule.updates = kUpdates.contains(name) && schema.overload_name().find("out") == std::string::npos;
+  rule.densifies = convolves || name == "linear" || name == "prelu" || kDensifying.contains(name);
   rule.needs_contiguous = kContiguousOnly.contains(name);
-  rule.returns_view = (!schema.returns().empty() && schema.returns()[0].alias_info() && !schema.is_mutable()) ||
-                      rule.kind == Rule::view || rule.kind == Rule::reshape || name == "expand_as" || name == "type_as";
+  rule.returns_view = (!schema.returns().empty() && schema.returns()[0].alias_info() && functional) ||
+                      rule.substitute || name == "type_as";
 
   uint64_t operands = 0;
   for (size_t i = 0; i < std::min<size_t>(schema.arguments().size(), 64); i++) {
@@ -150,6 +159,7 @@ Rule make_rule(const c10::OperatorHandle& op) {
     const bool writes =
         alias && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
     if (writes) rule.written |= uint64_t{1} << i;
+    if (!writes && argument.name().starts_with("running_")) rule.statistics |= uint64_t{1} << i;
     if (argument.name() == "layout") rule.layout_argument = i;
     if (i == 0 ? name != "embedding" : !kParameters.contains(argument.name()) && !rule.returns_view)
       operands |= uint64_t{1} << i;
@@ -171,18 +181,23 @@ const Rule& rule_for(const c10::OperatorHandle& op) {
 }
 
 std::vector<std::string> watched_operators() {
-  std::set<std::string> names{"aten::convolution_backward", "aten::empty.memory_format", "aten::mkldnn_convolution",
+  std::set<std::string> names{"aten::convolution_backward", "aten::empty.memory_format", "aten::mkldnn_convolution", "aten::reshape",
                               "mkldnn::_get_mkldnn_serialized_md", "mkldnn::_is_mkldnn_bf16_supported"};
   for (const auto& [name, route] : routes()) {
     if (name.starts_with("aten::")) names.insert(name);
   }
   for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
     for (const auto kind :
-         {Rule::detach, Rule::detach_in_place, Rule::to_dense, Rule::to_mkldnn, Rule::view, Rule::reshape}) {
+         {Rule::detach, Rule::detach_in_place, Rule::to_dense, Rule::to_mkldnn, Rule::view, Rule::dense}) {
       if (op.name.starts_with("aten::") && kKinds.at(kind).contains(op.name.substr(6)) && op.overload_name != "out")
         names.insert(toString(op));
     }
   }
+  return {names.begin(), names.end()};
+}
+
+std::vector<std::string> widening_operators(Rule::Widening way) {
+  const Names& names = way == Rule::always ? kWithoutBf16 : kMixing;
   return {names.begin(), names.end()};
 }
 

@@ -3,7 +3,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "runtime/routes.h"
+#include "layout/reading.h"
+#include "layout/routes.h"
 
 namespace mkldnn_ext {
 
@@ -17,29 +18,40 @@ struct Rule {
     detach_in_place,
     to_dense,
     to_mkldnn,
-    view,     // must succeed whatever the order of memory
-    reshape,  // is a view of contiguous memory
+    view,  // succeeds whatever the strides
   };
+  // When it runs in f32 although it was given bf16.
+  enum Widening { never, if_mixed, always };
 
   c10::OperatorName name{"", ""};
   Kind kind = dense;
   Route route;
-  // The operator to run in its place.
+  Reading reading;
+  // The operator to run in its place on MKLDNN tensors.
   std::optional<c10::OperatorHandle> substitute;
+  Widening widens = never;
+  bool keeps_dtype = false;       // having been widened
+  bool is_layer = false;          // its first two arguments are an input and a weight that to_mkldnn may have cast
+  bool is_loss = false;
+  bool updates = false;           // optimizers and moving averages use it
   bool densifies = false;         // sparse operands and gradients
-  bool widens_mixed = false;      // runs in f32 if given f32 and bf16, which torch refuses
-  bool widens_bf16 = false;       // has no bf16 kernel in torch
   bool needs_contiguous = false;  // torch's kernel fails on channels-last memory
   bool returns_view = false;      // by its schema
+  uint64_t statistics = 0;        // a bit for each argument that is modified although the schema does not say so
   int layout_argument = -1;
   uint64_t written = 0;  // a bit for each argument that is modified
   // For each result, a bit for each argument that makes it an MKLDNN tensor by being one.
   std::array<uint64_t, 3> sets_layout{};
+
+  bool writes(size_t argument) const { return argument < 64 && (written >> argument & 1); }
 };
 
 const Rule& rule_for(const c10::OperatorHandle& op);
 
 // Every operator of torch's that has a rule or a route of its own, or that we call by name.
 std::vector<std::string> watched_operators();
+
+// ATen's names of the operators that widen in that way and are no layers. Python needs them when it traces a model.
+std::vector<std::string> widening_operators(Rule::Widening way);
 
 }  // namespace mkldnn_ext

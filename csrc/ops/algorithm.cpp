@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "ops/onednn.h"
+
 namespace mkldnn_ext {
 namespace {
 
@@ -89,9 +91,12 @@ bool spans_too_much(const Geometry& g) {
 
 bool has_native_bf16() { return bf16_hardware() != Bf16Hardware::none; }
 
-Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16, bool allow_winograd) {
-  const auto onednn = [](const char* reason) { return Algorithm{Algorithm::onednn, "oneDNN", reason}; };
-  const Bf16Hardware hardware = all_bf16 ? bf16_hardware() : Bf16Hardware::none;
+Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16, Flags flags) {
+  const Bf16Hardware hardware = all_bf16 && onednn_takes_bf16(g) ? bf16_hardware() : Bf16Hardware::none;
+  const auto onednn = [&](const char* reason) {
+    return Algorithm{Algorithm::onednn, "oneDNN", reason, 0, hardware == Bf16Hardware::none ? at::kFloat : at::kBFloat16};
+  };
+  if (flags.onednn) return onednn("chosen by flags()");
   if (spans_too_much(g)) return onednn("the dilation or stride is very wide");
   const int64_t inputs = g.weight[1], outputs = g.weight[0] / g.groups;
   if (g.groups > 1 && inputs == 1 && outputs == 1) return {Algorithm::direct, "depthwise", ""};
@@ -99,7 +104,7 @@ Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16,
   // each value that it moves. Dot products do two in the time of one, which F(4, 3) outruns.
   const double intensity = 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
   if (hardware == Bf16Hardware::matrix_unit && intensity >= 32) return onednn("bf16 runs on AMX");
-  const Algorithm best = choose_winograd(g, pass, allow_winograd);
+  const Algorithm best = choose_winograd(g, pass, flags.winograd);
   if (hardware == Bf16Hardware::dot_product && best.tile != 4 && intensity >= 48)
     return onednn("bf16 runs in hardware");
   return best;

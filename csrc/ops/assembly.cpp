@@ -2,47 +2,57 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 
+#include "deferred/scope.h"
 #include "ops/node.h"
-#include "runtime/report.h"
-#include "runtime/routes.h"
 
 namespace mkldnn_ext {
 namespace {
 
-// Each input is a block of the result, so its gradient is a view.
+// Each input is a block of the result, so its gradient is a view, or for padding a copy of one.
 class BlocksBackward final : public KernelNode {
  public:
   struct Block {
     at::DimVector first, sizes;
   };
-  BlocksBackward(const char* name, at::ArrayRef<Tensor> inputs, std::vector<Block> blocks)
-      : KernelNode(name, inputs), blocks_(std::move(blocks)) {}
+  BlocksBackward(const char* name, at::ArrayRef<Tensor> inputs, std::vector<Block> blocks, bool copies)
+      : KernelNode(name, inputs), blocks_(std::move(blocks)), copies_(copies) {}
 
  private:
-  variable_list gradients(Tensor grad, const Operands& saved) override { return dense_gradients(grad, saved); }
+  variable_list gradients(Tensor grad, const variable_list&) override {
+    variable_list result = views(grad);
+    if (copies_) result[0] = deferred({memory_of(result[0])}, preserved_strides(result[0]));
+    return result;
+  }
 
-  variable_list dense_gradients(const Tensor& grad, const Operands&) override {
+  variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
+    return copies_ ? variable_list{views(grad)[0].clone()} : views(grad);
+  }
+
+  variable_list views(const Tensor& grad) const {
     variable_list result(blocks_.size(), grad);
     for (size_t i = 0; i < blocks_.size(); i++) {
       for (int64_t d = 1; d < grad.dim(); d++) {
         if (blocks_[i].sizes[d] != grad.size(d))
           result[i] = result[i].narrow(d, blocks_[i].first[d], blocks_[i].sizes[d]);
       }
+      if (is_guarded(result[i])) watch(result[i]);
     }
     return result;
   }
 
   const std::vector<Block> blocks_;
+  const bool copies_;
 };
 
 Routed cat(Arguments a) {
   const std::vector<Tensor> inputs = a[0].toTensorVector();
   const auto model = std::ranges::find_if(inputs, is_reordered_image);
-  if (model == inputs.end() || !is_tagged(*model)) return "no input is a channels-last activation";
+  if (model == inputs.end()) return "no input is a channels-last activation";
   if (a[1].toInt() != 1 && a[1].toInt() != 1 - model->dim()) return "not along the channels";
   at::DimVector sizes(model->sizes());
   sizes[1] = 0;
   auto dtype = at::kBFloat16;
+  auto format = model->suggest_memory_format();
   std::vector<BlocksBackward::Block> blocks;
   for (const Tensor& t : inputs) {
     if (t.dim() != model->dim() || t.numel() == 0 || t.size(0) != sizes[0] || !is_f32_or_bf16(t) ||
@@ -52,13 +62,14 @@ Routed cat(Arguments a) {
     blocks.push_back({at::DimVector(t.dim(), 0), at::DimVector(t.sizes())});
     blocks.back().first[1] = std::exchange(sizes[1], sizes[1] + t.size(1));
     if (t.scalar_type() == at::kFloat) dtype = at::kFloat;
+    if (t.suggest_memory_format() != format) format = at::MemoryFormat::Contiguous;
   }
-  const Tensor result = tagged_if_reordered(pooled_channels_last(sizes, dtype));
+  Tensor result = pooled_channels_last(sizes, dtype);
   {
     const Trace trace("cat", "forward", "fused", result);
     for (size_t i = 0; i < inputs.size(); i++) {
       const Tensor part = result.narrow(1, blocks[i].first[1], blocks[i].sizes[1]);
-      Recipe(operand_of(inputs[i]).prepared()).write({}, output_image(part));
+      Recipe{operand_of(inputs[i]).prepared()}.write({}, part);
     }
   }
   if (verifying("cat")) {
@@ -66,7 +77,8 @@ Routed cat(Arguments a) {
     for (const Tensor& t : inputs) values.push_back(operand_of(t).values(at::kDouble));
     verify("cat", "forward", inputs, result, at::cat(values, 1));
   }
-  if (needs_history(inputs)) c10::make_intrusive<BlocksBackward>("cat", inputs, std::move(blocks))->attach(result);
+  result = deferred({{std::move(result)}}, strides_in(sizes, format));
+  if (needs_history(inputs)) c10::make_intrusive<BlocksBackward>("cat", inputs, std::move(blocks), false)->attach(result);
   return result;
 }
 
@@ -87,18 +99,17 @@ Routed pad(Arguments a) {
     sizes[d] += amounts[i] + amounts[i + 1];
   }
   const Operand x = operand_of(input);
-  const Tensor result = tagged_if_reordered(pooled_channels_last(sizes, input.scalar_type()));
-  if (x.affine && sizes == block.sizes) {
-    defer(result, Recipe(x));
-  } else {
+  const bool unchanged = sizes == block.sizes;
+  Operand padded = x;
+  if (!unchanged) {
     const Trace trace("pad", "forward", "fused", input);
-    kernels::table().pad(x.source(), extent_of(at::IntArrayRef(block.first).slice(2), 0), value, output_image(result));
+    padded = {pooled_channels_last(sizes, input.scalar_type())};
+    kernels::table().pad(x.source(), extent_of(at::IntArrayRef(block.first).slice(2), 0), value, image_of(padded.data));
   }
-  if (verifying("pad")) {
-    verify("pad", "forward", {input}, operand_of(result).values(),
-           at::constant_pad_nd(x.values(at::kDouble), amounts, value));
-  }
-  if (needs_history(input)) c10::make_intrusive<BlocksBackward>("pad", input, std::vector{block})->attach(result);
+  if (verifying("pad"))
+    verify("pad", "forward", {input}, padded.values(), at::constant_pad_nd(x.values(at::kDouble), amounts, value));
+  Tensor result = deferred({std::move(padded)}, unchanged ? preserved_strides(input) : suggested_strides(sizes, input));
+  if (needs_history(input)) c10::make_intrusive<BlocksBackward>("pad", input, std::vector{block}, true)->attach(result);
   return result;
 }
 

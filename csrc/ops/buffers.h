@@ -3,7 +3,7 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include "runtime/routes.h"
+#include "layout/routes.h"
 
 namespace mkldnn_ext {
 

@@ -1,8 +1,9 @@
 // One pass of a convolution, by whichever algorithm is fastest.
 #pragma once
 
+#include "deferred/recipe.h"
 #include "ops/geometry.h"
-#include "ops/operand.h"
+#include "runtime/flags.h"
 
 namespace mkldnn_ext {
 
@@ -14,14 +15,14 @@ using ConvolutionOperands = std::array<Operand, 3>;
 struct ConvolutionPass {
   kernels::Pass pass;
   at::ScalarType dtype;  // of the result
-  bool winograd;
-  bool channels_last = true;  // the result's order; otherwise contiguous
+  Flags flags;
+  bool channels_last = true;  // the order of a weight gradient; other results always have it
   bool expects_norm = false;  // so the result's moments are worth gathering on the way
   bool may_gate = false;      // an input gradient may include the derivative of x's activation, which is a clamp
 };
 
-// Computes the operand that `pass` names from the other two, without history. `bias` is optional.
-Tensor convolve(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,
+// Computes the operand that `pass` names from the other two, into new memory and without history. `bias` is optional.
+Recipe convolve(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,
                 const Tensor& bias = {});
 
 // The same through the dispatcher, and so with history.

@@ -4,9 +4,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "deferred/storage.h"
 #include "ops/buffers.h"
 #include "ops/convolution.h"
-#include "runtime/routes.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -20,7 +20,7 @@ using OptionalTensor = std::optional<Tensor>;
 Tensor convolve_cpu(int64_t which, const Tensor& first, const Tensor& second, const OptionalTensor& bias,
                     at::IntArrayRef x_size, at::IntArrayRef weight_size, at::IntArrayRef padding,
                     at::IntArrayRef stride, at::IntArrayRef dilation, int64_t groups, at::ScalarType dtype,
-                    bool winograd, bool channels_last) {
+                    bool winograd, bool channels_last, bool onednn) {
   constexpr const char* kName = "mkldnn_convolution";
   const Unrouted unrouted;
   TORCH_CHECK(which >= 0 && which < 3 && (dtype == at::kFloat || dtype == at::kBFloat16), kName,
@@ -34,11 +34,15 @@ Tensor convolve_cpu(int64_t which, const Tensor& first, const Tensor& second, co
     TORCH_CHECK(tensor.sizes() == sizes && is_f32_or_bf16(tensor), kName, ": ",
                 std::array{"grad_output", "self", "weight"}[i], " must be float32 or bfloat16 of size ", sizes,
                 ", got ", tensor.scalar_type(), " of size ", tensor.sizes());
-    operands[i] = {tensor};
+    operands[i] = i == 2 ? memory_of(tensor) : operand_of(tensor);
   }
   const Pass pass = static_cast<Pass>(which);
   check_bias(kName, bias.value_or(Tensor()), g.sizes_of(pass)[1], dtype);
-  return convolve(g, {pass, dtype, winograd, channels_last}, operands, bias.value_or(Tensor()));
+  const ConvolutionPass call{pass, dtype, {winograd, flags.fusion, onednn}, channels_last};
+  Tensor result = convolve(g, call, operands, bias.value_or(Tensor())).main.data;
+  const auto sizes = g.sizes_of(pass);
+  if (channels_last) return restrided(result, sizes, channels_last_strides(sizes), 0);
+  return presented(std::move(result), contiguous_strides(sizes));
 }
 
 // One call of a public operator. Sizes may be symbolic.
@@ -52,10 +56,9 @@ struct Call {
         c10::Dispatcher::singleton()
             .findSchemaOrThrow("_mkldnn_ext::convolve", "")
             .typed<Tensor(int64_t, const Tensor&, const Tensor&, const OptionalTensor&, SymIntArrayRef, SymIntArrayRef,
-                          SymIntArrayRef, SymIntArrayRef, SymIntArrayRef, SymInt, at::ScalarType, bool, bool)>();
+                          SymIntArrayRef, SymIntArrayRef, SymIntArrayRef, SymInt, at::ScalarType, bool, bool, bool)>();
     return op.call(static_cast<int64_t>(pass.pass), first, second, bias.defined() ? OptionalTensor(bias) : std::nullopt,
-                   x_size, weight_size, padding, stride, dilation, groups, pass.dtype, pass.winograd,
-                   pass.channels_last);
+                   x_size, weight_size, padding, stride, dilation, groups, pass.dtype, pass.flags.winograd, pass.channels_last, pass.flags.onednn);
   }
 
   // Symbolic sizes are checked when the traced program runs.
@@ -84,7 +87,7 @@ bool suggests_channels_last(const Tensor& tensor) {
 
 // A pass whose result is like `model` in dtype and order.
 ConvolutionPass like(Pass pass, const Tensor& model) {
-  return {pass, model.scalar_type(), thread_state.winograd, suggests_channels_last(model)};
+  return {pass, model.scalar_type(), flags, suggests_channels_last(model)};
 }
 
 Tensor forward(const Tensor& self, const Tensor& weight, const OptionalTensor& bias, SymIntArrayRef padding,
@@ -217,7 +220,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   m.def(
       "convolve(int which, Tensor first, Tensor second, Tensor? bias, SymInt[] x_size, SymInt[] weight_size, "
       "SymInt[] padding, SymInt[] stride, SymInt[] dilation, SymInt groups, ScalarType dtype, bool winograd, "
-      "bool channels_last) -> Tensor",
+      "bool channels_last, bool onednn=False) -> Tensor",
       {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   m.impl("convolve", c10::DispatchKey::CPU, &convolve_cpu);
 }

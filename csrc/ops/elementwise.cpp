@@ -1,75 +1,11 @@
 // Activations and residual additions: the operators that extend a norm's recipe.
 #include "ops/node.h"
 #include "ops/norm.h"
-#include "runtime/report.h"
-#include "runtime/routes.h"
 
 namespace mkldnn_ext {
 namespace {
 
 using kernels::Act;
-
-// Inputs: x and PReLU's slopes. Saved: the gate, which is x, or the result where that tells as much; the slopes; and
-// the input of the norm that x came from, if there is one.
-class ActivationBackward final : public KernelNode {
- public:
-  ActivationBackward(const char* name, Activation act, const Tensor& x, const Tensor& slopes)
-      : KernelNode(name, {x, slopes}), act_(std::move(act)) {}
-
- private:
-  bool is_activation() const override { return true; }
-
-  variable_list gradients(Tensor grad, const Operands& saved) override {
-    const auto known = std::dynamic_pointer_cast<const GradientSums>(note_of(grad));
-    const bool done = known && known->before_activation && known->affine == saved[0].affine;
-    const Trace trace(operator_name_, "backward", done ? "in convolution" : "fused", saved[0].data);
-    if (done) return {grad, Tensor()};
-    grad = readable(grad);
-    Operand gate = saved[0].prepared();
-    gate.act = act_;
-    const Operand norm = gate.affine ? gate : saved[2].affine ? saved[2].prepared() : Operand{};
-    variable_list result(2);
-    if (wanted(0)) result[0] = tagged_if_reordered(reuse_or_allocate(grad));
-    const auto sums = sweep_with_sums({image_of(grad), gate.source(), output_image(result[0]), {}}, norm);
-    if (wanted(0) && norm.affine) set_note(result[0], sums);
-    if (!wanted(1)) return result;
-    const Tensor& slopes = saved[1].data;
-    const int64_t channels = grad.size(1);
-    std::vector<double> totals(slopes.numel());
-    for (size_t set = 0; set < sums->values.size(); set += kernels::kSums * channels) {
-      for (int64_t c = 0; c < channels; c++)
-        totals[c % totals.size()] += sums->values[set + kernels::kSumSlopeGradient * channels + c];
-    }
-    result[1] = channel_tensor(totals, slopes.scalar_type()).view(slopes.sizes());
-    return result;
-  }
-
-  variable_list dense_gradients(const Tensor& grad, const Operands& saved) override {
-    return differentiate(grad, {saved[0], saved[1]}, [&](const variable_list& in) { return act_.dense(in[0], in[1]); });
-  }
-
-  Terms terms(size_t index, int64_t size, const Tensor& grad, const Operands& saved) const override {
-    Terms result = KernelNode::terms(index, size, grad, saved);
-    if (index == 1) result.magnitude *= root_mean_square(saved[0].values());
-    return result;
-  }
-
-  const Activation act_;
-};
-
-const char* obstacle(const Tensor& x, bool in_place) {
-  if (!is_f32_or_bf16(x)) return "the dtype is not float32 or bfloat16";
-  if (in_place && !may_overwrite(x)) return "in place on a view or a leaf";
-  if (recipe_of(x)) return nullptr;
-  if (x.numel() < kSmallestActivation) return "the tensor is small";
-  if (x.dim() < 2 || x.dim() > 5 || !is_channels_last(x) || x.size(1) < 8)
-    return "not channels-last with 8 channels or more";
-  return nullptr;
-}
-
-void count_write(const Tensor& x) {
-  if (!x.is_inference()) torch::autograd::impl::bump_version(x);
-}
 
 struct ActivationCall {
   const char* name;
@@ -79,48 +15,151 @@ struct ActivationCall {
   Tensor slopes = {};
 };
 
-Routed activate(const Tensor& x, bool in_place, const ActivationCall& call) {
-  if (const char* reason = obstacle(x, in_place)) return reason;
-  const bool history = needs_history({x, call.slopes});
-  auto recipe = recipe_of(x);
-  const bool has_residual = recipe && recipe->residual.data.defined();
-  const bool from_norm = recipe && recipe->main.affine && recipe->main.act.kind == Act::none &&
-                         (!history || recipe->main.affine->input_is_saved);
-  const bool extends = from_norm && !has_residual;
-  if (!extends && !(has_residual && (call.keeps_result || !history))) {
-    settle(x);
-    recipe = std::make_shared<Recipe>(Operand{x});
-  }
-  const Tensor expected = verifying(call.name) ? call.act.dense(recipe->dense().detach()) : Tensor();
-  const auto node = history ? c10::make_intrusive<ActivationBackward>(call.name, call.act, x, call.slopes) : nullptr;
+Activation leaky(std::vector<float> slopes) {
+  return {Act::leaky, 0, 0, std::make_shared<std::vector<float>>(std::move(slopes))};
+}
 
-  Operand gate = recipe->main;
-  Tensor result = in_place ? x : tagged_if_reordered(pooled_channels_last(x.sizes(), x.scalar_type()));
-  if (extends) {
-    const Trace trace(call.name, "forward", "fused", x);
-    defer(result, Recipe({gate.data, gate.affine, call.act}));
-  } else {
-    const Trace trace(call.name, "forward", "fused", x);
-    if (history && in_place && !call.keeps_result) {
-      gate = {pooled_channels_last(x.sizes(), x.scalar_type())};
-      recipe->write({}, output_image(gate.data));
-    }
-    if (is_pooled(result)) set_note(result, nullptr);
-    recipe->write(call.act, output_image(result));
+// Inputs: x, and PReLU's slopes. Saved: x, or the result where that tells as much; and the slopes.
+class ActivationBackward final : public KernelNode {
+ public:
+  ActivationBackward(const ActivationCall& call, at::ArrayRef<Tensor> inputs, Operand norm)
+      : KernelNode(call.name, inputs), act_(call.act), keeps_result_(call.keeps_result), norm_(std::move(norm)) {}
+
+  void release_variables() override {
+    KernelNode::release_variables();
+    const std::lock_guard lock(mutex_);
+    norm_ = {};
   }
-  if (in_place) count_write(x);
+
+ private:
+  // Whether the activation's input, or what tells as much, is just the operand's norm.
+  bool reads_norm(const Operand& saved) const {
+    return saved.affine && (saved.act.kind == Act::none || (keeps_result_ && saved.act.kind == act_.kind));
+  }
+
+  std::shared_ptr<const Affine> activated_norm() const override {
+    const auto recipe = peek(0).defined() ? recipe_of(peek(0)) : std::nullopt;
+    return recipe && !recipe->has_residual() && reads_norm(recipe->main) ? recipe->main.affine : nullptr;
+  }
+
+  Strides gradient_strides(const Tensor& grad, const Tensor& saved) const {
+    const bool saved_first = act_.kind == Act::leaky || keeps_result_;  // in the operands of torch's kernel
+    return saved_first ? pointwise_strides({saved, grad}) : pointwise_strides({grad, saved});
+  }
+
+  variable_list gradients(Tensor given, const variable_list& saved) override {
+    const Strides strides = gradient_strides(given, saved[0]);
+    Operand input = operand_of(saved[0]);
+    input = (reads_norm(input) ? input : memory_of(saved[0])).prepared();
+    variable_list result(num_outputs());
+    std::optional<Recipe> recipe = recipe_of(given);
+    const auto known = recipe ? recipe->known<GradientSums>() : nullptr;
+    const bool done = known && known->before_activation && known->affine == input.affine;
+    const Trace trace(operator_name_, "backward", done ? "in convolution" : "fused", saved[0]);
+    if (done) return {deferred(*std::move(recipe), strides)};
+    recipe.reset();
+
+    const Operand grad = consume(given);
+    const int64_t channels = grad.data.size(1);
+    input.act = saved[1].defined() ? leaky(channel_values(saved[1], channels)) : act_;
+    const Operand norm = input.affine ? input : held_norm();
+    Tensor out = wanted(0) ? reuse_or_allocate(grad) : Tensor();
+    const auto sums = sweep_with_sums({image_of(grad.data), input.source(), image_of(out), {}}, norm);
+    if (wanted(0)) result[0] = deferred({{std::move(out)}, {}, norm.affine ? sums : nullptr}, strides);
+    if (!saved[1].defined() || !wanted(1)) return result;
+    std::vector<double> totals(saved[1].numel());
+    for (size_t set = 0; set < sums->values.size(); set += kernels::kSums * channels) {
+      for (int64_t c = 0; c < channels; c++)
+        totals[c % totals.size()] += sums->values[set + kernels::kSumSlopeGradient * channels + c];
+    }
+    result[1] = channel_tensor(totals, saved[1].scalar_type()).view(saved[1].sizes());
+    return result;
+  }
+
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    return differentiate(grad, saved, [&](const variable_list& in) { return act_.dense(in[0], in[1]); });
+  }
+
+  Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const override {
+    Terms result = KernelNode::terms(index, size, grad, saved);
+    if (index == 1) result.magnitude *= root_mean_square(saved[0]);
+    return result;
+  }
+
+  Operand held_norm() {
+    const std::lock_guard lock(mutex_);
+    return norm_;
+  }
+
+  const Activation act_;
+  const bool keeps_result_;
+  Operand norm_;  // that was added to a residual to make x, so that its sums can be gathered too
+};
+
+const char* obstacle(const Tensor& x) {
+  if (!is_f32_or_bf16(x)) return "the dtype is not float32 or bfloat16";
+  if (const auto recipe = recipe_of(x); recipe && recipe->is_formula()) return nullptr;
+  if (x.numel() < kSmallestActivation) return "the tensor is small";
+  if (x.dim() < 2 || x.dim() > 5 || x.size(1) < 8 || !lies_channels_last(x, /*sliced=*/true))
+    return "not channels-last with 8 channels or more";
+  return nullptr;
+}
+
+constexpr const char* kNotOverwritten = "in place on a view, a leaf or memory that is not ours";
+
+// Writes act(terms). In place, that goes to the memory of the first term if only its tensor's note holds it too.
+Recipe computed(const Recipe& terms, const Activation& act, bool in_place) {
+  const Tensor& first = terms.main.data;
+  Tensor out = in_place && terms.main.is_sole_owner(1) ? first : pooled_channels_last(first.sizes(), first.scalar_type());
+  terms.write(act, out);
+  return {{std::move(out)}};
+}
+
+Tensor overwritten(const Tensor& x, Recipe recipe) {
+  rewrite(x, std::move(recipe));
+  if (!x.is_inference()) torch::autograd::impl::bump_version(x);
+  return x;
+}
+
+Routed activate(const Tensor& x, bool in_place, const ActivationCall& call) {
+  if (const char* reason = obstacle(x)) return reason;
+  if (in_place && !may_overwrite(x)) return kNotOverwritten;
+  const bool history = needs_history({x, call.slopes});
+  Recipe terms = recipe_of(x).value_or(Recipe{});
+  const bool from_norm = terms.main.affine && terms.main.act.kind == Act::none;
+  const bool extends = from_norm && !terms.has_residual();
+  const bool adds = terms.has_residual() && (call.keeps_result || !history);
+  if (!extends && !adds) {
+    terms = {};
+    terms.main = memory_of(x).prepared();
+  }
+  const Tensor expected = verifying(call.name) ? call.act.dense(terms.dense()) : Tensor();
+  c10::intrusive_ptr<ActivationBackward> node;
+  Tensor input = x;
+  if (history) {
+    const std::array inputs{x, call.slopes};
+    node = c10::make_intrusive<ActivationBackward>(
+        call, at::ArrayRef(inputs.data(), call.slopes.defined() ? 2 : 1),
+        adds && from_norm && !has_saved_tensor_hooks() ? terms.main : Operand{});
+    if (in_place && !call.keeps_result) input = deferred(terms, x.strides());
+  }
+
+  Tensor result;
+  {
+    const Trace trace(call.name, "forward", "fused", x);
+    Recipe values = extends ? Recipe{{terms.main.data, terms.main.affine, call.act}} : computed(terms, call.act, in_place);
+    terms = {};
+    const bool like_input = call.slopes.defined() || (call.act.kind == Act::clamp && !call.keeps_result);
+    result = in_place ? overwritten(x, std::move(values))
+                      : deferred(std::move(values), like_input ? preserved_strides(x) : pointwise_strides(x));
+  }
   if (expected.defined())
     verify(call.name, "forward", {x}, operand_of(result).values(), expected, {root_mean_square(expected) + 1e-2});
   if (!node) return result;
   node->attach(result);
-  !extends&& call.keeps_result ? node->save(result) : node->save(gate);
+  node->save(call.keeps_result ? result : input);
   node->save(call.slopes);
-  node->save(from_norm && !extends && call.keeps_result ? recipe->main : Operand{});
   return result;
-}
-
-Activation leaky(std::vector<float> slopes) {
-  return {Act::leaky, 0, 0, std::make_shared<std::vector<float>>(std::move(slopes))};
 }
 
 template <bool InPlace>
@@ -143,18 +182,19 @@ template <bool InPlace>
 Routed leaky_relu(Arguments a) {
   const Tensor& x = a[0].toTensor();
   const float slope = a[1].toScalar().toFloat();
-  if (const char* reason = obstacle(x, InPlace)) return reason;
+  if (const char* reason = obstacle(x)) return reason;
   if (InPlace && !(slope >= 0)) return "the slope is negative";
   return activate(x, InPlace, {"leaky_relu", leaky(std::vector(x.size(1) + kernels::kChannelSlack, slope)), InPlace});
 }
 
 Routed prelu(Arguments a) {
   const Tensor &x = a[0].toTensor(), &slopes = a[1].toTensor();
-  if (const char* reason = obstacle(x, false)) return reason;
+  if (const char* reason = obstacle(x)) return reason;
+  if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
   if (!is_f32_or_bf16(slopes) || slopes.dim() > 1 || (slopes.numel() != 1 && slopes.numel() != x.size(1))) {
     return "the weight does not match the channels";
   }
-  if (thread_state.autocast && x.scalar_type() != at::kBFloat16) return "autocast changes the dtype";
+  if (route_state.autocast && x.scalar_type() != at::kBFloat16) return "autocast changes the dtype";
   return activate(x, false, {"prelu", leaky(channel_values(slopes, x.size(1))), false, slopes});
 }
 
@@ -179,8 +219,8 @@ class AddBackward final : public KernelNode {
   using KernelNode::KernelNode;
 
  private:
-  variable_list gradients(Tensor grad, const Operands& saved) override { return dense_gradients(grad, saved); }
-  variable_list dense_gradients(const Tensor& grad, const Operands&) override {
+  variable_list gradients(Tensor grad, const variable_list& saved) override { return dense_gradients(grad, saved); }
+  variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
     return {wanted(0) ? grad : Tensor(), wanted(1) ? grad : Tensor()};
   }
 };
@@ -190,28 +230,18 @@ Routed add(Arguments a) {
   const Tensor &x = a[0].toTensor(), &y = a[1].toTensor();
   if (x.sizes() != y.sizes() || x.dtype() != y.dtype() || !a[2].toScalar().equal(1))
     return "not a plain sum of like tensors";
-  if (InPlace && !may_overwrite(x)) return "in place on a view or a leaf";
-  if (const char* reason = obstacle(x, false); reason && obstacle(y, false)) return reason;
-  if (InPlace && (!is_channels_last(x) || x.is_alias_of(y))) return "not channels-last, or added to itself";
-  Operand main = operand_of(x).prepared(), residual = operand_of(y).prepared();
-  // The sum can wait for an activation unless it overwrites one of its own terms.
-  const bool waits = InPlace ? main.affine != nullptr : main.affine || residual.affine;
-  if (!main.affine) std::swap(main, residual);
-  const Recipe recipe(main, residual);
-  const Tensor expected = verifying("add") ? recipe.dense().detach() : Tensor();
+  if (const char* reason = obstacle(x); reason && obstacle(y)) return reason;
+  if (InPlace && (!may_overwrite(x) || x.is_alias_of(y))) return kNotOverwritten;
+  Recipe terms{operand_of(x).prepared(), operand_of(y).prepared()};
+  const bool waits = terms.main.affine || terms.residual.affine;  // for an activation
+  if (waits && !terms.main.affine) std::swap(terms.main, terms.residual);
+  const Tensor expected = verifying("add") ? terms.dense() : Tensor();
   const auto node =
       needs_history({x, y}) ? c10::make_intrusive<AddBackward>("add", at::ArrayRef<Tensor>{x, y}) : nullptr;
-  Tensor result = InPlace ? x : tagged_if_reordered(pooled_channels_last(x.sizes(), x.scalar_type()));
-  {
-    const Trace trace("add", "forward", "fused", x);
-    waits ? defer(result, recipe) : recipe.write({}, output_image(result));
-  }
-  if (InPlace) count_write(x);
-  if (expected.defined()) {
-    const Tensor got = waits ? pooled_channels_last(x.sizes(), x.scalar_type()) : result;
-    if (waits) recipe.write({}, output_image(got));
-    verify("add", "forward", {x, y}, got, expected);
-  }
+  const Trace trace("add", "forward", "fused", x);
+  if (!waits) terms = computed(terms, {}, InPlace);
+  if (expected.defined()) verify("add", "forward", {x, y}, waits ? terms.evaluate() : terms.main.data, expected);
+  Tensor result = InPlace ? overwritten(x, std::move(terms)) : deferred(std::move(terms), pointwise_strides({x, y}));
   if (node) node->attach(result);
   return result;
 }

@@ -1,8 +1,8 @@
 // Squeeze-and-excitation and layer scale: the mean over an image, and its product with one factor for each channel.
+#include <ATen/WrapDimUtilsMulti.h>
+
 #include "ops/node.h"
 #include "ops/norm.h"
-#include "runtime/report.h"
-#include "runtime/routes.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -11,42 +11,84 @@ bool is_large_activation(const Tensor& x) {
   return is_reordered_image(x) && x.size(1) >= 8 && x.numel() >= kSmallestActivation;
 }
 
-// torch's mean has a gradient that is written out, and in contiguous order. A sum's gradient is only a view.
-Routed mean_by_sum(const Tensor& x, at::IntArrayRef dims, bool keep_dims) {
+// torch writes a mean's gradient out, in contiguous order. Here its note is a view of the few values that it repeats.
+class MeanBackward final : public KernelNode {
+ public:
+  MeanBackward(const Tensor& x, at::DimVector kept)
+      : KernelNode("mean", x), sizes_(x.sizes()), kept_sizes_(std::move(kept)) {}
+
+ private:
+  int64_t count() const { return c10::multiply_integers(sizes_) / c10::multiply_integers(kept_sizes_); }
+
+  variable_list gradients(Tensor grad, const variable_list&) override {
+    const Tensor kept = grad.reshape(kept_sizes_), share = values_of(kept).div(count());
+    const Tensor spread = share.expand(sizes_);
+    return {deferred({{restrided(share, sizes_, spread.strides(), 0)}}, pointwise_strides(kept.expand(sizes_)))};
+  }
+
+  variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
+    return {grad.reshape(kept_sizes_).expand(sizes_).div(count())};
+  }
+
+  Terms terms(size_t, int64_t, const Tensor&, const variable_list&) const override { return {}; }
+
+  const at::DimVector sizes_, kept_sizes_;
+};
+
+Routed average(const Tensor& x, at::IntArrayRef dims, bool keep_dims, at::MemoryFormat format) {
   if (!needs_history(x) || !is_large_activation(x)) return "not a large channels-last activation in training";
-  settle(x);
+  const auto reduced = at::dim_list_to_bitset(dims, x.dim());
+  at::DimVector kept(x.sizes());
+  for (int64_t d = 0; d < x.dim(); d++) kept[d] = reduced[d] ? 1 : kept[d];
   const Trace trace("mean", "forward", "sum", x);
-  const Tensor sum = x.sum(dims, keep_dims);
-  return sum.div(x.numel() / sum.numel());
+  const Tensor values = values_of(x);
+  Tensor result = values.mean(dims, keep_dims);
+  if (verifying("mean")) {
+    const double count = 1.0 * x.numel() / result.numel();
+    verify("mean", "forward", {x}, result, values.to(at::kDouble).mean(dims, keep_dims),
+           {root_mean_square(values) / count, count});
+  }
+  const Strides strides = strides_in(result.sizes(), format);
+  result = presented(std::move(result), strides);
+  c10::make_intrusive<MeanBackward>(x, kept)->attach(result);
+  return result;
 }
 
 Routed mean(Arguments a) {
-  if (a[1].isNone() || !a[3].isNone()) return "over all dimensions, or to another dtype";
-  return mean_by_sum(a[0].toTensor(), a[1].toDimVector(), a[2].toBool());
+  if (a[1].isNone() || a[1].toListRef().empty() || !a[3].isNone()) return "over all dimensions, or to another dtype";
+  return average(a[0].toTensor(), a[1].toDimVector(), a[2].toBool(), at::MemoryFormat::Contiguous);
 }
 
 Routed global_average_pool(Arguments a) {
-  if (a[0].toTensor().dim() != 4 || a[1].toDimVector() != at::DimVector{1, 1}) return "the output is not 1x1";
-  return mean_by_sum(a[0].toTensor(), {2, 3}, true);
+  const Tensor& x = a[0].toTensor();
+  if (x.dim() != 4 || a[1].toDimVector() != at::DimVector{1, 1}) return "the output is not 1x1";
+  return average(x, {2, 3}, true, x.suggest_memory_format());
 }
 
-// Inputs: x and the factors. Saved: each, if the other's gradient needs it.
+std::shared_ptr<const Affine> scaling(const Tensor& factors, int64_t channels) {
+  const std::vector<float> scale = channel_values(factors, factors.numel());
+  return std::make_shared<Affine>(Affine{std::vector(scale.size(), 0.f), scale, std::vector(scale.size(), -0.f),
+                                         factors.numel() > channels ? channels : 0});
+}
+
+// Inputs: x and the factors. Saved: x if the factors' gradient needs it, and the factors if that of x does.
 class ScaleBackward final : public KernelNode {
  public:
   ScaleBackward(const Tensor& x, const Tensor& factors, std::shared_ptr<const Affine> affine)
       : KernelNode("mul", {x, factors}), factor_sizes_(factors.sizes()), affine_(std::move(affine)) {
-    save(Operand{factors.requires_grad() ? x : Tensor()});
+    save(factors.requires_grad() ? x : Tensor());
     save(x.requires_grad() ? factors : Tensor());
   }
 
  private:
-  variable_list gradients(Tensor grad, const Operands& saved) override {
-    const Trace trace(operator_name_, "backward", "fused", grad);
-    grad = readable(grad);
+  variable_list gradients(Tensor given, const variable_list& saved) override {
+    const Trace trace(operator_name_, "backward", "fused", given);
+    const Strides strides = wanted(0) ? pointwise_strides({given, saved[1]}) : Strides();
+    const Operand grad = consume(given);
+    const int64_t channels = grad.data.size(1);
     variable_list result(2);
     if (wanted(1)) {
-      const auto sums = sweep_with_sums({image_of(grad), {}, {}, {}}, Operand{saved[0].data, affine_}.prepared());
-      const int64_t channels = grad.size(1);
+      const auto sums = sweep_with_sums({image_of(grad.data), {}, {}, {}}, {readable(values_of(saved[0])), affine_});
       std::vector<double> dots;
       for (auto set = sums->values.begin(); set != sums->values.end(); set += kernels::kSums * channels) {
         dots.insert(dots.end(), set + kernels::kSumOutTimesCentred * channels,
@@ -55,19 +97,19 @@ class ScaleBackward final : public KernelNode {
       result[1] = channel_tensor(dots, at::kFloat).view(factor_sizes_);
     }
     if (wanted(0)) {
-      result[0] = tagged_if_reordered(reuse_or_allocate(grad));
-      Recipe(Operand{grad, affine_}).write({}, output_image(result[0]));
+      Tensor out = reuse_or_allocate(grad);
+      Recipe{{grad.data, scaling(saved[1], channels)}}.write({}, out);
+      result[0] = deferred({{std::move(out)}}, strides);
     }
     return result;
   }
 
-  variable_list dense_gradients(const Tensor& grad, const Operands& saved) override {
-    return {wanted(0) ? grad * as_input(1, saved[1].data) : Tensor(),
-            wanted(1) ? (grad * as_input(0, saved[0].data)).sum_to_size(factor_sizes_) : Tensor()};
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    return {wanted(0) ? grad * saved[1] : Tensor(), wanted(1) ? (grad * saved[0]).sum_to_size(factor_sizes_) : Tensor()};
   }
 
-  Terms terms(size_t index, int64_t size, const Tensor& grad, const Operands& saved) const override {
-    return {root_mean_square(grad) * root_mean_square(saved[1 - index].data), 1.0 * grad.numel() / size};
+  Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const override {
+    return {root_mean_square(grad) * root_mean_square(saved[1 - index]), 1.0 * grad.numel() / size};
   }
 
   const at::DimVector factor_sizes_;
@@ -83,21 +125,14 @@ Routed multiply(Arguments a) {
       (sets != 1 && sets != x.size(0)) || factors.numel() != sets * channels) {
     return "not one factor for each channel";
   }
-  settle(x);
-  settle(factors);
-  const bool history = needs_history({x, factors});
-  const Tensor result = tagged_if_reordered(pooled_channels_last(x.sizes(), x.scalar_type()));
-  const std::vector<float> scale = channel_values(factors.detach().reshape(-1), sets * channels);
-  const auto affine =
-      std::make_shared<Affine>(Affine{std::vector(scale.size(), 0.f), scale, std::vector(scale.size(), -0.f),
-                                      sets > 1 ? channels : 0, history && factors.requires_grad()});
-  {
-    const Trace trace("mul", "forward", "fused", {x, factors});
-    defer(result, Recipe({x, affine}));
-  }
+  if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
+  Operand product = memory_of(x);
+  product.affine = scaling(factors, channels);
+  const Trace trace("mul", "forward", "fused", {x, factors});
   if (verifying("mul"))
-    verify("mul", "forward", {x, factors}, Operand{x, affine}.values(), x.detach().to(at::kDouble) * factors.detach());
-  if (history) c10::make_intrusive<ScaleBackward>(x, factors, affine)->attach(result);
+    verify("mul", "forward", {x, factors}, product.values(), x.detach().to(at::kDouble) * factors.detach());
+  Tensor result = deferred({product}, pointwise_strides({a[0].toTensor(), a[1].toTensor()}));
+  if (needs_history({x, factors})) c10::make_intrusive<ScaleBackward>(x, factors, product.affine)->attach(result);
   return result;
 }
 

@@ -1,7 +1,7 @@
 // The checked shape of one convolution from x to y.
 #pragma once
 
-#include "runtime/image.h"
+#include "deferred/image.h"
 
 namespace mkldnn_ext {
 

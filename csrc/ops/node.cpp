@@ -4,12 +4,14 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "runtime/report.h"
-#include "runtime/routes.h"
-
 namespace mkldnn_ext {
 
 namespace autograd = torch::autograd;
+
+bool is_reordered_image(const Tensor& t) {
+  return t.dim() >= 3 && t.dim() <= 5 && is_f32_or_bf16(t) && t.size(1) > 1 && t.numel() > t.size(0) * t.size(1) &&
+         lies_channels_last(t, /*sliced=*/true);
+}
 
 bool needs_history(at::ArrayRef<Tensor> inputs) {
   return at::GradMode::is_enabled() &&
@@ -18,25 +20,17 @@ bool needs_history(at::ArrayRef<Tensor> inputs) {
 
 bool may_overwrite(const Tensor& tensor) {
   return !tensor.is_view() && !(needs_history(tensor) && tensor.is_leaf()) &&
-         (!tensor.is_inference() || c10::InferenceMode::is_enabled());
+         (!tensor.is_inference() || c10::InferenceMode::is_enabled()) && recipe_of(tensor);
 }
 
 KernelNode::KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs) : operator_name_(operator_name) {
   set_next_edges(autograd::collect_next_edges(inputs));
-  for (const Tensor& input : inputs) was_contiguous_.push_back(input.defined() && input.is_contiguous());
 }
 
 void KernelNode::save(const Tensor& tensor) {
-  if (!tensor.defined()) return save(Operand{});
-  const Operand operand = operand_of(tensor);
-  if (operand.affine && operand.affine->input_is_saved) return save(operand);
-  settle(tensor);
-  // A tensor whose history is this very node must not own it in turn.
-  save(Operand{tensor.grad_fn().get() == this ? tensor.tensor_data() : tensor});
-}
-
-void KernelNode::save(const Operand& operand) {
-  saved_.push_back({autograd::SavedVariable(operand.data, false), {Tensor(), operand.affine, operand.act}});
+  if (!tensor.defined()) return saved_.push_back({autograd::SavedVariable(), {}, at::kFloat});
+  const bool is_output = !tensor.is_view() && autograd::impl::grad_fn_unsafe(tensor) == this;
+  saved_.push_back({autograd::SavedVariable(tensor, is_output), at::DimVector(tensor.sizes()), tensor.scalar_type()});
 }
 
 void KernelNode::attach(const Tensor& output) {
@@ -47,32 +41,29 @@ std::string KernelNode::name() const { return c10::str("mkldnn_ext::", operator_
 
 void KernelNode::release_variables() {
   const std::lock_guard lock(mutex_);
-  for (Saved& saved : saved_) {
-    saved.data.reset_data();
-    saved.recipe = {};
-  }
+  for (Saved& saved : saved_) saved.data.reset_data();
 }
 
-Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const Operands&) const {
+Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const variable_list&) const {
   return {root_mean_square(grad), 1.0 * grad.numel() / size};
 }
 
 bool KernelNode::passes_unseen(size_t index, const Operand& operand) const {
   auto* next = dynamic_cast<KernelNode*>(next_edge(index).function.get());
-  if (!next || !next->is_activation() || !post_hooks().empty() || !next->pre_hooks().empty() ||
-      !next->post_hooks().empty() || !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
+  if (!next || !post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty() ||
+      !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
     return false;
   }
   const auto* plan = autograd::get_current_graph_task_exec_info();
   if (!plan || (plan->contains(next) && plan->at(next).captures_)) return false;
   const std::lock_guard lock(next->mutex_);
-  return next->saved_[0].recipe.affine == operand.affine;
+  return next->activated_norm() == operand.affine;
 }
 
-Tensor KernelNode::reuse_or_allocate(const Tensor& grad) {
-  const bool alone = grad.use_count() == 1 && grad.storage().use_count() == 1 && !grad.requires_grad();
-  if (alone && is_pooled(grad) && is_channels_last(grad)) return grad;
-  return pooled_channels_last(grad.sizes(), grad.scalar_type());
+Operand KernelNode::consume(Tensor& grad) { return memory_of(std::exchange(grad, {})).prepared(); }
+
+Tensor KernelNode::reuse_or_allocate(const Operand& grad) {
+  return grad.is_sole_owner() ? grad.data : pooled_channels_last(grad.data.sizes(), grad.data.scalar_type());
 }
 
 Tensor KernelNode::as_input(size_t index, const Tensor& values) const {
@@ -81,17 +72,18 @@ Tensor KernelNode::as_input(size_t index, const Tensor& values) const {
   return input;
 }
 
-variable_list KernelNode::differentiate(const Tensor& grad, const Operands& inputs,
+variable_list KernelNode::differentiate(const Tensor& grad, const variable_list& inputs,
                                         const std::function<Tensor(const variable_list&)>& forward) const {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode record(true);
   const auto dtype = grad.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   variable_list values(inputs.size()), targets;
   for (size_t i = 0; i < inputs.size(); i++) {
-    if (!inputs[i].data.defined()) continue;
+    if (!inputs[i].defined()) continue;
+    // verify() has to see what the kernel read, which was not rounded to bf16.
+    const bool exact = dtype == at::kDouble && has_note(inputs[i]);
     // The alias stops differentiation here, short of the input's hooks and of its other paths to this node.
-    values[i] =
-        as_input(i, inputs[i].values(inputs[i].affine ? dtype : inputs[i].data.scalar_type())).to(dtype).alias();
+    values[i] = as_input(i, exact ? operand_of(inputs[i]).values(dtype) : inputs[i]).to(dtype).alias();
     if (wanted(i)) targets.push_back(values[i]);
   }
   variable_list result(num_outputs());
@@ -103,22 +95,37 @@ variable_list KernelNode::differentiate(const Tensor& grad, const Operands& inpu
   return result;
 }
 
+// An unpack hook, or an assignment to `.data`, may have put anything in a saved tensor's place.
+variable_list KernelNode::unpack() {
+  variable_list tensors;
+  const std::lock_guard lock(mutex_);
+  for (const Saved& saved : saved_) {
+    Tensor& tensor = tensors.emplace_back(saved.data.unpack(getptr()));
+    if (!tensor.defined()) continue;
+    TORCH_CHECK(tensor.sizes() == at::IntArrayRef(saved.sizes), operator_name_, ": a tensor of size ",
+                at::IntArrayRef(saved.sizes), " was saved for backward, but it now has size ", tensor.sizes());
+    if (tensor.scalar_type() != saved.dtype) tensor = tensor.to(saved.dtype);
+  }
+  return tensors;
+}
+
 variable_list KernelNode::apply(variable_list&& grads) {
   if (!grads[0].defined()) return variable_list(num_outputs());
-  Operands saved;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const Saved& entry : saved_) saved.push_back({entry.data.unpack(), entry.recipe.affine, entry.recipe.act});
-  }
+  const variable_list saved = unpack();
+  const Override same_flags(flags, flags_);
   const Unrouted unrouted;
-  for (const Operand& operand : saved) {
-    if (operand.data.defined()) settle(operand.data);  // a checkpoint's recomputation may have deferred it
-  }
   Tensor grad = densified(std::exchange(grads[0], {}));
-  settle(grad);
-  if (at::GradMode::is_enabled() || !is_ordinary(grad)) {
+  const auto unusual = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };
+  if (at::GradMode::is_enabled() || unusual(grad) || std::ranges::any_of(saved, unusual)) {
     const Trace trace(operator_name_, "backward", "dense fallback", {grad}, "the backward pass is itself transformed");
-    return dense_gradients(grad, saved);
+    variable_list result = dense_gradients(grad, saved);
+    if (Tensor& first = result[0]; first.defined() && !input_strides_.empty() && is_ordinary(first) &&
+                                   first.strides() != at::IntArrayRef(input_strides_)) {
+      first = input_strides_ == contiguous_strides(first.sizes())
+                  ? first.clone(at::MemoryFormat::Contiguous)
+                  : first.new_empty_strided(first.sizes(), input_strides_).copy_(first);
+    }
+    return result;
   }
 
   const Tensor kept = verifying(operator_name_) && !verifies_itself() ? grad : Tensor();
@@ -130,11 +137,6 @@ variable_list KernelNode::apply(variable_list&& grads) {
       verify(operator_name_, c10::str("gradient ", i), {kept}, result[i], expected[i],
              terms(i, expected[i].numel(), kept, saved));
     }
-  }
-  for (size_t i = 0; i < result.size(); i++) {
-    if (!result[i].defined() || !was_contiguous_[i] || result[i].is_contiguous()) continue;
-    const Trace trace("contiguous", "backward", "copy", result[i], "the gradient is that of a contiguous tensor");
-    result[i] = as_contiguous(result[i]);
   }
   return result;
 }

@@ -5,13 +5,21 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "ops/operand.h"
+#include "deferred/storage.h"
+#include "layout/routes.h"
+#include "runtime/flags.h"
+#include "runtime/report.h"
 #include "runtime/verify.h"
 
 namespace mkldnn_ext {
 
 using torch::autograd::variable_list;
-using Operands = std::vector<Operand>;
+
+// With fewer elements than this a kernel gains nothing, unless it continues a recipe.
+constexpr int64_t kSmallestActivation = 16384;
+
+// Whether the tensor is an image that kernels can read as it lies, in an order other than the contiguous one.
+bool is_reordered_image(const Tensor& tensor);
 
 bool needs_history(at::ArrayRef<Tensor> inputs);
 
@@ -23,9 +31,8 @@ class KernelNode : public torch::autograd::Node {
   // `operator_name` is the name in report() and verify().
   KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs);
 
-  // Keeps a tensor's values for backward, as a recipe if it has one. An undefined tensor keeps its place in the list.
+  // Keeps a tensor for backward. An undefined one keeps its place in the list.
   void save(const Tensor& tensor);
-  void save(const Operand& operand);
 
   // Makes this node the history of `output`, which may be an input that was overwritten.
   void attach(const Tensor& output);
@@ -34,42 +41,53 @@ class KernelNode : public torch::autograd::Node {
   void release_variables() override;
 
  protected:
-  // Gradients that are not `wanted` may be left undefined.
-  virtual variable_list gradients(Tensor grad, const Operands& saved) = 0;
-  virtual variable_list dense_gradients(const Tensor& grad, const Operands& saved) = 0;
+  // Gradients that are not `wanted` may be left undefined. The saved tensors have the sizes and dtypes that they had.
+  virtual variable_list gradients(Tensor grad, const variable_list& saved) = 0;
+  virtual variable_list dense_gradients(const Tensor& grad, const variable_list& saved) = 0;
 
   virtual bool verifies_itself() const { return false; }
-  virtual bool is_activation() const { return false; }
+
+  // For an activation: the coefficients of the norm through which its backward pass will read its input.
+  virtual std::shared_ptr<const Affine> activated_norm() const { return nullptr; }
 
   // The terms that make up gradient `index`, which has `size` elements.
-  virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const Operands& saved) const;
+  virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const;
 
   bool wanted(size_t index) const { return task_should_compute_output(index); }
 
   // Whether gradient `index` goes to the activation that made `operand`, and no hook or caller sees it on the way.
   bool passes_unseen(size_t index, const Operand& operand) const;
 
-  // A channels-last tensor for a result shaped like `grad`: `grad` itself, if nobody else can see it.
-  static Tensor reuse_or_allocate(const Tensor& grad);
+  // A saved tensor without its history; undefined if hooks hold it.
+  Tensor peek(size_t index) const { return saved_[index].data.get_raw_data().value_or(Tensor()); }
+
+  // Lets go of `grad`, and returns its values as kernels can read them.
+  static Operand consume(Tensor& grad);
+
+  // Channels-last memory for a result shaped like `grad`: its own, if nobody else can see it.
+  static Tensor reuse_or_allocate(const Operand& grad);
 
   // The values with the history of input `index`.
   Tensor as_input(size_t index, const Tensor& values) const;
 
   // Dense gradients by running `forward` on the inputs' values again.
-  variable_list differentiate(const Tensor& grad, const Operands& inputs,
+  variable_list differentiate(const Tensor& grad, const variable_list& inputs,
                               const std::function<Tensor(const variable_list&)>& forward) const;
 
   const char* const operator_name_;
+  const Flags flags_ = flags;  // of the forward pass
+  Strides input_strides_;      // stock's for the first gradient, if they are known in the forward pass
 
  private:
   variable_list apply(variable_list&& grads) final;
+  variable_list unpack();
 
   struct Saved {
     torch::autograd::SavedVariable data;
-    Operand recipe;
+    at::DimVector sizes;
+    at::ScalarType dtype;
   };
   std::vector<Saved> saved_;
-  c10::SmallVector<bool, 4> was_contiguous_;
 };
 
 }  // namespace mkldnn_ext

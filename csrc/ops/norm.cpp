@@ -2,11 +2,11 @@
 // pooled.
 #include "ops/norm.h"
 
-#include <ATen/ops/var_mean.h>
+#include <ATen/ops/batch_norm.h>
+#include <ATen/ops/group_norm.h>
+#include <ATen/ops/instance_norm.h>
 
 #include "ops/node.h"
-#include "runtime/report.h"
-#include "runtime/routes.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -18,33 +18,34 @@ struct Statistics {
   double eps;
   bool from_input;  // rather than running statistics
   std::vector<double> mean = {}, variance = {};
+  bool zeroes_constants = false;  // with eps 0, where the formula gives NaN
 
-  double inverse_deviation(int64_t i) const { return 1 / std::sqrt(variance[i] + eps); }
-
-  Tensor dense_normalize(const Tensor& x, const Tensor& weight, const Tensor& bias) const {
-    // Groups are laid out [set][group][values].
-    const Tensor rows = x.reshape({x.size(0), channels, -1});
-    const Tensor grouped = (sets == x.size(0) ? rows : rows.transpose(0, 1)).reshape({sets, channels / group_size, -1});
-    const auto fixed = [&](const std::vector<double>& v) {
-      return channel_tensor(v, x.scalar_type()).view({1, -1, 1});
-    };
-    const auto [spread, centre] =
-        from_input ? at::var_mean(grouped, 2, /*unbiased=*/false, true) : std::tuple(fixed(variance), fixed(mean));
-    Tensor y = (grouped - centre) * (spread + eps).rsqrt();
-    y = sets == x.size(0) ? y.reshape(rows.sizes()) : y.reshape({channels, x.size(0), -1}).transpose(0, 1);
-    if (weight.defined()) y = y * weight.unsqueeze(1);
-    if (bias.defined()) y = y + bias.unsqueeze(1);
-    return y.reshape(x.sizes());
+  double inverse_deviation(int64_t i) const {
+    return zeroes_constants && variance[i] + eps == 0 ? 0 : 1 / std::sqrt(variance[i] + eps);
   }
 };
 
-Statistics measure(const Tensor& x, bool per_sample, int64_t group_size, double eps) {
+enum class Kind { batch, instance, group };
+
+const char* name_of(Kind kind) { return std::array{"batch_norm", "instance_norm", "group_norm"}[static_cast<int>(kind)]; }
+
+// torch's own norm. `given` is x, the weight, the bias, and the running statistics if they are to be used.
+Tensor dense_norm(Kind kind, const Statistics& s, variable_list given) {
+  for (Tensor& t : given) t = t.defined() ? t.to(given[0].scalar_type()) : t;
+  const Tensor x = given[0].contiguous();
+  if (kind == Kind::group) return at::group_norm(x, s.channels / s.group_size, given[1], given[2], s.eps);
+  // Flattening orders the gradient, which torch's instance norm misreads if it is channels-last at batch 1.
+  const Tensor y = (kind == Kind::batch ? at::batch_norm : at::instance_norm)(x, given[1], given[2], given[3], given[4],
+                                                                              s.from_input, 0, s.eps, false);
+  return y.flatten().view(y.sizes());
+}
+
+Statistics measure(Kind kind, const Tensor& x, const KnownMoments* known, int64_t group_size, double eps) {
+  const bool per_sample = kind != Kind::batch;
   const int64_t sets = per_sample ? x.size(0) : 1, channels = x.size(1);
   Statistics s{sets, channels, group_size, 1.0 * (x.numel() / sets / channels) * group_size, eps, true};
-  const auto known = std::dynamic_pointer_cast<const KnownMoments>(note_of(x));
-  const bool applies =
-      known && sets == 1 && x.nbytes() == x.storage().nbytes() && std::ssize(known->moments.mean) == channels;
-  kernels::Moments moments = applies ? known->moments : kernels::table().moments(image_of(x), per_sample);
+  kernels::Moments moments = known && sets == 1 ? known->moments : kernels::table().moments(image_of(x), per_sample);
+  s.zeroes_constants = kind != Kind::group;
   s.mean = std::move(moments.mean), s.variance = std::move(moments.variance);
   for (int64_t first = 0; group_size > 1 && first < sets * channels; first += group_size) {
     double mean = 0, variance = 0;
@@ -57,6 +58,19 @@ Statistics measure(const Tensor& x, bool per_sample, int64_t group_size, double 
   return s;
 }
 
+std::shared_ptr<const KnownMoments> known_moments(const Tensor& x) {
+  return recipe_of(x).value_or(Recipe{}).known<KnownMoments>();
+}
+
+Statistics running_statistics(const Tensor& mean, const Tensor& variance, double eps) {
+  const int64_t channels = mean.numel();
+  const auto widen = [&](const Tensor& t) {
+    const std::vector<float> values = channel_values(t, channels);
+    return std::vector<double>(values.begin(), values.begin() + channels);
+  };
+  return {1, channels, 1, 1, eps, false, widen(mean), widen(variance)};
+}
+
 Affine empty_affine(const Statistics& s) {
   const std::vector<float> zeros(s.sets * s.channels + kernels::kChannelSlack);
   return {zeros, zeros, zeros, s.sets > 1 ? s.channels : 0};
@@ -66,44 +80,57 @@ std::vector<float> values_or(const Tensor& tensor, int64_t channels, float missi
   return tensor.defined() ? channel_values(tensor, channels) : std::vector<float>(channels, missing);
 }
 
-// Inputs: x, weight, bias. Saved: x and weight.
+// Inputs: x, weight, bias. Saved: x, the weight, and the running statistics if they were used. As in torch, it is
+// their values at the time of the backward pass that count.
 class NormBackward final : public KernelNode {
  public:
-  NormBackward(const char* name, Statistics statistics, std::shared_ptr<const Affine> affine,
+  NormBackward(Kind kind, Statistics statistics, const Operand& normalized, Strides strides,
                at::ArrayRef<Tensor> inputs)
-      : KernelNode(name, inputs),
-        s_(std::move(statistics)),
-        affine_(std::move(affine)),
-        bias_dtype_(inputs[2].defined() ? inputs[2].scalar_type() : at::kFloat) {}
+      : KernelNode(name_of(kind), inputs),
+        kind_(kind),
+        measured_(std::move(statistics)),
+        affine_(normalized.affine),
+        memory_(normalized.data.const_data_ptr()),
+        bias_dtype_(inputs[2].defined() ? inputs[2].scalar_type() : at::kFloat) {
+    input_strides_ = std::move(strides);
+  }
 
  private:
-  variable_list gradients(Tensor grad, const Operands& saved) override {
-    const Trace trace(operator_name_, "backward", "fused", saved[0].data);
-    grad = readable(grad);
-    const Tensor x = readable(saved[0].data), &weight = saved[1].data;
-    auto sums = std::dynamic_pointer_cast<const GradientSums>(note_of(grad));
-    if (!sums || sums->affine != affine_ || grad.nbytes() != grad.storage().nbytes()) {
-      const bool needed = s_.from_input || wanted(1) || wanted(2);
-      sums = needed ? sweep_with_sums({image_of(grad), {}, {}, {}}, {x, affine_}) : nullptr;
+  variable_list gradients(Tensor given, const variable_list& saved) override {
+    const Trace trace(operator_name_, "backward", "fused", saved[0]);
+    auto sums = recipe_of(given).value_or(Recipe{}).known<GradientSums>();
+    const Operand grad = consume(given), input = memory_of(saved[0]);
+    const Tensor x = readable(input.data), &weight = saved[1];
+    // A checkpoint recomputes x, perhaps from other weights, and torch's statistics with it.
+    std::optional<Statistics> renewed;
+    if (!measured_.from_input) {
+      renewed = running_statistics(saved[2], saved[3], measured_.eps);
+    } else if (hooked_) {
+      renewed = measure(kind_, x, known_moments(saved[0]).get(), measured_.group_size, measured_.eps);
+    }
+    const Statistics& s = renewed ? *renewed : measured_;
+    if (!sums || sums->affine != affine_ || input.borrowed || input.data.const_data_ptr() != memory_) {
+      const bool needed = s.from_input || wanted(1) || wanted(2);
+      sums = needed ? sweep_with_sums({image_of(grad.data), {}, {}, {}}, {x, affine_}) : nullptr;
     }
 
     // With g = grad * weight and n = the normalised x:  grad_x = (g - mean(g) - n * mean(g * n)) / deviation.
-    const std::vector<float> gain = values_or(weight, s_.channels, 1);
-    std::vector<double> grad_weight(s_.channels), grad_bias(s_.channels);
-    auto through_moments = std::make_shared<Affine>(empty_affine(s_));
-    for (int64_t first = 0; sums && first < s_.sets * s_.channels; first += s_.group_size) {
-      const double* totals = &sums->values[first / s_.channels * kernels::kSums * s_.channels];
-      const double inverse = s_.inverse_deviation(first), rounding = affine_->mean[first] - s_.mean[first];
+    const std::vector<float> gain = values_or(weight, s.channels, 1);
+    std::vector<double> grad_weight(s.channels), grad_bias(s.channels);
+    auto through_moments = std::make_shared<Affine>(empty_affine(s));
+    for (int64_t first = 0; sums && first < s.sets * s.channels; first += s.group_size) {
+      const double* totals = &sums->values[first / s.channels * kernels::kSums * s.channels];
+      const double inverse = s.inverse_deviation(first), rounding = affine_->mean[first] - s.mean[first];
       double mean_g = 0, mean_gn = 0;
-      for (int64_t start = first % s_.channels, c = start; c < start + s_.group_size; c++) {
-        const double sum = totals[kernels::kSumOut * s_.channels + c];
-        const double dot = (totals[kernels::kSumOutTimesCentred * s_.channels + c] + rounding * sum) * inverse;
+      for (int64_t start = first % s.channels, c = start; c < start + s.group_size; c++) {
+        const double sum = totals[kernels::kSumOut * s.channels + c];
+        const double dot = (totals[kernels::kSumOutTimesCentred * s.channels + c] + rounding * sum) * inverse;
         grad_bias[c] += sum;
         grad_weight[c] += dot;
-        mean_g += gain[c] * sum / s_.count;
-        mean_gn += gain[c] * dot / s_.count;
+        mean_g += gain[c] * sum / s.count;
+        mean_gn += gain[c] * dot / s.count;
       }
-      for (int64_t i = first; i < first + s_.group_size; i++) {
+      for (int64_t i = first; i < first + s.group_size; i++) {
         through_moments->mean[i] = affine_->mean[i];
         through_moments->scale[i] = -mean_gn * inverse * inverse;
         through_moments->shift[i] = -(mean_g + rounding * mean_gn * inverse) * inverse;
@@ -114,40 +141,47 @@ class NormBackward final : public KernelNode {
     if (wanted(1)) result[1] = channel_tensor(grad_weight, weight.scalar_type());
     if (wanted(2)) result[2] = channel_tensor(grad_bias, bias_dtype_);
     if (!wanted(0)) return result;
-    result[0] = tagged_if_reordered(reuse_or_allocate(grad));
-    if (s_.from_input) {
-      kernels::table().norm_input_gradient(image_of(grad), affine_->scale.data(), Operand{x, through_moments}.source(),
-                                           output_image(result[0]));
-    } else {
-      auto scaling = std::make_shared<Affine>(empty_affine(s_));
-      scaling->scale = affine_->scale;
-      Recipe(Operand{grad, scaling}).write({}, output_image(result[0]));
+    auto scaling = std::make_shared<Affine>(empty_affine(s));
+    for (int64_t first = 0; first < s.sets * s.channels; first += s.channels) {
+      for (int64_t c = 0; c < s.channels; c++) scaling->scale[first + c] = gain[c] * s.inverse_deviation(first + c);
     }
+    Tensor out = reuse_or_allocate(grad);
+    if (s.from_input) {
+      kernels::table().norm_input_gradient(image_of(grad.data), scaling->scale.data(),
+                                           Operand{x, through_moments}.source(), image_of(out));
+    } else {
+      Recipe{{grad.data, scaling}}.write({}, out);
+    }
+    result[0] = deferred({{std::move(out)}}, input_strides_);
     return result;
   }
 
-  variable_list dense_gradients(const Tensor& grad, const Operands& saved) override {
-    const Tensor bias = next_edge(2).is_valid() ? pooled({s_.channels}, bias_dtype_).zero_() : Tensor();
-    return differentiate(grad, {saved[0], saved[1], {bias}},
-                         [&](const variable_list& in) { return s_.dense_normalize(in[0], in[1], in[2]); });
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    const Tensor bias = next_edge(2).is_valid() ? pooled({measured_.channels}, bias_dtype_).zero_() : Tensor();
+    return differentiate(grad, {saved[0], saved[1], bias}, [&](const variable_list& in) {
+      return dense_norm(kind_, measured_, {in[0], in[1], in[2], saved[2], saved[3]});
+    });
   }
 
-  Terms terms(size_t index, int64_t size, const Tensor& grad, const Operands& saved) const override {
+  Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const override {
     Terms result = KernelNode::terms(index, size, grad, saved);
     const auto widen = [](const std::vector<float>& v) {
       return channel_tensor(std::vector<double>(v.begin(), v.end()), at::kFloat);
     };
-    if (index == 0) result.magnitude *= root_mean_square(widen(affine_->scale).slice(0, 0, s_.sets * s_.channels));
+    if (index == 0) result.magnitude *= root_mean_square(widen(affine_->scale).slice(0, 0, measured_.mean.size()));
     return result;
   }
 
-  const Statistics s_;
+  const Kind kind_;
+  const bool hooked_ = has_saved_tensor_hooks();
+  const Statistics measured_;
   const std::shared_ptr<const Affine> affine_;
+  const void* const memory_;  // of x in the forward pass
   const at::ScalarType bias_dtype_;
 };
 
 struct Norm {
-  const char* name;
+  Kind kind;
   Tensor input, weight, bias, running_mean = {}, running_variance = {};
 
   const char* obstacle() const {
@@ -161,19 +195,26 @@ struct Norm {
     if (running_mean.defined() != running_variance.defined() || needs_history({running_mean, running_variance})) {
       return "the running statistics are unusual";
     }
-    if (input.dim() == 3 && !is_channels_last(input)) return "a sequence that is not channels-last";
+    if (input.dim() == 3 && !lies_channels_last(input, /*sliced=*/true) && !has_saved_tensor_hooks())
+      return "a sequence that is not channels-last";
     return nullptr;
   }
 
-  // `statistics` maps the channels-last input to its Statistics.
-  Tensor run(const std::function<Statistics(const Tensor&)>& statistics) const {
-    settle(input);
-    const bool history = needs_history({input, weight, bias});
+  // Of the result, and of the input's gradient.
+  Strides strides() const {
+    const bool contiguous = kind == Kind::instance || (kind == Kind::batch && input.is_contiguous());
+    return contiguous ? contiguous_strides(input.sizes()) : suggested_strides(input.sizes(), input);
+  }
+
+  // `statistics` maps the readable input, and its moments if they are known, to its Statistics.
+  Tensor run(const std::function<Statistics(const Tensor&, const KnownMoments*)>& statistics) const {
+    const char* const name = name_of(kind);
     std::optional<Trace> trace(std::in_place, name, "forward", "fused", input);
-    const Tensor x = readable(input);
-    const Statistics s = statistics(x);
-    auto affine = std::make_shared<Affine>(empty_affine(s));
-    affine->input_is_saved = history;
+    const auto known = known_moments(input);
+    Operand normalized = memory_of(input).prepared();
+    const Tensor& x = normalized.data;
+    Statistics s = statistics(x, known.get());
+    const auto affine = std::make_shared<Affine>(empty_affine(s));
     const std::vector<float> gain = values_or(weight, s.channels, 1), offset = values_or(bias, s.channels, 0);
     for (int64_t set = 0, i = 0; set < s.sets; set++) {
       for (int64_t c = 0; c < s.channels; c++, i++) {
@@ -183,30 +224,24 @@ struct Norm {
         affine->shift[i] = offset[c] + (affine->mean[i] - s.mean[i]) * scale;  // makes up for rounding the mean
       }
     }
+    normalized.affine = affine;
     trace.reset();
+    const Tensor mean = s.from_input ? Tensor() : running_mean, variance = s.from_input ? Tensor() : running_variance;
     if (verifying(name)) {
       const at::NoGradGuard no_grad;
-      verify(name, "forward", {x}, Operand{x, affine}.values(), s.dense_normalize(x.to(at::kDouble), weight, bias),
+      verify(name, "forward", {x}, normalized.values(), dense_norm(kind, s, {x.to(at::kDouble), weight, bias, mean, variance}),
              {weight.defined() ? root_mean_square(weight) : 1});
     }
-    Tensor result = pooled_channels_last(x.sizes(), x.scalar_type());
-    defer(result, Recipe({x, affine}));
-    if (history) {
-      const auto node = c10::make_intrusive<NormBackward>(name, s, affine, at::ArrayRef<Tensor>{input, weight, bias});
-      node->save(x);
-      node->save(weight);
-      node->attach(result);
+    Tensor result = deferred({normalized}, strides());
+    if (!needs_history({input, weight, bias})) return result;
+    const auto node = c10::make_intrusive<NormBackward>(kind, std::move(s), normalized, strides(),
+                                                        at::ArrayRef<Tensor>{input, weight, bias});
+    node->save(input);
+    for (const Tensor& t : {weight, mean, variance}) {
+      node->save(kind == Kind::instance && t.defined() ? t.detach().clone() : t);  // torch's repeats them for each sample
     }
-    return tagged_if_reordered(std::move(result));
-  }
-
-  Statistics running_statistics(double eps) const {
-    const int64_t channels = input.size(1);
-    const auto widen = [&](const Tensor& t) {
-      const std::vector<float> values = channel_values(t, channels);
-      return std::vector<double>(values.begin(), values.begin() + channels);
-    };
-    return {1, channels, 1, 1, eps, false, widen(running_mean), widen(running_variance)};
+    node->attach(result);
+    return result;
   }
 
   // As in torch, this does not count as a write that invalidates earlier graphs.
@@ -219,6 +254,7 @@ struct Norm {
       }
     };
     const auto update = [&](const Tensor& t, const std::vector<double>& values, double factor) {
+      check_allocated(t);
       t.scalar_type() == at::kFloat ? blend(t.mutable_data_ptr<float>(), t.stride(0), values, factor)
                                     : blend(t.mutable_data_ptr<at::BFloat16>(), t.stride(0), values, factor);
     };
@@ -229,7 +265,7 @@ struct Norm {
 
 template <bool PerSample>
 Routed batch_or_instance_norm(Arguments a) {
-  const Norm norm{PerSample ? "instance_norm" : "batch_norm",
+  const Norm norm{PerSample ? Kind::instance : Kind::batch,
                   a[0].toTensor(),
                   optional_tensor(a[1]),
                   optional_tensor(a[2]),
@@ -239,20 +275,20 @@ Routed batch_or_instance_norm(Arguments a) {
   const double momentum = a[6].toDouble(), eps = a[7].toDouble();
   if (const char* obstacle = norm.obstacle()) return obstacle;
   if (!training && !norm.running_mean.defined()) return "there are no running statistics";
-  return norm.run([&](const Tensor& x) {
-    if (!training) return norm.running_statistics(eps);
-    Statistics s = measure(x, PerSample, 1, eps);
+  return norm.run([&](const Tensor& x, const KnownMoments* known) {
+    if (!training) return running_statistics(norm.running_mean, norm.running_variance, eps);
+    Statistics s = measure(norm.kind, x, known, 1, eps);
     if (norm.running_mean.defined()) norm.update_running_statistics(s, momentum);
     return s;
   });
 }
 
 Routed group_norm(Arguments a) {
-  const Norm norm{"group_norm", a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3])};
+  const Norm norm{Kind::group, a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3])};
   const int64_t groups = a[1].toInt();
   if (const char* obstacle = norm.obstacle()) return obstacle;
   if (groups <= 0 || norm.input.size(1) % groups) return "the groups do not divide the channels";
-  return norm.run([&](const Tensor& x) { return measure(x, true, x.size(1) / groups, a[4].toDouble()); });
+  return norm.run([&](const Tensor& x, const KnownMoments* known) { return measure(Kind::group, x, known, x.size(1) / groups, a[4].toDouble()); });
 }
 
 const RegisterRoutes registered{

@@ -1,18 +1,18 @@
 // What its neighbours hand to a norm, to save it a pass over memory.
 #pragma once
 
-#include "ops/operand.h"
+#include "deferred/recipe.h"
 
 namespace mkldnn_ext {
 
-// A note on a convolution's result: its moments over the batch.
-struct KnownMoments : Note {
+// A fact about a convolution's result: its moments over the batch.
+struct KnownMoments : Fact {
   kernels::Moments moments;
 };
 
-// A note on a gradient: the per-channel sums that the backward of the norm with these coefficients begins with. The
+// A fact about a gradient: the per-channel sums that the backward of the norm with these coefficients begins with. The
 // activation gathers them while it writes the gradient, which saves the norm a pass over memory.
-struct GradientSums : Note {
+struct GradientSums : Fact {
   std::shared_ptr<const Affine> affine;
   std::vector<double> values;      // [set][kernels::kSums][channel]
   bool before_activation = false;  // a convolution has already done the work of the activation's backward pass

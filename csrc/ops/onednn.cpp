@@ -13,21 +13,53 @@
 
 namespace mkldnn_ext {
 
+// Both rules here come from test/sweep_onednn.py, and keep well clear of what it finds in oneDNN 3.12.
+namespace {
+
+// The channels-last kernels corrupt the heap for some strides that skip pixels. The contiguous ones do not.
+bool takes_channels_last(const Geometry& g) {
+  for (size_t d = 0; d < g.rank(); d++) {
+    if (g.stride[d] > std::max<int64_t>(g.weight[d + 2], 2)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+// Results are wrong if the layer is dilated or a side is about as short as the kernel, and compiling a long depthwise
+// kernel never ends.
+bool onednn_takes_bf16(const Geometry& g) {
+  for (size_t d = 0; d < g.rank(); d++) {
+    const int64_t kernel = g.weight[d + 2];
+    if (g.dilation[d] > 1 || kernel > 7 || g.padding[d] >= kernel) return false;
+    if ((kernel > 1 || g.stride[d] > 1) && g.x[d + 2] <= std::max<int64_t>(kernel, 3)) return false;
+  }
+  return takes_channels_last(g) && (g.groups == 1 || g.weight[1] > 1);
+}
+
 // at::convolution would choose a backend, and for small batches it passes over oneDNN for kernels 9 times slower.
 Tensor onednn_convolution(const Geometry& geometry, kernels::Pass pass, Tensor x, Tensor y, Tensor weight,
                           const Tensor& bias) {
   using kernels::Pass;
   Geometry g = geometry;
   const auto dtype = (x.defined() ? x : y).scalar_type();
-  if (pass == Pass::input_gradient) x = pooled_channels_last(g.x, dtype);  // these two are read for their shape only
-  if (pass == Pass::weight_gradient) weight = pooled_channels_last(g.weight, dtype);
+  const bool last = takes_channels_last(g);
+  // The operand that is computed is read for its shape only.
+  const auto shape = [&](at::IntArrayRef sizes) { return last ? pooled_channels_last(sizes, dtype) : pooled(sizes, dtype); };
+  if (pass == Pass::input_gradient) x = shape(g.x);
+  if (pass == Pass::weight_gradient) weight = shape(g.weight);
   if (geometry.rank() == 1) {
     g.padding.insert(g.padding.begin(), 0);
     g.stride.insert(g.stride.begin(), 1);
     g.dilation.insert(g.dilation.begin(), 1);
   }
   for (Tensor* tensor : {&x, &y, &weight}) {
-    if (tensor->defined()) *tensor = as_channels_last(geometry.rank() == 1 ? tensor->unsqueeze(2) : *tensor);
+    if (!tensor->defined()) continue;
+    const Tensor image = geometry.rank() == 1 ? tensor->unsqueeze(2) : *tensor;
+    // ATen reads the order from the strides, those of dimensions of size 1 included.
+    const Tensor values = last ? as_channels_last(image) : as_contiguous(image);
+    *tensor = restrided(values, image.sizes(), (last ? channels_last_strides : contiguous_strides)(image.sizes()),
+                        values.storage_offset());
   }
   Tensor result;
   if (pass == Pass::forward) {

@@ -4,8 +4,6 @@
 #include <ATen/ops/max_pool3d_with_indices.h>
 
 #include "ops/node.h"
-#include "runtime/report.h"
-#include "runtime/routes.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -29,22 +27,24 @@ Tensor positions(const Tensor& taps, const kernels::Window& w, at::IntArrayRef x
 class MaxPoolBackward final : public KernelNode {
  public:
   MaxPoolBackward(const Tensor& x, const kernels::Window& window)
-      : KernelNode("max_pool", x), x_size_(x.sizes()), window_(window) {}
-
- private:
-  variable_list gradients(Tensor grad, const Operands& saved) override {
-    const Trace trace(operator_name_, "backward", "fused", grad);
-    grad = readable(grad);
-    const Tensor taps = readable(saved[0].data), result = pooled_channels_last(x_size_, grad.scalar_type());
-    kernels::table().max_pool_backward(image_of(grad), image_of(taps), window_, output_image(result));
-    return {tagged_if_reordered(result)};
+      : KernelNode("max_pool", x), x_size_(x.sizes()), window_(window) {
+    input_strides_ = suggested_strides(x_size_, x);
   }
 
-  variable_list dense_gradients(const Tensor& grad, const Operands& saved) override {
+ private:
+  variable_list gradients(Tensor grad, const variable_list& saved) override {
+    const Trace trace(operator_name_, "backward", "fused", grad);
+    const Tensor values = consume(grad).data;
+    Tensor result = pooled_channels_last(x_size_, values.scalar_type());
+    kernels::table().max_pool_backward(image_of(values), image_of(saved[0]), window_, image_of(result));
+    return {deferred({{std::move(result)}}, input_strides_)};
+  }
+
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
     const Tensor zeros =
         grad.new_zeros({x_size_[0], x_size_[1], c10::multiply_integers(x_size_.begin() + 2, x_size_.end())});
     const Tensor values = grad.reshape({x_size_[0], x_size_[1], -1});
-    return {zeros.scatter_add(2, positions(saved[0].data, window_, x_size_), values).view(x_size_)};
+    return {zeros.scatter_add(2, positions(saved[0], window_, x_size_), values).view(x_size_)};
   }
 
   const at::DimVector x_size_;
@@ -67,7 +67,10 @@ Routed max_pool(Arguments a) {
   const Tensor& input = a[0].toTensor();
   if (!is_f32_or_bf16(input)) return "the dtype is not float32 or bfloat16";
   if (input.dim() != Rank + 2 || input.numel() == 0) return "the input is empty or unbatched";
-  if (!is_channels_last(input) || input.size(1) < 4) return "not channels-last with 4 channels or more";
+  if (input.size(1) < 4 || !lies_channels_last(input, /*sliced=*/true))
+    return "not channels-last with 4 channels or more";
+  if (Rank == 1 && !is_row_major(input)) return "the sequence is transposed";
+  if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
   std::array<at::DimVector, 4> lists;  // kernel, stride, padding, dilation
   for (int i = 0; i < 4; i++) {
     lists[i] = i == 1 && a[2].toListRef().empty() ? lists[0] : a[i + 1].toDimVector();
@@ -88,19 +91,20 @@ Routed max_pool(Arguments a) {
   }
 
   const Operand x = operand_of(input);
-  const Tensor result = tagged_if_reordered(pooled_channels_last(sizes, input.scalar_type()));
+  Tensor result = pooled_channels_last(sizes, input.scalar_type());
   const Tensor taps = needs_history(input) ? pooled_channels_last(sizes, at::kBFloat16) : Tensor();
   {
     const Trace trace("max_pool", "forward", "fused", input);
-    kernels::table().max_pool(x.source(), w, output_image(result), output_image(taps));
+    kernels::table().max_pool(x.source(), w, image_of(result), image_of(taps));
   }
   if (verifying("max_pool")) verify_pool(x, w, a[5].toBool(), result, taps);
+  result = deferred({{std::move(result)}}, suggested_strides(sizes, input));
   if (taps.defined()) {
     const auto node = c10::make_intrusive<MaxPoolBackward>(input, w);
     node->save(taps);
     node->attach(result);
   }
-  return Rank == 3 && thread_state.autocast ? tagged_if_reordered(result.to(at::kFloat)) : result;  // as autocast does
+  return Rank == 3 && route_state.autocast ? result.to(at::kFloat) : result;  // as autocast does
 }
 
 const RegisterRoutes registered{

@@ -3,8 +3,8 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 
+#include "deferred/storage.h"
 #include "ops/buffers.h"
-#include "runtime/image.h"
 #include "runtime/report.h"
 #include "runtime/verify.h"
 
@@ -50,6 +50,7 @@ void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output,
 
   const at::NoGradGuard no_grad;
   const Tensor grad = densified(given_grad), output = densified(given_output);
+  for (const Tensor* t : {&grad, &output, &grad_input}) settle(*t), check_allocated(*t);
   Tensor expected;
   Terms terms;
   if (verifying(kName)) {

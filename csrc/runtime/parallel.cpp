@@ -55,8 +55,10 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
   });
 }
 
-Scratch::Scratch(int64_t floats) : bytes_(floats * 4), data_(static_cast<float*>(pool::allocate(bytes_))) {}
-
-Scratch::~Scratch() { pool::release(data_, bytes_); }
+Scratch::Scratch(int64_t floats) {
+  c10::DataPtr memory = pool::allocate(floats * sizeof(float));
+  data_ = static_cast<float*>(memory.get());
+  owner_ = memory.move_context();
+}
 
 }  // namespace mkldnn_ext

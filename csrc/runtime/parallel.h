@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 namespace mkldnn_ext {
 
@@ -29,13 +30,10 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
 class Scratch {
  public:
   explicit Scratch(int64_t floats);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
   float* data() const { return data_; }
 
  private:
-  int64_t bytes_;
+  std::unique_ptr<void, void (*)(void*)> owner_{nullptr, nullptr};
   float* data_;
 };
 

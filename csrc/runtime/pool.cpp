@@ -1,7 +1,6 @@
 #include "runtime/pool.h"
 
-#include <c10/core/impl/alloc_cpu.h>
-#include <c10/util/Exception.h>
+#include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -10,6 +9,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <unordered_map>
 #include <vector>
 
 namespace mkldnn_ext::pool {
@@ -21,54 +21,97 @@ constexpr std::size_t kSmallest = SIZE_MAX;  // the sanitizer has to see every b
 constexpr std::size_t kSmallest = 32 << 10;  // malloc recycles smaller buffers well
 #endif
 constexpr std::size_t kGranule = 256;
-constexpr std::size_t kRegionBytes = std::size_t{2} << 30;  // address space; only the pages in use are resident
+constexpr std::size_t kGrowth = 2 << 20;  // a huge page
+
+// A region maps only what it has needed, since `ulimit -v` counts address space. It is placed this far below the
+// kernel's own choice of address, where nothing stands in the way of its growing in place.
+constexpr std::uintptr_t kHeadroom = std::uintptr_t{1} << 40;
 
 std::size_t rounded(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// `hint` is only a wish.
+char* map_pages(void* hint, std::size_t bytes) {
+  void* pages = mmap(hint, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return nullptr;
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  return static_cast<char*>(pages);
+}
 
 struct Region {
   char* base;
   std::size_t size;
   std::size_t touched = 0;                  // no page beyond this offset is resident
   std::map<std::size_t, std::size_t> gaps;  // offset -> size
+
+  void add_gap(std::size_t offset, std::size_t bytes) {
+    const auto gap = gaps.emplace(offset, bytes).first;
+    const auto absorb_next = [&](auto left) {
+      const auto right = std::next(left);
+      if (right == gaps.end() || left->first + left->second != right->first) return;
+      left->second += right->second;
+      gaps.erase(right);
+    };
+    absorb_next(gap);
+    if (gap != gaps.begin()) absorb_next(std::prev(gap));
+  }
+
+  std::size_t free_at_end() const {
+    return !gaps.empty() && gaps.rbegin()->first + gaps.rbegin()->second == size ? gaps.rbegin()->second : 0;
+  }
+
+  // Grows until `bytes` are free at the end.
+  bool extend(std::size_t bytes) {
+    const std::size_t more = rounded(bytes - free_at_end(), kGrowth);
+    char* const pages = map_pages(base + size, more);
+    if (pages != base + size) {
+      if (pages) munmap(pages, more);
+      return false;
+    }
+    add_gap(std::exchange(size, size + more), more);
+    return true;
+  }
+
+  void trim() {
+    const std::size_t page = sysconf(_SC_PAGESIZE);
+    for (const auto& [start, bytes] : gaps) {
+      const std::size_t first = rounded(start, page), last = (start + bytes) / page * page;
+      if (first < last) madvise(base + first, last - first, MADV_DONTNEED);
+    }
+    touched = size - free_at_end();
+    const std::size_t kept = rounded(touched, kGrowth);
+    if (kept == size || munmap(base + kept, size - kept) != 0) return;
+    gaps.erase(touched);
+    size = kept;
+    if (touched < size) add_gap(touched, size - touched);
+  }
 };
 
 class Pool {
  public:
   void* allocate(std::size_t bytes) {
     const std::lock_guard lock(mutex_);
-    // The best fit among resident gaps; failing that, the gap that makes the fewest new pages resident.
-    Region* best = nullptr;
-    std::size_t offset = 0;
-    std::pair<std::size_t, std::size_t> lowest{SIZE_MAX, SIZE_MAX};
-    for (auto& region : regions_) {
-      for (const auto& [start, size] : region.gaps) {
-        const std::pair cost{std::max(start + bytes, region.touched) - region.touched, size};
-        if (size >= bytes && cost < lowest) best = &region, offset = start, lowest = cost;
-      }
+    auto [region, offset] = best_gap(bytes);
+    if (!region) {
+      grow(bytes);
+      std::tie(region, offset) = best_gap(bytes);
     }
-    if (!best) best = &map_region(bytes);
-    auto gap = best->gaps.extract(offset);
+    auto gap = region->gaps.extract(offset);
     gap.key() += bytes;
     gap.mapped() -= bytes;
-    if (gap.mapped()) best->gaps.insert(std::move(gap));
-    best->touched = std::max(best->touched, offset + bytes);
-    live_ += bytes;
-    return best->base + offset;
+    if (gap.mapped()) region->gaps.insert(std::move(gap));
+    region->touched = std::max(region->touched, offset + bytes);
+    char* const data = region->base + offset;
+    blocks_.emplace(data, bytes);
+    account(data, static_cast<int64_t>(bytes));
+    return data;
   }
 
-  void release(char* data, std::size_t bytes) {
+  void release(char* data) {
     const std::lock_guard lock(mutex_);
+    const std::size_t bytes = blocks_.extract(data).mapped();
     auto& region = *std::ranges::find_if(regions_, [&](auto& r) { return data >= r.base && data < r.base + r.size; });
-    const auto gap = region.gaps.emplace(data - region.base, bytes).first;
-    const auto absorb_next = [&](auto left) {
-      const auto right = std::next(left);
-      if (right == region.gaps.end() || left->first + left->second != right->first) return;
-      left->second += right->second;
-      region.gaps.erase(right);
-    };
-    absorb_next(gap);
-    if (gap != region.gaps.begin()) absorb_next(std::prev(gap));
-    live_ -= bytes;
+    region.add_gap(data - region.base, bytes);
+    account(data, -static_cast<int64_t>(bytes));
   }
 
   void empty_cache() {
@@ -78,64 +121,82 @@ class Pool {
 
   Usage usage() {
     const std::lock_guard lock(mutex_);
-    Usage result{live_, 0};
-    for (const auto& region : regions_) result.held += region.touched;
-    return result;
+    return {live_, held()};
   }
 
   static Pool& instance() {
     // Never destroyed, since tensors can outlive static destructors. Holding the lock across fork() keeps the child's
-    // copy consistent.
+    // copy consistent. The child lets go of the unused pages, or it would keep each one that the parent writes again.
     static Pool* const pool = [] {
-      const auto unlock = [] { instance().mutex_.unlock(); };
-      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                     [] {
+                       instance().trim();
+                       instance().mutex_.unlock();
+                     });
       return new Pool;
     }();
     return *pool;
   }
 
  private:
-  Region& map_region(std::size_t bytes) {
-    trim();  // nothing held is large enough, so holding it only raises the peak
-    for (const std::size_t size : {std::max(bytes, kRegionBytes), bytes}) {
-      void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (base == MAP_FAILED) continue;
-#ifdef MADV_HUGEPAGE
-      madvise(base, size, MADV_HUGEPAGE);
-#endif
-      return regions_.emplace_back(Region{static_cast<char*>(base), size, 0, {{0, size}}});
+  // The best fit among resident gaps; failing that, the gap that makes the fewest new pages resident. A region's last
+  // gap can grow, so it counts as the largest.
+  std::pair<Region*, std::size_t> best_gap(std::size_t bytes) {
+    std::pair<Region*, std::size_t> best{nullptr, 0};
+    std::pair<std::size_t, std::size_t> lowest{SIZE_MAX, SIZE_MAX};
+    for (auto& region : regions_) {
+      for (const auto& [start, size] : region.gaps) {
+        const std::pair cost{std::max(start + bytes, region.touched) - region.touched,
+                             start + size == region.size ? SIZE_MAX - 1 : size};
+        if (size >= bytes && cost < lowest) best = {&region, start}, lowest = cost;
+      }
     }
-    TORCH_CHECK_WITH(OutOfMemoryError, false, "torch_mkldnn_ext: can't allocate memory: ", bytes,
+    return best;
+  }
+
+  void grow(std::size_t bytes) {
+    if (!regions_.empty() && regions_.back().extend(bytes)) return;
+    trim();  // nothing held is large enough, so holding it only raises the peak
+    // Shared libraries lie where the kernel maps by default.
+    const auto near = regions_.empty() ? reinterpret_cast<std::uintptr_t>(&map_pages)
+                                       : reinterpret_cast<std::uintptr_t>(regions_.back().base);
+    const std::size_t size = rounded(bytes, kGrowth);
+    char* const base = map_pages(reinterpret_cast<void*>((near - kHeadroom) / kGrowth * kGrowth), size);
+    TORCH_CHECK_WITH(OutOfMemoryError, base, "torch_mkldnn_ext: can't allocate memory: ", bytes,
                      " bytes were asked for, with ", live_, " bytes in use");
+    regions_.push_back({base, size, 0, {{0, size}}});
   }
 
   void trim() {
-    const std::size_t page = sysconf(_SC_PAGESIZE);
-    std::erase_if(regions_, [&](Region& region) {
-      for (const auto& [start, size] : region.gaps) {
-        if (size == region.size) return munmap(region.base, region.size) == 0;
-        const std::size_t first = rounded(start, page), last = (start + size) / page * page;
-        if (first < last) madvise(region.base + first, last - first, MADV_DONTNEED);
-        if (start + size == region.size) region.touched = start;
-      }
-      return false;
-    });
+    for (Region& region : regions_) region.trim();
+    std::erase_if(regions_, [](const Region& region) { return region.size == 0; });
+  }
+
+  std::size_t held() const {
+    std::size_t bytes = 0;
+    for (const Region& region : regions_) bytes += region.touched;
+    return bytes;
+  }
+
+  void account(void* data, int64_t change) {
+    live_ += change;
+    if (c10::memoryProfilingEnabled()) c10::reportMemoryUsageToProfiler(data, change, live_, held(), c10::kCPU);
   }
 
   std::mutex mutex_;
   std::vector<Region> regions_;
+  std::unordered_map<char*, std::size_t> blocks_;  // the size of each live one
   std::size_t live_ = 0;
 };
 
+void release(void* data) { Pool::instance().release(static_cast<char*>(data)); }
+
 }  // namespace
 
-void* allocate(std::size_t bytes) {
-  return bytes < kSmallest ? c10::alloc_cpu(bytes) : Pool::instance().allocate(rounded(bytes, kGranule));
-}
-
-void release(void* data, std::size_t bytes) {
-  bytes < kSmallest ? c10::free_cpu(data)
-                    : Pool::instance().release(static_cast<char*>(data), rounded(bytes, kGranule));
+c10::DataPtr allocate(std::size_t bytes) {
+  if (bytes < kSmallest) return c10::GetCPUAllocator()->allocate(bytes);
+  void* const data = Pool::instance().allocate(rounded(bytes, kGranule));
+  return {data, data, &release, c10::kCPU};
 }
 
 void empty_cache() { Pool::instance().empty_cache(); }

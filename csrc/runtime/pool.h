@@ -1,14 +1,13 @@
-// The buffer pool. Large buffers come from mapped regions that stay resident between steps, so that a training step
+// The buffer pool. Large buffers come from a mapped region that stays resident between steps, so that a training step
 // takes no page faults. Free neighbours merge, which keeps the pool near the largest live total when shapes vary.
 #pragma once
 
-#include <cstddef>
+#include <c10/core/Allocator.h>
 
 namespace mkldnn_ext::pool {
 
 // Returns 64-byte aligned memory, or throws torch's out-of-memory error.
-void* allocate(std::size_t bytes);
-void release(void* data, std::size_t bytes);
+c10::DataPtr allocate(std::size_t bytes);
 
 // Returns all unused memory to the operating system.
 void empty_cache();

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "runtime/buffer.h"
+#include "deferred/keys.h"
 
 namespace mkldnn_ext {
 
@@ -21,9 +21,10 @@ struct Routed {
 // The operator's arguments in schema order. Tensors are ordinary dense CPU tensors, but their values may be deferred.
 using Arguments = c10::ArrayRef<c10::IValue>;
 
+// A route's result has the strides that stock's would have.
 struct Route {
   Routed (*run)(Arguments) = nullptr;
-  // Compiled code calls low-level operators and asserts their results' strides, so those are left alone on dense input.
+  // Compiled code calls low-level operators and owns their results' memory, so those are left alone on dense input.
   bool needs_mkldnn_input = false;
 };
 
@@ -37,29 +38,16 @@ struct RegisterRoutes {
   RegisterRoutes(std::initializer_list<std::pair<const std::string, Route>> entries) { routes().insert(entries); }
 };
 
-struct ThreadState {
-  bool in_model = false;  // inside a converted model's forward
+struct RouteState {
   bool autocast = false;  // to bf16, for the call being routed; torch's own flag is off inside a route
-  bool winograd = true;
+  bool stock_nodes = false;  // a hook will look at torch's own autograd nodes, so no route may run
   size_t outer_saved_tensor_hooks = 0;  // installed before the model was entered
 };
-inline thread_local ThreadState thread_state;
+inline thread_local RouteState route_state;
 
-// Keeps the fallback and autocast out of the ATen calls that our own code makes.
-struct Unrouted {
-  c10::impl::ExcludeDispatchKeyGuard guard{c10::DispatchKeySet({kKey, c10::DispatchKey::AutocastCPU})};
-};
-
-// Whether raw kernels may read the tensor: it is no subclass, transform wrapper, lazy negation or dual number.
-inline bool is_ordinary(const Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kAllowed({Key::CPU, Key::ADInplaceOrView, Key::AutogradCPU, Key::AutocastCPU, kKey});
-  return tensor.key_set().has(Key::CPU) && (tensor.key_set() | kAllowed) == kAllowed && !tensor._fw_grad(0).defined();
-}
-
-inline bool is_f32_or_bf16(const Tensor& tensor) {
-  return tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kBFloat16;
-}
+// A checkpoint has to save the same tensors when it recomputes, whatever was deferred the first time. So under
+// saved-tensor hooks a route must either save what stock saves, or accept or decline by shapes alone.
+bool has_saved_tensor_hooks();
 
 inline Tensor optional_tensor(const c10::IValue& value) { return value.isNone() ? Tensor() : value.toTensor(); }
 

@@ -1,0 +1,218 @@
+#include "deferred/storage.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <mutex>
+
+#include "deferred/scope.h"
+#include "deferred/unwritten.h"
+#include "runtime/report.h"
+
+namespace mkldnn_ext {
+namespace {
+
+struct Note {
+  Strides strides;  // stock's, for the sizes of the recipe's operands
+  Recipe recipe;
+  Tensor evaluated = {};  // the recipe's values, if it is a formula that someone needed in memory
+
+  at::IntArrayRef sizes() const { return recipe.main.data.sizes(); }
+
+  bool is_all_of(const Tensor& tensor) const {
+    return tensor.sizes() == sizes() && tensor.dtype() == recipe.main.data.dtype() && tensor.storage_offset() == 0 &&
+           same_order(sizes(), tensor.strides(), strides);
+  }
+
+  const Tensor& values() {
+    if (!recipe.is_formula()) return recipe.main.data;
+    if (evaluated.defined()) return evaluated;
+    evaluated = recipe.evaluate();
+    // A formula is worth keeping for the fusions of the backward pass, but not if it alone keeps its source alive.
+    if (!recipe.has_residual() && !recipe.main.is_sole_owner()) return evaluated;
+    recipe = {{std::exchange(evaluated, {})}};
+    return recipe.main.data;
+  }
+
+  // Forgets all but the values.
+  Operand& flatten() {
+    values();
+    recipe = {{evaluated.defined() ? std::exchange(evaluated, {}) : std::move(recipe.main.data)}};
+    return recipe.main;
+  }
+
+  // The values at stock's strides, at the start of a storage of their own.
+  Tensor close() {
+    const Operand& memory = flatten();
+    if (memory.is_sole_owner() && same_order(sizes(), memory.data.strides(), strides) &&
+        memory.data.nbytes() == memory.data.storage().nbytes()) {
+      return memory.data;
+    }
+    const Trace trace("contiguous", in_backward() ? "backward" : "forward", "copy", memory.data,
+                      "the values are needed in stock's order");
+    return reordered(memory.data, strides);
+  }
+};
+
+class DeferredStorage final : public GuardedStorage {
+ public:
+  DeferredStorage(Note given, size_t bytes, std::shared_ptr<void> unwritten)
+      : GuardedStorage(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(unwritten.get(), at::kCPU),
+                       c10::GetCPUAllocator(), /*resizable=*/true),
+        note(std::move(given)),
+        unwritten_(std::move(unwritten)) {
+    set_materializer([](c10::StorageImpl* self) { static_cast<DeferredStorage*>(self)->settle(); });
+  }
+
+  bool settle() override {
+    const std::lock_guard lock(mutex);
+    if (!note) return true;
+    set_data_ptr_noswap(note->close().storage().set_data_ptr({}));
+    note.reset();
+    clear_materializer();
+    return true;
+  }
+
+  void release_resources() override {
+    note.reset();
+    unwritten_.reset();
+    GuardedStorage::release_resources();
+  }
+
+  std::recursive_mutex mutex;
+  std::optional<Note> note;
+
+ private:
+  std::shared_ptr<void> unwritten_;
+};
+
+// A tensor's note, if it has one, locked.
+class OpenNote {
+ public:
+  explicit OpenNote(const Tensor& tensor) : storage_(dynamic_cast<DeferredStorage*>(guarded_storage(tensor))) {
+    if (storage_) lock_ = std::unique_lock(storage_->mutex);
+  }
+  explicit operator bool() const { return storage_ && storage_->note; }
+  Note* operator->() const { return &*storage_->note; }
+
+ private:
+  DeferredStorage* storage_;
+  std::unique_lock<std::recursive_mutex> lock_;
+};
+
+template <class T>
+void read_values(const Tensor& tensor, int64_t channels, float* to) {
+  const T* from = tensor.const_data_ptr<T>();
+  const int64_t step = tensor.numel() == 1 ? 0 : 1;
+  for (int64_t c = 0; c < channels; c++) to[c] = from[c * step];
+}
+
+}  // namespace
+
+void check_allocated(const Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  const size_t needed =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(tensor.storage().nbytes() >= needed, "a tensor of size ", tensor.sizes(), " needs ", needed,
+              " bytes, but its storage has been resized to ", tensor.storage().nbytes());
+}
+
+GuardedStorage* guarded_storage(const Tensor& tensor) {
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return storage && typeid(*storage) != typeid(c10::StorageImpl) ? dynamic_cast<GuardedStorage*>(storage) : nullptr;
+}
+
+void settle(const Tensor& tensor) {
+  GuardedStorage* storage = guarded_storage(tensor);
+  if ((!storage || storage->settle()) && is_guarded(tensor)) remove_keys(tensor, kOurKeys);
+}
+
+Tensor deferred(Recipe recipe, at::IntArrayRef strides) {
+  const bool borrowed = recipe.main.borrowed || recipe.residual.borrowed;
+  if (borrowed) recipe = {{recipe.is_formula() ? recipe.evaluate() : reordered(recipe.main.data, strides)}};
+  Note note{Strides(strides), std::move(recipe)};
+  const at::DimVector sizes(note.sizes());
+  const auto dtype = note.recipe.main.data.dtype();
+  const size_t bytes = note.recipe.main.data.nbytes();
+  if (!may_defer() || bytes == 0) return restrided(note.close(), sizes, strides, 0);
+
+  c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes, unwritten_memory(bytes)));
+  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
+                                                           c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  add_keys(tensor, kOurKeys);
+  watch(tensor);
+  return tensor;
+}
+
+Tensor presented(Tensor values, at::IntArrayRef strides) {
+  if (values.is_contiguous() && same_order(values.sizes(), values.strides(), strides))
+    return restrided(values, values.sizes(), strides, values.storage_offset());
+  Recipe recipe{{std::move(values)}};
+  return deferred(std::move(recipe), strides);
+}
+
+bool has_note(const Tensor& tensor) { return static_cast<bool>(OpenNote(tensor)); }
+
+std::optional<Recipe> recipe_of(const Tensor& tensor) {
+  const OpenNote note(tensor);
+  return note && note->is_all_of(tensor) ? std::optional(note->recipe) : std::nullopt;
+}
+
+void rewrite(const Tensor& tensor, Recipe recipe) {
+  const OpenNote note(tensor);
+  TORCH_CHECK(note, "a tensor was written in place while another thread was using it");
+  if (recipe.main.borrowed || recipe.residual.borrowed) recipe = {{recipe.evaluate()}};
+  note->recipe = std::move(recipe);
+  note->evaluated.reset();
+}
+
+Operand memory_of(const Tensor& tensor) {
+  if (const OpenNote note(tensor); note) {
+    if (note->is_all_of(tensor)) return {note->values()};
+    if (Tensor view = mapped_view(tensor, note->strides, note->values()); view.defined()) return {std::move(view)};
+  }
+  settle(tensor);
+  check_allocated(tensor);
+  return {restrided(tensor, tensor.sizes(), tensor.strides(), tensor.storage_offset()), nullptr, {}, true};
+}
+
+Operand operand_of(const Tensor& tensor) {
+  const auto recipe = recipe_of(tensor);
+  return recipe && !recipe->has_residual() ? recipe->main : memory_of(tensor);
+}
+
+bool write_in_place(const Tensor& tensor, const std::function<void(const Tensor&)>& write) {
+  const OpenNote note(tensor);
+  if (!note || tensor.numel() != note->recipe.main.data.numel() || !tensor.is_non_overlapping_and_dense()) return false;
+  Operand& memory = note->flatten();
+  if (!memory.is_sole_owner()) {
+    const Tensor& shared = memory.data;
+    const bool expanded = std::ranges::count(shared.strides(), 0) > 0 && shared.dim() > 2;
+    memory = {reordered(shared, expanded ? channels_last_strides(shared.sizes()) : preserved_strides(shared))};
+  }
+  const Tensor view = mapped_view(tensor, note->strides, memory.data);
+  if (view.defined()) write(view);
+  return view.defined();
+}
+
+bool lies_channels_last(const Tensor& tensor, bool sliced) {
+  if (tensor.dim() < 2) return false;
+  Tensor memory = tensor;
+  if (const OpenNote note(tensor); note) {
+    const Tensor& data = note->recipe.main.data;
+    const Tensor order = note->recipe.is_formula() ? restrided(data, data.sizes(), channels_last_strides(data.sizes()), 0)
+                                                   : data;
+    if (Tensor view = mapped_view(tensor, note->strides, order); view.defined()) memory = std::move(view);
+  }
+  return sliced ? pixel_pitch(memory) != 0 : is_channels_last(memory);
+}
+
+std::vector<float> channel_values(const Tensor& tensor, int64_t channels) {
+  std::vector<float> values(channels + kernels::kChannelSlack);
+  const Tensor memory = as_contiguous(values_of(tensor));
+  (tensor.scalar_type() == at::kFloat ? read_values<float> : read_values<at::BFloat16>)(memory, channels, values.data());
+  return values;
+}
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,224 @@
+#include "layout/guard.h"
+
+#include <torch/library.h>
+
+#include "deferred/forced_view.h"
+#include "deferred/storage.h"
+#include "layout/rules.h"
+
+namespace mkldnn_ext {
+namespace {
+
+bool is_expanded(const Tensor& t) {
+  for (int64_t d = 0; d < t.dim(); d++) {
+    if (t.stride(d) == 0 && t.size(d) > 1) return true;
+  }
+  return false;
+}
+
+// An elementwise kernel is vectorised only if its operands agree on the order.
+Tensor in_order_of(const Tensor& model, const Tensor& operand) {
+  if (operand.sizes() != model.sizes() || is_expanded(operand) || operand.dim() < 2) return operand;
+  const Strides order = preserved_strides(model);
+  return same_order(model.sizes(), order, preserved_strides(operand)) ? operand : reordered(operand, order);
+}
+
+// One listed operator. Each way of running it returns false, with the stack unchanged, if it does not apply.
+class ThroughNotes {
+ public:
+  ThroughNotes(const c10::OperatorHandle& op, const Rule& rule, c10::DispatchKeySet keys, Stack& stack)
+      : op_(op), rule_(rule), keys_(keys), stack_(stack), arguments_(last(stack, op.schema().arguments().size())) {
+    visit_all(arguments_, [&](const Tensor& t) { tensors_.push_back(t); });
+  }
+
+  bool run() {
+    const auto usable = [](const Tensor& t) { return is_ordinary(t) && t.numel() > 0 && !is_staged(t); };
+    if (!std::ranges::all_of(tensors_, usable) || std::ranges::none_of(tensors_, has_note)) return false;
+    switch (rule_.reading.kind) {
+      case Reading::pointwise:
+        return rule_.written ? pointwise_in_place() : pointwise();
+      case Reading::copies:
+        return copy();
+      case Reading::image:
+        return image();
+      default:
+        return contiguous_results();
+    }
+  }
+
+ private:
+  static bool is_staged(const Tensor& t) { return is_guarded(t) && forced_source(t).defined(); }
+  static Tensor memory(const Tensor& t) { return is_guarded(t) ? values_of(t) : t; }
+
+  // `strides` gives stock's for a result.
+  template <class F>
+  bool finish(const F& strides) {
+    op_.redispatchBoxed(keys_, &stack_);
+    for (c10::IValue& value : last(stack_, op_.schema().returns().size())) {
+      if (!value.isTensor() || !value.toTensor().defined()) continue;
+      Tensor result = std::move(value).toTensor();
+      const Strides wanted = strides(result);
+      value = presented(std::move(result), wanted);
+    }
+    return true;
+  }
+
+  bool finish_contiguous() {
+    return finish([](const Tensor& result) { return contiguous_strides(result.sizes()); });
+  }
+
+  bool pointwise() {
+    const Strides strides = pointwise_strides(tensors_);
+    if (!rule_.reading.first_sets_order && tensors_.size() > 1) {
+      const c10::SmallVector<Tensor, 4> reversed(tensors_.rbegin(), tensors_.rend());
+      if (pointwise_strides(reversed) != strides) return false;
+    }
+    Tensor lead;
+    for (const Tensor& t : tensors_) {
+      if (!has_note(t) || (lead.defined() && lead.numel() >= t.numel())) continue;
+      if (Tensor values = values_of(t); !is_expanded(values)) lead = std::move(values);
+    }
+    visit_all(arguments_, [&](const Tensor& t) { return lead.defined() ? in_order_of(lead, memory(t)) : memory(t); });
+    return finish([&](const Tensor&) { return strides; });
+  }
+
+  bool pointwise_in_place() {
+    const Tensor& self = tensors_[0];
+    const Values others = arguments_.subspan(1);
+    // torch has to see an overlap, to refuse it.
+    if (any_tensor(others, [&](const Tensor& t) { return t.is_alias_of(self); })) return false;
+    Stack operands(arguments_.begin(), arguments_.end());
+    visit_all(Values(operands).subspan(1), memory);
+    const auto write = [&](const Tensor& target) {
+      if (rule_.name.name == "aten::copy_" && operands[1].toTensor().sizes() == target.sizes())
+        return copy_values(operands[1].toTensor(), target);
+      visit_all(Values(operands).subspan(1), [&](const Tensor& t) { return in_order_of(target, t); });
+      operands[0] = target;
+      op_.redispatchBoxed(keys_, &operands);
+    };
+    if (!has_note(self)) {
+      settle(self);
+      write(self);
+    } else if (!write_in_place(self, write)) {
+      return false;
+    }
+    torch::jit::drop(stack_, others.size());
+    return true;
+  }
+
+  bool copy() {
+    const Tensor& self = tensors_[0];
+    bool same_dtype = true;
+    if (arguments_.size() > 2) {  // _to_copy: dtype, layout, device, pin_memory, non_blocking
+      if (arguments_[2].toOptional<at::Layout>().value_or(at::kStrided) != at::kStrided ||
+          !arguments_[3].toOptional<at::Device>().value_or(at::kCPU).is_cpu() ||
+          arguments_[4].toOptional<bool>().value_or(false)) {
+        return false;
+      }
+      same_dtype = arguments_[1].toOptional<at::ScalarType>().value_or(self.scalar_type()) == self.scalar_type();
+    }
+    const auto format = arguments_.back().toOptional<at::MemoryFormat>().value_or(at::MemoryFormat::Preserve);
+    if ((format == at::MemoryFormat::ChannelsLast && self.dim() != 4) ||
+        (format == at::MemoryFormat::ChannelsLast3d && self.dim() != 5)) {
+      return false;
+    }
+    const Strides strides =
+        format == at::MemoryFormat::Preserve ? preserved_strides(self) : strides_in(self.sizes(), format);
+    // A copy of a whole storage shares its recipe until either is written.
+    if (same_dtype && self.nbytes() == self.storage().nbytes() && self.is_non_overlapping_and_dense()) {
+      const std::optional<Recipe> recipe = recipe_of(self);
+      Tensor result = deferred(recipe ? *recipe : Recipe{memory_of(self)}, strides);
+      torch::jit::drop(stack_, arguments_.size());
+      stack_.emplace_back(std::move(result));
+      return true;
+    }
+    arguments_[0] = values_of(self);
+    arguments_.back() = at::MemoryFormat::Preserve;
+    return finish([&](const Tensor&) { return strides; });
+  }
+
+  bool contiguous_results() {
+    const auto scattered = [](const Tensor& t) { return has_note(t) && !values_of(t).is_contiguous(); };
+    if (rule_.reading.kind == Reading::rows && std::ranges::any_of(tensors_, scattered)) return false;
+    visit_all(arguments_, memory);
+    return finish_contiguous();
+  }
+
+  bool image() {
+    const int64_t rank = rule_.reading.rank ? rule_.reading.rank : tensors_[0].dim();
+    bool row_major = true, channels_last = true;
+    for (const Tensor& t : tensors_) {
+      if (t.dim() != rank || rank < 3 || (has_note(t) && !lies_channels_last(t, /*sliced=*/true) && !is_spread(t)))
+        return false;
+      row_major &= is_row_major(t);
+      channels_last &= t.suggest_memory_format() != at::MemoryFormat::Contiguous;
+    }
+    if (!row_major && !channels_last) return false;
+    for (int i = 0; i < std::ssize(arguments_); i++) {
+      visit_tensors(arguments_[i], [&](const Tensor& t) {
+        const Strides strides = channels_last_strides(t.sizes());
+        if (i == rule_.reading.shape_only) return restrided(t, t.sizes(), strides, 0);
+        const Tensor values = as_channels_last(memory(t));
+        return restrided(values, t.sizes(), strides, values.storage_offset());
+      });
+    }
+    return row_major ? finish_contiguous() : finish([](const Tensor& result) { return Strides(result.strides()); });
+  }
+
+  // The gradient of a mean, for one.
+  static bool is_spread(const Tensor& t) { return is_expanded(values_of(t)); }
+
+  const c10::OperatorHandle& op_;
+  const Rule& rule_;
+  const c10::DispatchKeySet keys_;
+  Stack& stack_;
+  const Values arguments_;
+  c10::SmallVector<Tensor, 4> tensors_;
+};
+
+void guard(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Rule& rule = rule_for(op);
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kGuardKey);
+  if (rule.reading.kind == Reading::passes) return op.redispatchBoxed(keys, stack);
+  if (rule.reading.kind != Reading::closes && ThroughNotes(op, rule, keys, *stack).run()) return;
+
+  const Values arguments = last(*stack, op.schema().arguments().size());
+  settle_all(arguments);
+  c10::SmallVector<Tensor, 2> staged;
+  visit_all(arguments, [&](const Tensor& t) {
+    if (is_guarded(t)) staged.push_back(t);
+  });
+  op.redispatchBoxed(keys, stack);
+  for (const Tensor& t : staged) {
+    if (GuardedStorage* storage = guarded_storage(t)) storage->used(rule.name.name.starts_with("aten::"));
+  }
+}
+
+}  // namespace
+
+void settle_all(Values arguments) {
+  for (c10::IValue& value : arguments) {
+    visit_tensors(value, settle);
+    if (!value.isStorage()) continue;
+    if (auto* storage = dynamic_cast<GuardedStorage*>(value.toStorage().unsafeGetStorageImpl())) storage->settle();
+  }
+}
+
+TORCH_LIBRARY_IMPL(_, FPGA, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&guard>()); }
+
+// To the dispatcher this key is a backend, so a kernel for all backends would take precedence over the fallback.
+TORCH_LIBRARY_IMPL(aten, FPGA, m) {
+  using Key = c10::DispatchKey;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op) continue;
+    if (op->hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
+        op->hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional) ||
+        (op->hasKernelForDispatchKey(Key::CompositeImplicitAutograd) && op->hasKernelForDispatchKey(Key::CPU))) {
+      m.impl(toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&guard>());
+    }
+  }
+}
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,29 @@
+// What convolutions and linear layers have in common: their first three arguments, and the casts to bf16.
+#pragma once
+
+#include "ops/convolution.h"
+#include "ops/node.h"
+
+namespace mkldnn_ext {
+
+struct Layer {
+  Tensor input, weight, bias;
+
+  explicit Layer(Arguments a) : input(a[0].toTensor()), weight(a[1].toTensor()), bias(optional_tensor(a[2])) {}
+
+  bool has_kernel_dtypes() const {
+    return is_f32_or_bf16(input) && is_f32_or_bf16(weight) && (!bias.defined() || is_f32_or_bf16(bias));
+  }
+
+  // Does what autocast would.
+  void cast() {
+    if (route_state.autocast) input = input.to(at::kBFloat16), weight = weight.to(at::kBFloat16);
+  }
+
+  void check_dtypes(const char* op, int64_t channels) const {
+    check_convolution_dtypes(op, "the input", input.scalar_type(), weight.scalar_type());
+    check_bias(op, bias, channels, input.scalar_type());
+  }
+};
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,29 @@
+// What flags() has chosen for this thread.
+#pragma once
+
+#include <utility>
+
+namespace mkldnn_ext {
+
+struct Flags {
+  bool winograd = true;
+  bool fusion = true;
+  bool onednn = false;
+};
+inline thread_local Flags flags;
+
+// Gives a variable another value until the end of the block.
+template <class T>
+class Override {
+ public:
+  Override(T& variable, T value) : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
+  ~Override() { variable_ = std::move(before_); }
+  Override(const Override&) = delete;
+  Override& operator=(const Override&) = delete;
+
+ private:
+  T& variable_;
+  T before_;
+};
+
+}  // namespace mkldnn_ext
