@@ -9,13 +9,17 @@ import textwrap
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import ops
 
 ROOT = Path(__file__).parents[1]
 F32, BF16 = torch.float32, torch.bfloat16
 LIMITS = {F32: 2e-5, BF16: 1e-2}
+IMAGE = (2, 16, 24, 28)  # large enough for every kernel to take it
 
 
 def dense64(tensor):
@@ -124,7 +128,7 @@ def routed(function):
 
 
 def step(model, x):
-    """The output and all gradients, as one vector, of a fixed loss; and the model's buffers afterwards."""
+    """The output of the model, each gradient of a fixed loss, and the model's buffers afterwards."""
     torch.manual_seed(1)
     model.zero_grad()
     x = x.detach().requires_grad_()
@@ -133,7 +137,69 @@ def step(model, x):
     weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(2))
     (y.to_dense() * weights).sum().backward()
     grads = [x.grad, *(p.grad for p in model.parameters() if p.grad is not None)]
-    return y, torch.cat([dense64(g).flatten() for g in grads]), *(b.double() for b in model.buffers())
+    return y, *map(dense64, grads), *(b.double() for b in model.buffers())
+
+
+def like_stock(use, model, limit=LIMITS[F32], strides=True):
+    """`use(model)` gives the same tensors, with the same strides, once the model is converted. Returns them."""
+    results = []
+    for convert in (lambda m: m, ext.to_mkldnn):
+        other = convert(copy.deepcopy(model))
+        torch.manual_seed(1)
+        results.append(tree_leaves(use(other)))
+    assert results[0]
+    for i, (want, got) in enumerate(zip(*results, strict=True)):
+        if not torch.is_tensor(want):
+            assert got == want, f"result {i}"
+            continue
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), f"result {i}"
+        steps = [[stride for stride, size in zip(t.stride(), t.shape, strict=True) if size > 1] for t in (got, want)]
+        assert not strides or steps[0] == steps[1], f"result {i}: {got.stride()} for {want.stride()}"
+        assert_close(got, want, limit, f"result {i}")
+    return results[1]
+
+
+def rows_of(report, operator):
+    """The (direction, implementation) pairs that a report has for an operator."""
+    return {(row.direction, row.implementation) for row in report.rows if row.operator == operator}
+
+
+def deferred(tensor, formula=False):
+    """Inside a converted model: a tensor with the same values and strides, whose memory is channels-last."""
+    channels = tensor.shape[1]
+    y = getattr(F, f"conv{tensor.dim() - 2}d")(tensor, tensor.new_ones(channels, *[1] * (tensor.dim() - 1)), groups=channels)
+    return F.batch_norm(y, y.new_zeros(channels), y.new_ones(channels) - 2**-10, eps=2**-10) if formula else y
+
+
+def is_deferred(tensor):
+    return ops.has_note(tensor)
+
+
+class Block(nn.Module):
+    """`body(self, x)` as a forward, with layers for it to use on IMAGE."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.norm = body, nn.BatchNorm2d(16)
+        self.first, self.second = nn.Conv2d(16, 16, 1, bias=False), nn.Conv2d(16, 16, 1, bias=False)
+        nn.init.normal_(self.norm.bias)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def trained(after=lambda model, y: y, layout=torch.clone):
+    """A `use` for `like_stock`: one step on IMAGE, with `after` between the forward and the backward pass."""
+
+    def use(model):
+        x = layout(torch.randn(IMAGE)).requires_grad_()
+        outputs = as_list(after(model, model(x)))
+        losses = [(y * torch.randn(y.shape)).sum() for y in outputs if y.requires_grad]
+        if losses:
+            sum(losses).backward()
+        return outputs, x.grad, [p.grad for p in model.parameters()]
+
+    return use
 
 
 def check_model(model, x):

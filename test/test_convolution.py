@@ -1,11 +1,12 @@
 """The convolution operators: their contract, their autograd, and what they refuse."""
 
+import copy
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, assert_close, channels_last, check_function, dense64, mkldnn
+from helpers import BF16, F32, ROOT, assert_close, channels_last, check_function, dense64, mkldnn, rows_of, run_python
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -181,6 +182,24 @@ def test_winograd_flag_governs_backward_and_confines_nan():
             y.sum().backward()
     assert [r.implementation for r in report.rows if r.operator == "convolution"] == ["Winograd"] * 3
     assert y.isnan()[expected].all()
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_onednn_flag_governs_all_three_passes(dtype, compiled):
+    model = ext.to_mkldnn(nn.Sequential(nn.Conv2d(16, 32, 3), nn.ConvTranspose2d(32, 8, 2, 2)), dtype)
+    x, reference = torch.randn(2, 16, 12, 12).to(dtype), copy.deepcopy(model).double()
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    with ext.report() as report:
+        check_function(reference, x, run=ext.flags(onednn=True)(lambda t: run(t)))
+    passes = {row.direction for row in report.rows if row.implementation == "oneDNN"}
+    assert passes == {"forward", "input gradient", "weight gradient"}
+    assert {name for _, name in rows_of(report, "convolution")} == {"oneDNN", "fused"} - ({"fused"} if compiled else set())
+
+
+def test_onednn_is_kept_from_what_it_gets_wrong():
+    """The sweep begins with the layers that are known to fail."""
+    run_python(f"import runpy; runpy.run_path({str(ROOT / 'test/sweep_onednn.py')!r}, run_name='__main__')", 100)
 
 
 GOOD = dict(

@@ -62,7 +62,7 @@ def test_the_profiler_shows_kernels_by_name():
 
 
 FUSED = (
-    "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu add mul max_pool cat pad"
+    "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu add mul mean max_pool cat pad"
 )
 RESULTS = [f"{name} {what}" for name in FUSED.split() for what in ("forward", "gradient 0")]
 RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]

@@ -15,6 +15,7 @@ from helpers import (
     mkldnn,
     mkldnn_channels_last,
     routed,
+    rows_of,
     threads,
 )
 
@@ -82,7 +83,8 @@ def random_convolution(rng):
 
 
 @pytest.mark.parametrize("seed", range(160))
-def test_convolution_of_small_integers_is_exact(rng):
+@pytest.mark.parametrize("onednn", [False, True])
+def test_convolution_of_small_integers_is_exact(rng, onednn):
     x_size, w_size, (stride, padding, dilation, groups) = random_convolution(rng)
     x, w, b = (torch.randint(-2, 3, size).float() for size in (x_size, w_size, w_size[:1]))
     references = [t.double().requires_grad_() for t in (x, w, b)]
@@ -93,7 +95,7 @@ def test_convolution_of_small_integers_is_exact(rng):
     x_dtype, w_dtype = rng.choice(MIXES)
     x, w, grad = any_layout(rng, x.to(x_dtype)), any_layout(rng, w.to(w_dtype)), any_layout(rng, grad.to(x_dtype))
     mask = [rng.random() < 0.8 for _ in range(3)]
-    with ext.flags(winograd=False):
+    with ext.flags(winograd=False, onednn=onednn), ext.report() as report:
         y = ops.mkldnn_convolution(x, w, b.to(w_dtype), padding, stride, dilation, groups)
         grads = ops.mkldnn_convolution_backward(x, grad, w, padding, stride, dilation, groups, mask)
     for got, want, like, asked in zip(
@@ -103,6 +105,8 @@ def test_convolution_of_small_integers_is_exact(rng):
         if asked:
             assert (got.layout, got.dtype) == (like.layout, like.dtype)
             assert torch.equal(got.to_dense(), want.to(got.dtype))
+    if onednn and (max(stride) == 1 or max(dilation) == 1):
+        assert {name for _, name in rows_of(report, "convolution")} == {"oneDNN"}
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -145,6 +149,39 @@ def test_winograd(rng):
 def test_winograd_with_many_blocks_and_a_large_mean(size):
     weight = torch.randn(size[1], size[1], *[3] * (len(size) - 2))
     check_function(lambda x, w: CONV[x.dim() - 2](x, w, padding=1), mkldnn(torch.rand(size) + 1), weight)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_winograd_is_exact_on_a_zero_background(rng):
+    rank, channels, dtype = rng.choice([2, 3]), rng.choice([32, 40, 80]), rng.choice([F32, BF16])
+    size, padding = [{2: 30, 3: 14}[rank]] * rank, rng.choice([0, 1, 3])
+    w, bias = torch.randn(channels, channels, *[3] * rank), rng.choice([None, torch.randn(channels)])
+
+    def spotted(size):
+        return (torch.randn(2, channels, *size) * (torch.rand(2, 1, *size) < 3.0**-rank)).to(dtype)
+
+    x = mkldnn(spotted(size)).requires_grad_()
+    reference = dense64(x).requires_grad_()
+    expected = CONV[rank](reference, w.double(), padding=padding)
+    expected.backward(grad := spotted(expected.shape[2:]).double())
+    with ext.report() as report:
+        y = CONV[rank](x, w, bias, padding=padding)
+        y.backward(grad.to(dtype).to_mkldnn())
+    assert {name for _, name in rows_of(report, "convolution")} == {"Winograd"}
+    offset = 0 if bias is None else bias.to(dtype).view(-1, *[1] * rank)
+    for got, want in ((y.to_dense() - offset, expected), (x.grad.to_dense(), reference.grad)):
+        assert want.eq(0).any() and not got[want == 0].any()
+    assert_close(x.grad, reference.grad)
+
+
+@pytest.mark.parametrize("taps", [[[1, 1, 1], [1, 0, 0], [0, 0, 0]], [[-1, -1, -1], [-1, 8, -1], [-1, -1, -1]]])
+def test_masked_and_whole_number_filters_are_exact(taps):
+    taps = torch.tensor(taps).float()
+    w = taps * (torch.randn(32, 32, 3, 3) if taps.eq(0).any() else torch.ones(32, 32, 1, 1))
+    x = torch.zeros(1, 32, 24, 24)
+    x[:, :, 9:] = 1
+    expected = F.conv2d(x.double(), w.double())
+    assert expected.eq(0).any() and not F.conv2d(mkldnn(x), w).to_dense()[expected == 0].any()
 
 
 def random_norm(rng, channels):
@@ -193,7 +230,10 @@ def test_norm_residual_and_activation_before_any_consumer(rng, seed):
         ]()
 
     images = [rng.choice([channels_last, channels_last, torch.clone])(torch.randn(size, dtype=dtype)) for _ in range(2)]
-    check_function(block, *images, torch.rand(channels) + 0.5, torch.randn(channels), w, run=routed(block))
+    with ext.report() as report:
+        check_function(block, *images, torch.rand(channels) + 0.5, torch.randn(channels), w, run=routed(block))
+    if rank > 1 and images[0].is_contiguous() and channels >= 4 and consumer != "none" and not shortcut:
+        assert not rows_of(report, "norm"), "the consumer did not follow the recipe"
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -216,7 +256,11 @@ def test_large_results_with_fused_statistics_and_gates(rng, seed):
     x = torch.randint(2, (3, 3, 1300 // channels * 4, 83)) - 0.5
     second = torch.randn(channels if groups > 1 else 16, channels // groups, kernel, kernel)
     inputs = x, torch.randint(-3, 4, (channels, 3, 1, 1)) + 0.5, torch.randn(channels) / 2, second
-    check_function(block, *inputs, run=routed(block))
+    with ext.report() as report:
+        check_function(block, *inputs, run=routed(block))
+    fused = ("backward", "in convolution") in rows_of(report, "relu") | rows_of(report, "hardtanh")
+    can_fuse = ("input gradient", "Winograd") not in rows_of(report, "convolution")
+    assert fused == (can_fuse and observer is None) or observer == "asked for"  # whose second backward pass is unobserved
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -238,6 +282,19 @@ def test_activation_alone(name, dtype):
     with ext.report() as report:
         check_function(lambda t: ACTIVATIONS[name](t.clone()), x)
     assert {row.direction for row in report.rows if row.implementation == "fused"} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_gradient_of_huge_values(name):
+    x = mkldnn_channels_last(torch.tensor([-1e14, 1e14, -3e9, 50]).repeat(2, 8, 32, 8))
+    check_function(lambda t: ACTIVATIONS[name](t.clone()), x)
+
+
+@pytest.mark.parametrize("norm", [F.instance_norm, lambda x, eps: torch.batch_norm(x, *[None] * 4, True, 0, eps, False)])
+def test_a_constant_channel_without_eps(norm):
+    x = torch.randn(2, 8, 6, 6)
+    x[:, 0] = 0
+    check_function(lambda t: norm(t, eps=0), mkldnn(x))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

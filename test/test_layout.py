@@ -232,6 +232,14 @@ def test_mkldnn_parameters_train(make, mode, layout):
     assert not torch.equal(weights[1], start)
 
 
+def test_tensors_that_torch_allocated():
+    assert torch.zeros(2, 3, layout=torch._mkldnn).cos().eq(1).all()
+    x, mean, dense = torch.randn(4, 8, 3, 3) + 3, torch.zeros(8, layout=torch._mkldnn), torch.zeros(8)
+    F.batch_norm(mkldnn(x), mean, mkldnn(torch.ones(8)), training=True)
+    F.batch_norm(x, dense, torch.ones(8), training=True)
+    assert_close(mean, dense)
+
+
 def test_tensors_made_before_the_import():
     run_python("""
         import torch

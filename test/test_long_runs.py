@@ -61,6 +61,39 @@ def test_a_forked_child_has_a_pool_of_its_own():
     """)
 
 
+def test_the_pool_maps_no_more_than_it_needs():
+    run_python("""
+        import resource, torch, torch_mkldnn_ext
+        torch.set_num_threads(1)
+        model, x = torch.nn.Conv2d(3, 32, 3), torch.randn(8, 3, 128, 128)
+        model(x).sum().backward()
+        limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (300 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        torch_mkldnn_ext.to_mkldnn(model)(x).sum().backward()
+        torch.empty(150 << 20, dtype=torch.uint8)
+    """)
+
+
+def test_a_forked_child_lets_go_of_the_unused_pages():
+    run_python("""
+        import os, torch, torch_mkldnn_ext
+        torch.set_num_threads(1)
+        torch.ones(1 << 24).to_mkldnn()
+        held = lambda: torch.ops._mkldnn_ext.pool_usage()[1]
+        if os.fork() == 0:
+            os._exit(held() > 1 << 20)
+        assert os.wait()[1] == 0 and held() >= 1 << 26
+    """)
+
+
+def test_the_profiler_sees_the_pool():
+    x = torch.ones(1 << 20)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        x.to_mkldnn()
+    changes = [event.self_cpu_memory_usage for event in profile.events()]
+    assert (max(changes), min(changes)) == (x.nbytes, -x.nbytes)
+
+
 @pytest.mark.skipif(not os.environ.get("TEST_LARGE"), reason="needs 20 GB of memory; set TEST_LARGE=1")
 @pytest.mark.parametrize("kind", ["3x3", "1x1", "depthwise", "norm", "pool"])
 def test_more_than_two_to_the_31_elements(kind):

@@ -443,3 +443,21 @@ def test_transformers_trainer_resumes_bit_exactly(tmp_path):
         results.append(masters(optimizer))
     assert not torch.equal(results[0][0], mixed_parameters()[0].float())
     assert_equal(*results)
+
+
+@pytest.mark.parametrize(("dtype", "fused"), [(torch.float16, True), (BF16, True), (BF16, False)])
+def test_grad_scaler(dtype, fused):
+    def run(params, optimizer):
+        scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+        for factor in (1, torch.inf, 1):  # the second step is skipped
+            optimizer.zero_grad()
+            scaler.scale(factor * (params[0].float() * torch.arange(8)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 4
+
+    params, exact = [nn.Parameter(torch.ones(8, dtype=dtype))], [nn.Parameter(torch.ones(8))]
+    optimizer = master_weights(optim.SGD(params, 1e-4, fused=fused))
+    run(params, optimizer)
+    run(exact, optim.SGD(exact, 1e-4, fused=fused))
+    assert_equal(masters(optimizer)[0], exact[0].detach())

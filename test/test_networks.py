@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from helpers import Lambda, mkldnn, relative_error, step
+from helpers import Lambda, dense64, mkldnn, step
 from monai.networks import nets
 from torch import nn
 
@@ -51,13 +51,16 @@ def smoothed(model):
 def test_network(name, smooth):
     make, size = NETWORKS[name]
     model, x = (smoothed(make()) if smooth else make()).train(), torch.randn(size)
-    expected = step(copy.deepcopy(model).double(), x.double())[:2]
-    dense = [relative_error(*pair) for pair in zip(step(copy.deepcopy(model), x), expected, strict=False)]
-    limits = [max(4 * dense[0], 2e-5), max(4 * dense[1], 2e-5 if smooth else 3e-2)]
+    expected = step(copy.deepcopy(model).double(), x.double())
+    # A gradient that cancels to nothing, as a bias before a norm does, has dense f32's absolute error as its limit.
+    dense = [(dense64(got) - want).norm() for got, want in zip(step(copy.deepcopy(model), x), expected, strict=True)]
     for given in (x, mkldnn(x)):
-        got = step(ext.to_mkldnn(copy.deepcopy(model)), given)
-        errors = [relative_error(*pair) for pair in zip(got, expected, strict=False)]
-        assert errors[0] <= limits[0] and errors[1] <= limits[1], (errors, dense)
+        with ext.report() as report:
+            results = step(ext.to_mkldnn(copy.deepcopy(model)), given)
+        for i, (got, want, theirs) in enumerate(zip(results, expected, dense, strict=True)):
+            limit = max(4 * theirs, (2e-5 if smooth or i == 0 else 3e-2) * want.norm())
+            assert (dense64(got) - want).norm() <= limit, f"result {i} of size {tuple(want.shape)}"
+        assert any(row.direction == "weight gradient" and row.implementation != "oneDNN" for row in report.rows)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -66,5 +69,5 @@ def test_verify_raises_no_false_alarm(name, dtype):
     make, size = NETWORKS[name]
     model = ext.to_mkldnn(make().train(), dtype)
     with ext.verify():
-        output, gradients, *_ = step(model, torch.randn(size))
-    assert output.isfinite().all() and gradients.isfinite().all()
+        results = step(model, torch.randn(size))
+    assert all(t.isfinite().all() for t in results)

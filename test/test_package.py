@@ -13,7 +13,7 @@ import torch_mkldnn_ext as ext
 
 SIGNATURES = {
     "empty_cache": "()",
-    "flags": "(*, winograd=None)",
+    "flags": "(*, winograd=None, fusion=None, onednn=None)",
     "master_weights": "(optimizer)",
     "report": "()",
     "to_dense": "(model)",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, assert_close, mkldnn
+from helpers import Lambda, assert_close, mkldnn, routed
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -47,6 +47,15 @@ def test_sparse_operand_of_the_operators(sparse, which):
     assert all(torch.equal(a, b) for a, b in zip(got, expected, strict=True))
     assert_close(torch.ops.mkldnn_ext.mkldnn_convolution(operands[0], operands[2], None, *window), expected_y)
     assert_close(F.conv2d(mkldnn(operands[0].to_dense()), operands[2]), expected_y)
+
+
+@pytest.mark.parametrize("sparse", FORMATS)
+def test_only_the_written_argument_changes(sparse):
+    dense = holey(4, 6)
+    x, out = sparse(dense), torch.empty(4, 6)
+    routed(lambda: torch.sigmoid(x, out=out))()
+    assert torch.equal(x.to_dense(), dense) and torch.equal(out, dense.sigmoid())
+    assert routed(torch.relu_)(x) is x and torch.equal(x.to_dense(), dense.relu())
 
 
 def test_sparse_embedding_keeps_a_sparse_gradient():

@@ -24,7 +24,7 @@ def run_again(condition, *names, select="", **env):
 def test_tier(tier):
     capability = tier.replace("portable", "default")
     run_again(
-        f"ops.tier() == {tier!r}", "kernels", "sequences", ATEN_CPU_CAPABILITY=capability, ONEDNN_MAX_CPU_ISA="AVX2"
+        f"ops.tier() == {tier!r}", "kernels", "random_programs", ATEN_CPU_CAPABILITY=capability, ONEDNN_MAX_CPU_ISA="AVX2"
     )
 
 

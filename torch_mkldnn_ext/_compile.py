@@ -17,6 +17,7 @@ from ._scope import state
 
 Ints = int | Sequence[int]
 _DTYPES = (torch.float32, torch.bfloat16)
+WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)  # the layers that get bf16 weights
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 _LAYERS = (*_CONVOLUTIONS, *_TRANSPOSED, torch.nn.functional.linear)
@@ -88,6 +89,10 @@ def _has_kernel(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> boo
     return input.is_cpu and input.dtype in _DTYPES and weight.dtype in _DTYPES and input.dim() == weight.dim()
 
 
+def _rounded(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda t: t.bfloat16() if t.dtype == torch.float32 else t, value)
+
+
 def _widened(value: Any) -> Any:
     return tree_map_only(Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, value)
 
@@ -103,9 +108,8 @@ class _Precision(TorchFunctionMode):
             return self.run(func, args, kwargs)
         dtypes = [t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         if torch.bfloat16 in dtypes and func in _LAYERS:
-            rounded, options = tree_map_only(Tensor, lambda t: t.bfloat16() if t.dtype in _DTYPES else t, (args, kwargs))
-            return self.run(func, rounded, options)
-        if torch.bfloat16 in dtypes and (name in _WITHOUT_BF16 or torch.float32 in dtypes):
+            args, kwargs = _rounded((args, kwargs))
+        elif torch.bfloat16 in dtypes and (name in _WITHOUT_BF16 or torch.float32 in dtypes):
             args, kwargs = _widened((args, kwargs))
         return self.run(func, args, kwargs)
 
@@ -123,6 +127,17 @@ class _Routing(_Precision):
         return func(*args, **kwargs) if result is None else result
 
 
+def _in_higher_order_operator() -> bool:
+    """Whether Dynamo is tracing a branch of torch.cond or the like, where no mode may be entered."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
+# What torch.compiler.assume_constant_result does, without its import of all Dynamo.
+vars(_in_higher_order_operator)["_dynamo_marked_constant"] = True
+
+
 def call_traced(module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
     exporting = torch.compiler.is_exporting()
@@ -130,5 +145,8 @@ def call_traced(module: nn.Module, forward: Callable[..., Any], args: Sequence[A
         exporting and not any(p.dtype == torch.bfloat16 for p in module.parameters())
     ):
         return forward(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling() and _in_higher_order_operator():
+        rounds = isinstance(module, WEIGHTED) and module.weight.dtype == torch.bfloat16
+        return forward(*_rounded(args), **_rounded(kwargs)) if rounds else forward(*args, **kwargs)
     with _Precision() if exporting else _Routing():
         return forward(*args, **kwargs)

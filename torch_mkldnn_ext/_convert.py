@@ -6,12 +6,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from ._compile import WEIGHTED
 from ._forward import RoutedForward, routed_forward
 from ._native import ops
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _DTYPES = (torch.float32, torch.bfloat16)
-_WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
 
 
@@ -30,7 +30,7 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
 
     modules = _convertible(model)
     # Norms go last, so that they win a tensor that is shared.
-    targets: list[tuple[nn.Module, torch.dtype]] = [(m, dtype) for m in modules.values() if isinstance(m, _WEIGHTED)]
+    targets: list[tuple[nn.Module, torch.dtype]] = [(m, dtype) for m in modules.values() if isinstance(m, WEIGHTED)]
     targets += [(m, torch.float32) for m in modules.values() if isinstance(m, _NORMS)]
     paths = {module: path for path, module in modules.items()}
     casts = [(m, name, t, to) for m, to in targets for name, t in _floats(m) if t.dtype != to]
@@ -95,7 +95,7 @@ def _floats(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _weights(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The plain tensors of the layers that `to_mkldnn` may cast."""
-    tensors = [tensor for module in modules if isinstance(module, _WEIGHTED) for _, tensor in _floats(module)]
+    tensors = [tensor for module in modules if isinstance(module, WEIGHTED) for _, tensor in _floats(module)]
     return [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
 
 

@@ -18,9 +18,9 @@ namespace autograd = torch::autograd;
 
 class StagingStorage;
 
-// Those whose pointer is in someone's hands.
+// Those whose pointer is in someone's hands. They are kept until their last write has been passed on.
 std::mutex lent_mutex;
-std::vector<c10::weak_intrusive_ptr<StagingStorage>> lent;
+auto& lent = *new std::vector<c10::intrusive_ptr<StagingStorage>>;  // outlives Python
 std::atomic<bool> any_lent{false};
 
 class StagingStorage final : public GuardedStorage {
@@ -152,14 +152,13 @@ void pass_on_raw_writes() {
   std::vector<c10::intrusive_ptr<StagingStorage>> alive;
   {
     const std::lock_guard lock(lent_mutex);
-    for (const auto& weak : std::exchange(lent, {})) {
-      if (auto storage = weak.lock()) alive.push_back(std::move(storage));
-    }
+    alive.swap(lent);
     any_lent = false;
   }
   for (const auto& storage : alive) {
     if (!storage->is_lent()) continue;
     storage->settle();
+    if (storage.use_count() == 1) continue;
     const std::lock_guard lock(lent_mutex);
     lent.emplace_back(storage);
     any_lent = true;

@@ -153,6 +153,8 @@ class ThroughNotes {
       row_major &= is_row_major(t);
       channels_last &= t.suggest_memory_format() != at::MemoryFormat::Contiguous;
     }
+    // The gradient of an input is ordered like that input.
+    if (rule_.reading.shape_only >= 0) row_major = is_row_major(arguments_[rule_.reading.shape_only].toTensor());
     if (!row_major && !channels_last) return false;
     for (int i = 0; i < std::ssize(arguments_); i++) {
       visit_tensors(arguments_[i], [&](const Tensor& t) {

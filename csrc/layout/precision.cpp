@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "deferred/scope.h"
+#include "layout/vanishing.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -17,9 +18,10 @@ bool is_autocast() { return at::autocast::is_autocast_enabled(at::kCPU); }
 
 void round_layer_input(const Rule& rule, Values arguments) {
   if (!rule.is_layer || !in_model() || is_autocast()) return;
-  const Tensor& input = arguments[0].toTensor();
-  if (input.scalar_type() == at::kFloat && arguments[1].toTensor().scalar_type() == at::kBFloat16)
-    arguments[0] = input.to(at::kBFloat16);
+  const Tensor &input = arguments[0].toTensor(), &weight = arguments[1].toTensor();
+  if (weight.scalar_type() != at::kBFloat16) return;
+  if (weight.requires_grad() && weight.is_leaf()) watch_updates(weight);  // one that was loaded from a file
+  if (input.scalar_type() == at::kFloat) arguments[0] = input.to(at::kBFloat16);
 }
 
 std::optional<at::ScalarType> widen_listed(const Rule& rule, bool mkldnn_input, Values arguments) {

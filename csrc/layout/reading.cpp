@@ -40,7 +40,7 @@ const std::pair<Reading, const char*> kLists[] = {
      "_upsample_nearest_exact3d max_pool3d_with_indices reflection_pad3d replication_pad3d upsample_nearest3d "
      "upsample_trilinear3d"},
     // Tagged as pointwise, but their results are not laid out as an elementwise kernel's are.
-    {{Reading::closes}, "equal masked_fill"},
+    {{Reading::closes}, "equal masked_fill mvlgamma"},
 };
 
 std::optional<Reading> listed(const std::string& name) {

@@ -96,13 +96,14 @@ Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16,
   const auto onednn = [&](const char* reason) {
     return Algorithm{Algorithm::onednn, "oneDNN", reason, 0, hardware == Bf16Hardware::none ? at::kFloat : at::kBFloat16};
   };
+  if (!onednn_takes(g)) return {Algorithm::direct, "direct", "the layer is both strided and dilated"};
   if (flags.onednn) return onednn("chosen by flags()");
   if (spans_too_much(g)) return onednn("the dilation or stride is very wide");
   const int64_t inputs = g.weight[1], outputs = g.weight[0] / g.groups;
   if (g.groups > 1 && inputs == 1 && outputs == 1) return {Algorithm::direct, "depthwise", ""};
   // oneDNN needs its input written out and its result cannot be pooled, so a layer must have many multiplications for
   // each value that it moves. Dot products do two in the time of one, which F(4, 3) outruns.
-  const double intensity = 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
+  const double intensity = std::ranges::max(g.stride) > 1 ? 0 : 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
   if (hardware == Bf16Hardware::matrix_unit && intensity >= 32) return onednn("bf16 runs on AMX");
   const Algorithm best = choose_winograd(g, pass, flags.winograd);
   if (hardware == Bf16Hardware::dot_product && best.tile != 4 && intensity >= 48)

@@ -75,14 +75,17 @@ class ConvolutionBackward final : public KernelNode {
 
 // The order of stock's result and gradients, which depends on the backend that it would choose.
 at::MemoryFormat stock_format(const Layer& layer, const Geometry& g, bool transposed) {
+  // Stock makes a sequence contiguous, and then treats it as an image of one row.
+  if (g.rank() == 1 && layer.weight.is_contiguous()) return at::MemoryFormat::Contiguous;
+  const Tensor weight = g.rank() == 1 ? layer.weight.detach().unsqueeze(2) : layer.weight;
   const auto is_plain = [](const Tensor& t) { return t.suggest_memory_format() == at::MemoryFormat::Contiguous; };
-  if (is_plain(layer.input) && is_plain(layer.weight)) return at::MemoryFormat::Contiguous;
+  if (is_plain(layer.input) && is_plain(weight)) return at::MemoryFormat::Contiguous;
   const auto symbolic = [](at::IntArrayRef values) { return c10::fromIntArrayRefKnownNonNegative(values); };
   const at::DimVector none(g.rank(), 0);
   const auto backend =
       at::native::select_conv_backend(layer.input, layer.weight, std::nullopt, symbolic(g.stride), symbolic(g.padding),
                                       symbolic(g.dilation), transposed, symbolic(none), g.groups, std::nullopt);
-  return at::native::_determine_backend_memory_format(layer.input, layer.weight, backend);
+  return at::native::_determine_backend_memory_format(g.rank() == 1 ? weight : layer.input, weight, backend);
 }
 
 Tensor run(const Layer& layer, const Geometry& g, bool transposed) {

@@ -219,7 +219,12 @@ class AddBackward final : public KernelNode {
   using KernelNode::KernelNode;
 
  private:
-  variable_list gradients(Tensor grad, const variable_list& saved) override { return dense_gradients(grad, saved); }
+  // A contiguous gradient is reordered once here, and not by each layer along a chain of residuals.
+  variable_list gradients(Tensor grad, const variable_list& saved) override {
+    if (grad.dim() > 2 && grad.is_contiguous() && !lies_channels_last(grad) && !has_note(grad))
+      grad = deferred({memory_of(grad).prepared()}, grad.strides());
+    return dense_gradients(grad, saved);
+  }
   variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
     return {wanted(0) ? grad : Tensor(), wanted(1) ? grad : Tensor()};
   }

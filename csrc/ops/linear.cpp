@@ -25,8 +25,10 @@ Tensor as_rows(const Recipe& result, at::IntArrayRef sizes) {
   return restrided(result.main.data, sizes, contiguous_strides(sizes), 0);
 }
 
-// Stock lays out the gradient of a matrix as the matrix is, if that is column by column.
-Strides gradient_strides(const Tensor& t) {
+// Stock lays out the gradient of a matrix as the matrix is, if that is column by column. It folds more
+// dimensions into a matrix only for the sake of the weight's gradient.
+Strides gradient_strides(const Tensor& t, const Tensor& weight) {
+  if (t.dim() > 2 && !weight.requires_grad()) return contiguous_strides(t.sizes());
   const int64_t features = t.size(-1), rows = t.numel() / features;
   const auto folded = at::detail::computeStride(t.sizes(), t.strides(), at::DimVector{rows, features});
   return folded == at::DimVector{1, rows} ? Strides(t.strides()) : contiguous_strides(t.sizes());
@@ -41,7 +43,7 @@ class LinearBackward final : public KernelNode {
         x_sizes_(layer.input.sizes()),
         weight_dtype_(layer.weight.scalar_type()),
         bias_dtype_(layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat) {
-    input_strides_ = gradient_strides(layer.input);
+    input_strides_ = gradient_strides(layer.input, layer.weight);
     save(layer.weight.requires_grad() ? layer.input : Tensor());
     save(layer.input.requires_grad() ? layer.weight : Tensor());
   }

@@ -30,14 +30,13 @@ enum class Kind { batch, instance, group };
 const char* name_of(Kind kind) { return std::array{"batch_norm", "instance_norm", "group_norm"}[static_cast<int>(kind)]; }
 
 // torch's own norm. `given` is x, the weight, the bias, and the running statistics if they are to be used.
-Tensor dense_norm(Kind kind, const Statistics& s, variable_list given) {
+Tensor dense_norm(Kind kind, const Statistics& s, std::array<Tensor, 5> given) {
   for (Tensor& t : given) t = t.defined() ? t.to(given[0].scalar_type()) : t;
-  const Tensor x = given[0].contiguous();
-  if (kind == Kind::group) return at::group_norm(x, s.channels / s.group_size, given[1], given[2], s.eps);
+  const auto& [x, weight, bias, mean, variance] = given;
+  if (kind == Kind::group) return at::group_norm(x, s.channels / s.group_size, weight, bias, s.eps);
+  if (kind == Kind::batch) return at::batch_norm(x, weight, bias, mean, variance, s.from_input, 0, s.eps, false);
   // Flattening orders the gradient, which torch's instance norm misreads if it is channels-last at batch 1.
-  const Tensor y = (kind == Kind::batch ? at::batch_norm : at::instance_norm)(x, given[1], given[2], given[3], given[4],
-                                                                              s.from_input, 0, s.eps, false);
-  return y.flatten().view(y.sizes());
+  return at::instance_norm(x, weight, bias, mean, variance, s.from_input, 0, s.eps, false).flatten().view(x.sizes());
 }
 
 Statistics measure(Kind kind, const Tensor& x, const KnownMoments* known, int64_t group_size, double eps) {
@@ -91,9 +90,8 @@ class NormBackward final : public KernelNode {
         measured_(std::move(statistics)),
         affine_(normalized.affine),
         memory_(normalized.data.const_data_ptr()),
-        bias_dtype_(inputs[2].defined() ? inputs[2].scalar_type() : at::kFloat) {
-    input_strides_ = std::move(strides);
-  }
+        bias_dtype_(inputs[2].defined() ? inputs[2].scalar_type() : at::kFloat),
+        strides_(std::move(strides)) {}
 
  private:
   variable_list gradients(Tensor given, const variable_list& saved) override {
@@ -152,7 +150,7 @@ class NormBackward final : public KernelNode {
     } else {
       Recipe{{grad.data, scaling}}.write({}, out);
     }
-    result[0] = deferred({{std::move(out)}}, input_strides_);
+    result[0] = deferred({{std::move(out)}}, strides_);
     return result;
   }
 
@@ -178,6 +176,7 @@ class NormBackward final : public KernelNode {
   const std::shared_ptr<const Affine> affine_;
   const void* const memory_;  // of x in the forward pass
   const at::ScalarType bias_dtype_;
+  const Strides strides_;
 };
 
 struct Norm {

@@ -5,6 +5,9 @@
 
 namespace mkldnn_ext {
 
+// Whether oneDNN can be trusted with this layer at all.
+bool onednn_takes(const Geometry& geometry);
+
 // Whether oneDNN's bf16 kernels can be trusted with this layer. Otherwise it has to be given f32.
 bool onednn_takes_bf16(const Geometry& geometry);
 

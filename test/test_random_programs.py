@@ -1,11 +1,16 @@
-"""Random programs of views, in-place writes and fusable operators give dense's values, gradients and errors."""
+"""Random programs of views, writes, hooks and fusable operators give dense float64's values, gradients and errors.
 
+PROGRAMS sets how many are run; `make programs` runs thousands.
+"""
+
+import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, check_against, mkldnn, mkldnn_channels_last, routed
+from helpers import assert_close, channels_last, check_against, mkldnn, mkldnn_channels_last, routed
+from torch.utils.checkpoint import checkpoint
 
 SIZE = (2, 16, 24, 24)
 
@@ -15,7 +20,7 @@ MAKERS = {
     "depthwise": lambda x, y, p: F.conv2d(x, p["depthwise"], p["bias"], padding=1, groups=16),
     "batch norm": lambda x, y, p: F.batch_norm(x, None, None, p["gain"], p["bias"], training=True),
     "frozen norm": lambda x, y, p: F.batch_norm(x, p["bias"].detach(), p["gain"].detach(), p["gain"]),
-    "instance norm": lambda x, y, p: F.instance_norm(x, bias=p["bias"]),
+    "instance norm": lambda x, y, p: F.instance_norm(x, bias=p["bias"]).clone(),  # stock's is a view, whose hooks fail
     "group norm": lambda x, y, p: F.group_norm(x, 4, p["gain"]),
     "relu": lambda x, y, p: F.relu(x),
     "relu6": lambda x, y, p: F.relu6(x),
@@ -29,6 +34,15 @@ MAKERS = {
     "cat": lambda x, y, p: torch.cat([x, y], 1)[:, 8:24] * 1,
     "pad": lambda x, y, p: F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3, 1),
     "detach": lambda x, y, p: x.detach() * 1,
+    "clone": lambda x, y, p: x.clone(),
+    "elu": lambda x, y, p: F.elu(x),
+    "pools": lambda x, y, p: F.interpolate(F.max_pool2d(x.sin() + y, 2), scale_factor=2),
+    "tokens": lambda x, y, p: x + F.linear(F.layer_norm(y.movedim(1, -1), (16,)), p["dense"][..., 0, 0] * 1).movedim(-1, 1),
+    "halves": lambda x, y, p: torch.cat([F.silu(x.chunk(2, 1)[1]), y[:, :8]], 1),
+    "unlisted": lambda x, y, p: x.roll(1, 3),
+    "checkpoint": lambda x, y, p: checkpoint(
+        lambda t: F.silu(F.group_norm(F.conv2d(t, p["dense"], padding=1), 2, p["gain"])), x, use_reentrant=False
+    ),
 }
 WRITERS = {
     "relu_": lambda x, y: x.relu_(),
@@ -38,6 +52,9 @@ WRITERS = {
     "add_": lambda x, y: x.add_(y),
     "mul_": lambda x, y: x.mul_(0.5),
     "assign": lambda x, y: x.__setitem__(0, y[1] * 1),
+    "write to data": lambda x, y: x.data.view(2, -1)[:, ::3].mul_(0.5),
+    "activate data": lambda x, y: F.hardtanh_(x.data),
+    "hook": lambda x, y: x.requires_grad and x.register_hook(lambda grad: grad.flip(2) * 0.5),
 }
 VIEWS = {
     "slice": lambda x: x[:, 2:11],
@@ -70,24 +87,28 @@ def interpret(program, x, parameters):
     return [t * 1 for t in (images[-1], images[-2], *views, *kept)]
 
 
-def results(function, x, parameters):
+def results(function, x, parameters, schedule):
     """Outputs and gradients; only the outputs if a write made backward illegal."""
-    x, parameters = x.detach().requires_grad_(), {k: v.detach().requires_grad_() for k, v in parameters.items()}
-    outputs = function(x, parameters)
+    x, parameters = x.detach().requires_grad_(), {k: v.clone().requires_grad_() for k, v in parameters.items()}
+    outputs, leaves = function(x, parameters), [x, *parameters.values()]
     generator = torch.Generator().manual_seed(10_000)
     loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in [x, *outputs])
+    if schedule == "step before backward":
+        torch._foreach_mul_([t.data for t in parameters.values()], 1.25)
     try:
-        grads = torch.autograd.grad(loss, [x, *parameters.values()], materialize_grads=True)
+        for _ in range(1 + (schedule == "twice")):
+            grads = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
     except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
+        assert "modified by an inplace operation" in str(error) or "has been modified inplace" in str(error)
         return outputs
-    return [*outputs, torch.cat([g.to_dense().flatten() for g in grads])]
+    return [*outputs, *grads]
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 200))))
 def test_random_program(seed):
     torch.manual_seed(seed)
-    program = random_program(random.Random(seed))
+    program = random_program(rng := random.Random(seed))
+    schedule = rng.choice(["once", "once", "twice", "step before backward"])
     x = torch.randn(SIZE)
     parameters = dict(dense=torch.randn(16, 16, 3, 3) / 12, depthwise=torch.randn(16, 1, 3, 3) / 3)
     parameters |= dict(gain=torch.rand(16) + 0.5, bias=torch.randn(16))
@@ -96,10 +117,13 @@ def test_random_program(seed):
         return interpret(program, x, parameters)
 
     def check(expected):
-        for run, given in ((function, mkldnn(x)), (routed(function), x), (routed(function), mkldnn_channels_last(x))):
-            got = results(run, given, parameters)
+        runs = [(function, mkldnn), (routed(function), torch.clone)]
+        for run, layout in (*runs, (routed(function), rng.choice([channels_last, mkldnn_channels_last]))):
+            got = results(run, layout(x), parameters, schedule)
             assert len(got) >= len(expected), f"backward is legal on dense: {program}"
             for i, want in enumerate(expected):
-                assert_close(got[i], want, what=f"result {i} of {program}")
+                # A parameter's gradient is a sum over the image of terms of about 1, which a norm can make cancel.
+                floor = x.numel() ** 0.5 if want.shape in [t.shape for t in parameters.values()] else 1e-30
+                assert_close(got[i], want, what=f"result {i} on {layout.__name__}, {schedule}: {program}", floor=floor)
 
-    check_against(lambda x: results(function, x, {k: v.double() for k, v in parameters.items()}), check, x)
+    check_against(lambda x: results(function, x, {k: v.double() for k, v in parameters.items()}, schedule), check, x)
