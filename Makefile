@@ -2,19 +2,28 @@
 TORCH ?= 2.13.0
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
-PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check
+PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test bench lint format sanitize always
+.PHONY: build demo test programs sweep-onednn bench lint format sanitize always
 
 build: build/installed
 
 demo: build
 	$(PYTHON) examples/demo.py $(ARGS)
 
+# Two workers share the cores, so threads that wait must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -n 2 --dist worksteal
+
 test: build $(VENV)/extras-test
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+programs: build $(VENV)/extras-test
+	PROGRAMS=10000 $(PYTEST) -q test/test_random_programs.py $(ARGS)
+
+sweep-onednn: build
+	$(PYTHON) test/sweep_onednn.py 20000
 
 bench: build
 	$(PYTHON) benchmarks/steps.py $(ARGS)
@@ -35,8 +44,8 @@ sanitize: $(VENV)/extras-test
 		$(PYTHON) setup.py --quiet build --build-base build/sanitize --build-lib build/sanitize/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/sanitize/lib) \
-		$(PYTHON) -m pytest --capture=sys -k 'not opcheck' \
-		$(patsubst %,test/test_%.py,kernels sequences tiers convolution layout conversion) $(ARGS)
+		$(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
+		$(patsubst %,test/test_%.py,kernels random_programs tiers convolution layout conversion aliasing gradient_hooks) $(ARGS)
 
 $(VENV)/torch-$(TORCH):
 	python3 -m venv $(VENV)
@@ -45,7 +54,7 @@ $(VENV)/torch-$(TORCH):
 	touch $@
 
 # The pin keeps pip from replacing torch.
-$(VENV)/extras-%: $(VENV)/torch-$(TORCH) pyproject.toml
+$(VENV)/extras-%: $(VENV)/torch-$(TORCH) pyproject.toml constraints.txt
 	$(PIP) torch==$(TORCH) $$($(PYTHON) -c "import tomllib; \
 		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'])")
 	touch $@

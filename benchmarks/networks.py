@@ -97,10 +97,7 @@ def tiny() -> nn.Module:
 
 
 def _library(name: str) -> ModuleType:
-    # Beside a CPU-only torch, PyPI's torchvision imports only if these schemas exist.
-    if "+cpu" in torch.__version__ and not hasattr(torch.ops.torchvision, "nms"):
-        for operator in ("nms", "qnms"):
-            torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float threshold) -> Tensor")
+    importlib.import_module("torchvision_schemas")
     return importlib.import_module(name)
 
 

@@ -76,7 +76,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   define("give_back", return_written);
   define(
       "wrap", +[](const Tensor& t) {
-        return is_ordinary(t) && t.is_floating_point() && has_mkldnn_dtype(t) && t.dim() > 0 ? wrap(t) : t;
+        return is_ordinary(t) && t.is_floating_point() && has_mkldnn_dtype(t) && t.dim() > 0 ? wrap_output(t) : t;
       });
   define("tag", +[](const Tensor& t) { add_keys(t, c10::DispatchKeySet(kRouteKey)); });
   define(

@@ -14,7 +14,7 @@ from tqdm import trange
 
 import torch_mkldnn_ext
 
-PATCH = 32
+PATCH, BATCH = 16, 32  # many small patches keep the batch norms' statistics steady
 FRONT = slice(152, 216)  # along the back-to-front axis
 
 
@@ -52,20 +52,26 @@ def random_patch(size: torch.Size) -> tuple[slice, ...]:
     return tuple(slice(start, start + PATCH) for start in starts)
 
 
+def random_batch(image: Tensor, tissue: Tensor) -> tuple[Tensor, Tensor]:
+    patches = [random_patch(image.shape) for _ in range(BATCH)]
+    x = torch.stack([image[patch] for patch in patches]).unsqueeze(1).to_mkldnn()
+    return x, torch.stack([tissue[patch] for patch in patches])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     image, tissue = load_brain()
     model = torch_mkldnn_ext.to_mkldnn(UNet(), torch.bfloat16)
     optimizer = torch_mkldnn_ext.master_weights(torch.optim.AdamW(model.parameters(), 5e-3, fused=True))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 
     for _ in (progress := trange(args.steps, unit="step")):
-        patches = [random_patch(image.shape) for _ in range(4)]
-        x = torch.stack([image[patch] for patch in patches]).unsqueeze(1).to_mkldnn()
-        loss = F.cross_entropy(model(x).float(), torch.stack([tissue[patch] for patch in patches]))
+        x, labels = random_batch(image, tissue)
+        loss = F.cross_entropy(model(x).float(), labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

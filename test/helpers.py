@@ -19,6 +19,13 @@ from torch_mkldnn_ext._native import ops
 ROOT = Path(__file__).parents[1]
 F32, BF16 = torch.float32, torch.bfloat16
 LIMITS = {F32: 2e-5, BF16: 1e-2}
+_TIERS = {
+    "portable": {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "AVX2"},
+    "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"},
+    "avx512": {},
+}
+# The environment that selects each tier which this process can run.
+TIERS = dict(list(_TIERS.items())[: list(_TIERS).index(ops.tier()) + 1])
 IMAGE = (2, 16, 24, 28)  # large enough for every kernel to take it
 
 
@@ -167,7 +174,9 @@ def rows_of(report, operator):
 def deferred(tensor, formula=False):
     """Inside a converted model: a tensor with the same values and strides, whose memory is channels-last."""
     channels = tensor.shape[1]
-    y = getattr(F, f"conv{tensor.dim() - 2}d")(tensor, tensor.new_ones(channels, *[1] * (tensor.dim() - 1)), groups=channels)
+    y = getattr(F, f"conv{tensor.dim() - 2}d")(
+        tensor, tensor.new_ones(channels, *[1] * (tensor.dim() - 1)), groups=channels
+    )
     return F.batch_norm(y, y.new_zeros(channels), y.new_ones(channels) - 2**-10, eps=2**-10) if formula else y
 
 

@@ -1,4 +1,4 @@
-"""Runs random convolutions through oneDNN, in f32 and bf16, and compares them with float64: sweep_onednn.py COUNT [FIRST]
+"""Compares random convolutions on oneDNN, in f32 and bf16, with float64: sweep_onednn.py COUNT [FIRST]
 
 oneDNN can crash or hang, so the work is done in a child process, which is replaced when it dies. What this finds has to
 be kept from oneDNN by the rules in csrc/ops/onednn.cpp.
@@ -58,7 +58,9 @@ def draw(seed):
     padding = [rng.choice([0, span // 2, span // 2, rng.randrange(5)]) for span in spans]
     rooms = [3, 6, *[[0, 300, 30, 9][rank]] * 3, *[400] * (rank == 2 and inputs * outputs * max(kernel) < 200)]
     size = [max(1, span - 2 * p) + rng.randrange(rng.choice(rooms)) for span, p in zip(spans, padding, strict=True)]
-    return Layer((rng.randint(1, 3), inputs * groups, *size), outputs * groups, kernel, stride, padding, dilation, groups)
+    return Layer(
+        (rng.randint(1, 3), inputs * groups, *size), outputs * groups, kernel, stride, padding, dilation, groups
+    )
 
 
 def passes(layer, x, weight):

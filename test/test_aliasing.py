@@ -175,6 +175,22 @@ def test_copies_are_independent_and_aliases_are_not():
     like_stock(trained(lambda m, ys: (ys[0].add_(1), *ys[1:])), Block(body))
 
 
+@pytest.mark.parametrize("written", range(4))
+def test_mkldnn_outputs_share_history_with_each_other_and_with_what_the_model_kept(written):
+    def body(m, x):
+        m.kept = m.first(x)
+        return m.kept, m.kept[:, :4], m.kept
+
+    def use(model):
+        x = torch.randn(IMAGE)
+        tensors = *model(mkldnn(x) if "forward" in vars(model) else x), model.kept
+        tensors[written].mul_(3)
+        results = [t.to_dense() + 0 for t in tensors]
+        return results, torch.autograd.grad(sum(t.sin().sum() for t in results), model.first.weight)
+
+    like_stock(use, Block(body))
+
+
 def test_freeing_a_source_does_no_harm_and_freeing_what_backward_needs_is_an_error():
     def body(m, x):
         y = m.norm(source := m.first(x))

@@ -194,7 +194,9 @@ def test_the_onednn_flag_governs_all_three_passes(dtype, compiled):
         check_function(reference, x, run=ext.flags(onednn=True)(lambda t: run(t)))
     passes = {row.direction for row in report.rows if row.implementation == "oneDNN"}
     assert passes == {"forward", "input gradient", "weight gradient"}
-    assert {name for _, name in rows_of(report, "convolution")} == {"oneDNN", "fused"} - ({"fused"} if compiled else set())
+    assert {name for _, name in rows_of(report, "convolution")} == {"oneDNN", "fused"} - (
+        {"fused"} if compiled else set()
+    )
 
 
 def test_onednn_is_kept_from_what_it_gets_wrong():

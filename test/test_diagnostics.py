@@ -61,9 +61,8 @@ def test_the_profiler_shows_kernels_by_name():
     assert {"mkldnn_ext::convolution_weight_gradient_winograd", "mkldnn_ext::batch_norm_backward_fused"} <= names
 
 
-FUSED = (
-    "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu add mul mean max_pool cat pad"
-)
+FUSED = "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu"
+FUSED += " add mul mean max_pool cat pad"
 RESULTS = [f"{name} {what}" for name in FUSED.split() for what in ("forward", "gradient 0")]
 RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]
 

@@ -1,4 +1,7 @@
-"""DistributedDataParallel, collectives, FSDP2, ZeRO and distributed checkpoints on gloo, under torchrun. This file is also the script that the ranks run."""
+"""DistributedDataParallel, collectives, FSDP2, ZeRO and distributed checkpoints on gloo, under torchrun.
+
+This file is also the script that the ranks run.
+"""
 
 import copy
 import os

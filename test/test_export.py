@@ -49,7 +49,8 @@ def test_programs_run_without_the_package(tmp_path):
         import sys, torch
         sys.modules["torch_mkldnn_ext"] = None
         x, loaders = torch.load(sys.argv[1])
-        torch.save({path: eval(loader, {"torch": torch, "path": path})(x) for path, loader in loaders.items()}, sys.argv[1])
+        results = {path: eval(loader, {"torch": torch, "path": path})(x) for path, loader in loaders.items()}
+        torch.save(results, sys.argv[1])
     """
     run_python(code, tmp_path / "job")
     for path, got in torch.load(tmp_path / "job").items():

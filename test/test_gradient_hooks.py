@@ -92,7 +92,9 @@ def test_per_sample_gradients_from_windows_of_a_hooked_activation():
     with ext.report() as report:
         model(torch.randn(4, 3, 12, 12)).square().sum().backward()
     windows = seen[0].as_strided((4, 8, 3, 3, 8, 8), (800, 100, 10, 1, 10, 1))
-    torch.testing.assert_close(torch.einsum("nohw,ncijhw->ocij", seen[1], windows), model[2].weight.grad, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        torch.einsum("nohw,ncijhw->ocij", seen[1], windows), model[2].weight.grad, rtol=1e-4, atol=1e-4
+    )
     assert sum(row.calls for row in report.rows if row.direction == "weight gradient") == 2
 
 

@@ -260,7 +260,9 @@ def test_large_results_with_fused_statistics_and_gates(rng, seed):
         check_function(block, *inputs, run=routed(block))
     fused = ("backward", "in convolution") in rows_of(report, "relu") | rows_of(report, "hardtanh")
     can_fuse = ("input gradient", "Winograd") not in rows_of(report, "convolution")
-    assert fused == (can_fuse and observer is None) or observer == "asked for"  # whose second backward pass is unobserved
+    assert (
+        fused == (can_fuse and observer is None) or observer == "asked for"
+    )  # whose second backward pass is unobserved
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -290,7 +292,9 @@ def test_activation_gradient_of_huge_values(name):
     check_function(lambda t: ACTIVATIONS[name](t.clone()), x)
 
 
-@pytest.mark.parametrize("norm", [F.instance_norm, lambda x, eps: torch.batch_norm(x, *[None] * 4, True, 0, eps, False)])
+@pytest.mark.parametrize(
+    "norm", [F.instance_norm, lambda x, eps: torch.batch_norm(x, *[None] * 4, True, 0, eps, False)]
+)
 def test_a_constant_channel_without_eps(norm):
     x = torch.randn(2, 8, 6, 6)
     x[:, 0] = 0

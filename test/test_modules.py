@@ -161,10 +161,12 @@ FEATURES = {
     "reentrant checkpoint": lambda m, x: checkpoint(dropped, m, m.first(x), use_reentrant=True),
     "checkpoint": lambda m, x: checkpoint(dropped, m, m.first(x), use_reentrant=False),
     "selective checkpoint": lambda m, x: checkpoint(dropped, m, m.first(x), use_reentrant=False, context_fn=SELECTIVE),
-    "checkpoint of a tensor closed later": lambda m, x: checkpoint(
-        lambda t: F.max_pool1d(F.silu(F.instance_norm(t)), 2), y := m.first(x).flatten(2), use_reentrant=False
-    ).sum()
-    + y.cumsum(1),
+    "checkpoint of a tensor closed later": lambda m, x: (
+        checkpoint(
+            lambda t: F.max_pool1d(F.silu(F.instance_norm(t)), 2), y := m.first(x).flatten(2), use_reentrant=False
+        ).sum()
+        + y.cumsum(1)
+    ),
     "cond": lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.first(x),)),
     "cond over layers": lambda m, x: torch.cond(x.sum() > 0, m.first, m.second, (m.first(x),)),
     "compiled function": lambda m, x: torch.compile(lambda t: m.second(t.sin()), backend="aot_eager")(m.first(x)),

@@ -111,7 +111,10 @@ def averaged_model(model):
 @pytest.mark.parametrize(
     "function",
     [
-        *(training(lambda p, m=mode: torch.optim.AdamW(p, 1e-5, **m)) for mode in ({}, {"foreach": True}, {"fused": True})),
+        *(
+            training(lambda p, m=mode: torch.optim.AdamW(p, 1e-5, **m))
+            for mode in ({}, {"foreach": True}, {"fused": True})
+        ),
         training(lambda p: torch.optim.SGD(p, 1e-4)),
         averaged_model,
         averaging(lambda shadow, weight: shadow.mul_(0.9999).add_(weight, alpha=1e-4)),

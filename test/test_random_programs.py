@@ -37,7 +37,9 @@ MAKERS = {
     "clone": lambda x, y, p: x.clone(),
     "elu": lambda x, y, p: F.elu(x),
     "pools": lambda x, y, p: F.interpolate(F.max_pool2d(x.sin() + y, 2), scale_factor=2),
-    "tokens": lambda x, y, p: x + F.linear(F.layer_norm(y.movedim(1, -1), (16,)), p["dense"][..., 0, 0] * 1).movedim(-1, 1),
+    "tokens": lambda x, y, p: (
+        x + F.linear(F.layer_norm(y.movedim(1, -1), (16,)), p["dense"][..., 0, 0] * 1).movedim(-1, 1)
+    ),
     "halves": lambda x, y, p: torch.cat([F.silu(x.chunk(2, 1)[1]), y[:, :8]], 1),
     "unlisted": lambda x, y, p: x.roll(1, 3),
     "checkpoint": lambda x, y, p: checkpoint(

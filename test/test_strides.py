@@ -39,14 +39,19 @@ LAYERS = {
     "dilated conv": lambda x: conv(x, kernel=2, dilation=2),
     "channels-last weight": lambda x: conv(x, channels_last),
     "transposed conv": lambda x: conv(x, transposed=True, stride=2),
-    "linear": lambda x: [F.linear(x.movedim(1, -1), torch.randn(5, x.shape[1], requires_grad=g)) for g in (False, True)],
+    "linear": lambda x: [
+        F.linear(x.movedim(1, -1), torch.randn(5, x.shape[1], requires_grad=g)) for g in (False, True)
+    ],
     "linear over the width": lambda x: F.linear(x, torch.randn(5, x.shape[-1]), torch.randn(5)),
     "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
     "frozen norm": lambda x: F.batch_norm(x, torch.randn(x.shape[1]), torch.ones(x.shape[1])),
     "instance norm": lambda x: F.instance_norm(x, None, None),
     "group norm": lambda x: F.group_norm(x, 2),
     "layer norm": lambda x: F.layer_norm(x.movedim(1, -1), x.shape[1:2]),
-    **{name: getattr(F, name) for name in "relu relu6 leaky_relu silu hardswish gelu elu mish sigmoid softplus".split()},
+    **{
+        name: getattr(F, name)
+        for name in ["relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "elu", "mish", "sigmoid", "softplus"]
+    },
     "in place": lambda x: F.silu(x.clone(), inplace=True).add_(x).relu_(),
     "prelu": lambda x: F.prelu(x, torch.rand(x.shape[1])),
     "add": lambda x: (x + other_order(x), other_order(x) + x),
@@ -66,7 +71,12 @@ LAYERS = {
     "shuffle": lambda x: (F.channel_shuffle(x, 2), x.unflatten(1, (2, -1)).transpose(1, 2).contiguous().flatten(1, 2)),
     "copies": lambda x: (x.clone(), x.contiguous(), x.double(), x[:, ::2].clone(), x.movedim(1, -1).contiguous()),
     "softmax": lambda x: (x.softmax(1), x.movedim(1, -1).log_softmax(-1)),
-    "random": lambda x: (F.dropout(x), x + torch.randn_like(x), F.rrelu(x, training=True), x.detach().sigmoid().bernoulli()),
+    "random": lambda x: (
+        F.dropout(x),
+        x + torch.randn_like(x),
+        F.rrelu(x, training=True),
+        x.detach().sigmoid().bernoulli(),
+    ),
 }
 SIZES = [IMAGE, (1, 16, 40, 30), (3, 8, 1, 700), (2, 16, 600), (2, 16, 8, 9, 10), (2, 4, 3, 3)]
 INPUTS = {
@@ -117,7 +127,15 @@ def is_image(t):
     return torch.is_tensor(t) and t.dtype == F32 and t.layout == torch.strided and 3 <= t.dim() <= 5 and t.numel() > 1
 
 
-UNDEFINED = ("empty", "new_empty", "resize", "sparse.", "to_sparse", "jiterator", "as_strided")  # or read past the tensor
+UNDEFINED = (
+    "empty",
+    "new_empty",
+    "resize",
+    "sparse.",
+    "to_sparse",
+    "jiterator",
+    "as_strided",
+)  # or read past the tensor
 
 
 @pytest.mark.parametrize(
@@ -139,12 +157,25 @@ def test_every_operator_on_deferred_input(op):
             given = tree_map_only(
                 torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), (sample.input, sample.args)
             )
-            x, args = tree_map_only(torch.Tensor, lambda t: view(deferred(view(t).contiguous())) if is_image(t) else t, given)
+            x, args = tree_map_only(
+                torch.Tensor, lambda t: view(deferred(view(t).contiguous())) if is_image(t) else t, given
+            )
             results = [t for t in tree_leaves(op(x, *args, **sample.kwargs)) if torch.is_tensor(t)]
             leaves = [t for t in tree_leaves((x, args)) if torch.is_tensor(t) and t.requires_grad]
-            outputs = [t for t in tree_leaves(sample.output_process_fn_grad(results[0])) if t.requires_grad] if len(results) == 1 else []
-            grads = [deferred(g) if is_image(g) else g for g in (torch.ones(y.shape, dtype=y.dtype).cumsum(0) for y in outputs)]
-            return results + [g for g in (torch.autograd.grad(outputs, leaves, grads, allow_unused=True) if outputs else []) if g is not None]
+            outputs = (
+                [t for t in tree_leaves(sample.output_process_fn_grad(results[0])) if t.requires_grad]
+                if len(results) == 1
+                else []
+            )
+            grads = [
+                deferred(g) if is_image(g) else g
+                for g in (torch.ones(y.shape, dtype=y.dtype).cumsum(0) for y in outputs)
+            ]
+            return results + [
+                g
+                for g in (torch.autograd.grad(outputs, leaves, grads, allow_unused=True) if outputs else [])
+                if g is not None
+            ]
 
         try:
             torch.manual_seed(0)
@@ -169,7 +200,9 @@ def test_a_chain_of_common_layers_changes_order_only_at_its_ends():
     with ext.report() as report:
         trained()(ext.to_mkldnn(Block(body)))
     copied = sum(row.bytes_copied for row in report.rows)
-    assert copied == 3 * 4 * torch.Size(IMAGE).numel() + 4 * 2 * 16 * 26 * 30  # the input twice, and both ends' gradients
+    assert (
+        copied == 3 * 4 * torch.Size(IMAGE).numel() + 4 * 2 * 16 * 26 * 30
+    )  # the input twice, and both ends' gradients
 
 
 def test_what_python_holds_is_plain_when_forward_ends():

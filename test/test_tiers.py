@@ -3,11 +3,9 @@
 from pathlib import Path
 
 import pytest
-from helpers import run_python
+from helpers import TIERS, run_python
 
 from torch_mkldnn_ext._native import ops
-
-TIERS = ["portable", "avx2", "avx512"]
 
 
 def run_again(condition, *names, select="", **env):
@@ -20,12 +18,9 @@ def run_again(condition, *names, select="", **env):
     run_python(code, select, *(Path(__file__).with_name(f"test_{name}.py") for name in names), **env)
 
 
-@pytest.mark.parametrize("tier", TIERS[: TIERS.index(ops.tier())])
+@pytest.mark.parametrize("tier", list(TIERS)[:-1])
 def test_tier(tier):
-    capability = tier.replace("portable", "default")
-    run_again(
-        f"ops.tier() == {tier!r}", "kernels", "random_programs", ATEN_CPU_CAPABILITY=capability, ONEDNN_MAX_CPU_ISA="AVX2"
-    )
+    run_again(f"ops.tier() == {tier!r}", "kernels", "random_programs", **TIERS[tier])
 
 
 @pytest.mark.skipif(ops.tier() != "avx512" or ops.has_native_bf16(), reason="needs AVX-512 without bf16")

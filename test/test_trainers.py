@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import BF16, F32, ROOT, run_python, small_network
+from helpers import BF16, F32, ROOT, TIERS, run_python, small_network
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,14 +28,14 @@ def tiny_resnet():
     )
 
 
-def run_example(name, *args):
+def run_example(name, *args, **env):
     code = f"""
         import runpy, sys
-        sys.path.append({str(ROOT / "test")!r})
-        import conftest
+        sys.path.append({str(ROOT / "benchmarks")!r})
+        import torchvision_schemas
         runpy.run_path({str(ROOT / "examples" / name)!r}, run_name="__main__")
     """
-    return run_python(code, *args)
+    return run_python(code, *args, **env)
 
 
 class Classifier(lightning.LightningModule):
@@ -92,11 +92,13 @@ def test_finetune_example_with_frozen_batch_norm(tmp_path):
         assert torch.equal(after[name], tensor) == ("normalization" in name), name
 
 
-def test_demo_learns_digits_in_bf16_on_mkldnn_input():
-    output = run_example("demo.py", "--bf16", "--mkldnn-input", "--skip-stock", "--epochs=1")
+@pytest.mark.parametrize("tier", TIERS)
+def test_demo_learns_digits_in_bf16_on_mkldnn_input(tier):
+    output = run_example("demo.py", "--bf16", "--mkldnn-input", "--skip-stock", "--epochs=1", **TIERS[tier])
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
 
 
-def test_brain_example_learns():
-    scores = re.findall(r"matter: ([\d.]+)", run_example("segment_brain.py", "--steps=50"))
+@pytest.mark.parametrize("tier", TIERS)
+def test_brain_example_learns(tier):
+    scores = re.findall(r"matter: ([\d.]+)", run_example("segment_brain.py", "--steps=50", **TIERS[tier]))
     assert len(scores) == 2 and min(map(float, scores)) > 0.7

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ._check import environment
 from ._contest import STOCK, Workload, best_stock, compete, make_step
@@ -19,9 +19,6 @@ _F32_LIMIT = 0.05
 
 def _gradient(workload: Workload, convert: bool) -> Tensor:
     model, x = workload.build()
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.eval()  # its mask depends on the order of memory
     with verify() if convert else contextlib.nullcontext():
         workload.loss(to_mkldnn(model) if convert else model, x).backward()
     return torch.cat([p.grad.to_dense().double().flatten() for p in model.parameters() if p.grad is not None])

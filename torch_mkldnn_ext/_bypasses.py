@@ -53,7 +53,9 @@ def _wrap_legacy_type_check() -> None:
     check = members["__instancecheck__"]
 
     def instancecheck(cls: type, value: object) -> Any:
-        return check(cls, _plain_like(value) if isinstance(value, Tensor) and _is_ours(value) and not value.is_mkldnn else value)
+        return check(
+            cls, _plain_like(value) if isinstance(value, Tensor) and _is_ours(value) and not value.is_mkldnn else value
+        )
 
     members["__instancecheck__"] = instancecheck
     native.type_modified(metaclass)

@@ -12,7 +12,9 @@ from ._compile import call_traced
 from ._native import has_route_key, native, ops
 
 
-def call_converted(module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_converted(
+    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if torch.compiler.is_compiling():
         return call_traced(module, forward, args, kwargs)
     # A hook from register_backward_hook is given the inputs of the module's last autograd node, so that has to be

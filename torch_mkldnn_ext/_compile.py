@@ -36,7 +36,9 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, x_size: Sequence[i
         x, weight = x.bfloat16(), weight.bfloat16()
     x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     which, size = (0, x.shape) if x_size is None else (1, x_size)
-    y: Tensor = ops.convolve(which, x, weight, bias, size, weight.shape, *window, x.dtype, state.winograd, True, state.onednn)
+    y: Tensor = ops.convolve(
+        which, x, weight, bias, size, weight.shape, *window, x.dtype, state.winograd, True, state.onednn
+    )
     return y.contiguous()  # so that views trace as they would unconverted; the compiler drops the copy where it can
 
 

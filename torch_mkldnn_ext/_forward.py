@@ -21,8 +21,17 @@ _FORMAT = 1
 _MARK = "_torch_mkldnn_ext_forward"
 # What TorchScript and torch.export read from a method.
 _OF_THE_FUNCTION = frozenset(
-    "__annotations__ __closure__ __code__ __defaults__ __globals__ __kwdefaults__ __name__ __qualname__ "
-    "_torchscript_modifier".split()
+    [
+        "__annotations__",
+        "__closure__",
+        "__code__",
+        "__defaults__",
+        "__globals__",
+        "__kwdefaults__",
+        "__name__",
+        "__qualname__",
+        "_torchscript_modifier",
+    ]
 )
 _CALLS = {nn.Module._call_impl.__code__, nn.Module._slow_forward.__code__}
 _CALLS |= {code for code in nn.Module._call_impl.__code__.co_consts if getattr(code, "co_name", "") == "inner"}

@@ -59,7 +59,9 @@ def _checkpoint_function() -> str | None:
     each master travels in its parameter's state.
     """
     frame = sys._getframe(2)
-    return frame.f_code.co_name if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" else None
+    return (
+        frame.f_code.co_name if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" else None
+    )
 
 
 class _MasterWeights(Optimizer):
@@ -242,7 +244,7 @@ class _MasterWeights(Optimizer):
 
 
 def _take_masters_from_state(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Remove the masters that a distributed checkpoint keeps in each parameter's state, and return them as one entry."""
+    """Remove the masters that a distributed checkpoint keeps in each parameter's state, and return their entry."""
     state = state_dict["state"]
     carriers = {key for key, own in state.items() if isinstance(own, dict) and _STATE_KEY in own}
     keys = [key for group in state_dict["param_groups"] for key in group["params"]] if carriers else []

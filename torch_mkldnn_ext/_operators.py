@@ -55,7 +55,9 @@ def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.needs_input_grad[1 + position]:
             dtype, channels_last = ctx.formats[position]
             others = operands[:which] + operands[which + 1 :]
-            gradients[position] = ops.convolve(which, *others, None, *ctx.geometry, dtype, ctx.winograd, channels_last, ctx.onednn)
+            gradients[position] = ops.convolve(
+                which, *others, None, *ctx.geometry, dtype, ctx.winograd, channels_last, ctx.onednn
+            )
     if ctx.needs_input_grad[3]:
         gradients[2] = grad.sum([0, *range(2, grad.dim())], dtype=torch.float32)
     return None, *gradients, *[None] * 10

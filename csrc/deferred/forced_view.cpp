@@ -130,8 +130,9 @@ Tensor forced_view(const Tensor& source, at::IntArrayRef sizes) {
   const auto creation = c10::InferenceMode::is_enabled() ? autograd::CreationMeta::INFERENCE_MODE
                         : at::GradMode::is_enabled()     ? autograd::CreationMeta::DEFAULT
                                                          : autograd::CreationMeta::NO_GRAD_MODE;
-  view = autograd::as_view(source, view, true, true, std::make_unique<Replay>(sizes),
-                           [source_sizes](const Tensor& t) { return t.reshape(source_sizes); }, creation);
+  view = autograd::as_view(
+      source, view, true, true, std::make_unique<Replay>(sizes),
+      [source_sizes](const Tensor& t) { return t.reshape(source_sizes); }, creation);
   if (at::GradMode::is_enabled() && source.requires_grad()) {
     const auto node = c10::make_intrusive<ForcedViewBackward>();
     node->sizes = source_sizes;

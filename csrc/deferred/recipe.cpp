@@ -44,7 +44,8 @@ kernels::Source Operand::source() const {
 Operand Operand::prepared() const { return pixel_pitch(data) ? *this : Operand{as_channels_last(data), affine, act}; }
 
 bool Operand::is_sole_owner(size_t others) const {
-  return !borrowed && data.use_count() == 1 + others && data.storage().use_count() == 1 && data.is_non_overlapping_and_dense();
+  return !borrowed && data.use_count() == 1 + others && data.storage().use_count() == 1 &&
+         data.is_non_overlapping_and_dense();
 }
 
 Tensor Operand::values(std::optional<at::ScalarType> dtype) const {

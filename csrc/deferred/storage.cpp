@@ -137,8 +137,8 @@ Tensor deferred(Recipe recipe, at::IntArrayRef strides) {
   if (!may_defer() || bytes == 0) return restrided(note.close(), sizes, strides, 0);
 
   c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes, unwritten_memory(bytes)));
-  Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                           c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   add_keys(tensor, kOurKeys);
   watch(tensor);
@@ -201,8 +201,8 @@ bool lies_channels_last(const Tensor& tensor, bool sliced) {
   Tensor memory = tensor;
   if (const OpenNote note(tensor); note) {
     const Tensor& data = note->recipe.main.data;
-    const Tensor order = note->recipe.is_formula() ? restrided(data, data.sizes(), channels_last_strides(data.sizes()), 0)
-                                                   : data;
+    const Tensor order =
+        note->recipe.is_formula() ? restrided(data, data.sizes(), channels_last_strides(data.sizes()), 0) : data;
     if (Tensor view = mapped_view(tensor, note->strides, order); view.defined()) memory = std::move(view);
   }
   return sliced ? pixel_pitch(memory) != 0 : is_channels_last(memory);
@@ -211,7 +211,8 @@ bool lies_channels_last(const Tensor& tensor, bool sliced) {
 std::vector<float> channel_values(const Tensor& tensor, int64_t channels) {
   std::vector<float> values(channels + kernels::kChannelSlack);
   const Tensor memory = as_contiguous(values_of(tensor));
-  (tensor.scalar_type() == at::kFloat ? read_values<float> : read_values<at::BFloat16>)(memory, channels, values.data());
+  (tensor.scalar_type() == at::kFloat ? read_values<float> : read_values<at::BFloat16>)(memory, channels,
+                                                                                        values.data());
   return values;
 }
 

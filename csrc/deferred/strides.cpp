@@ -35,7 +35,8 @@ Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
   // torch's iterator lays out a result on the meta device, which costs no memory.
   const Undisturbed undisturbed;
   at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat, at::kMeta);
+  config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat,
+                                                                                                  at::kMeta);
   config.add_owned_output(Tensor());
   for (const Tensor& operand : operands) config.add_const_input(operand);
   return Strides(config.build().output().strides());

@@ -65,12 +65,13 @@ class Blanks {
     const int64_t rows = from_.batch * std::ssize(lattice[0]) * std::ssize(lattice[1]);
     if (rows == 0 || lattice[2].empty()) return true;
     std::vector<char> found(rows);
-    parallel_tasks(threads_for(30.0 * rows * lattice[2].size()), rows, scratch_floats(), [&](int64_t row, float* scratch) {
-      const int64_t plane = row / std::ssize(lattice[1]), sample = plane / std::ssize(lattice[0]);
-      const int64_t first =
-          pixel_at(from_, {lattice[0][plane % lattice[0].size()], lattice[1][row % lattice[1].size()], 0});
-      found[row] = any_blank(sample, first, lattice[2], scratch);
-    });
+    parallel_tasks(
+        threads_for(30.0 * rows * lattice[2].size()), rows, scratch_floats(), [&](int64_t row, float* scratch) {
+          const int64_t plane = row / std::ssize(lattice[1]), sample = plane / std::ssize(lattice[0]);
+          const int64_t first =
+              pixel_at(from_, {lattice[0][plane % lattice[0].size()], lattice[1][row % lattice[1].size()], 0});
+          found[row] = any_blank(sample, first, lattice[2], scratch);
+        });
     return std::ranges::count(found, 1) > 0;
   }
 
@@ -90,7 +91,8 @@ class Blanks {
       load_pixels(from_, {run.sample, run.pixel + first * run.step, count, run.step}, line, lines, 16);
       for (int64_t i = 0; i < count; i++) {
         if (!all_zero(lines + i * 16, line.count)) continue;
-        load_pixels(from_, {run.sample, run.pixel + (first + i) * run.step, 1}, {0, from_.channels}, pixel, from_.channels);
+        load_pixels(from_, {run.sample, run.pixel + (first + i) * run.step, 1}, {0, from_.channels}, pixel,
+                    from_.channels);
         if (all_zero(pixel, from_.channels)) body(first + i);
       }
     }

@@ -29,10 +29,12 @@ struct WeakTensor {
 };
 
 struct Owner : c10::BackendMeta {
-  Tensor dense;    // without history
-  Tensor described;  // the memory that the handle shows to stock's kernels, if any
-  Tensor stock;    // the memory of an adopted tensor, which aliases made by stock still read
-  Tensor base;     // of a view
+  Tensor dense;             // without history
+  Tensor described;         // the memory that the handle shows to stock's kernels, if any
+  Tensor stock;             // the memory of an adopted tensor, which aliases made by stock still read
+  Tensor original;          // of a model's output: the dense tensor with its history, which the model may have kept
+  autograd::Edge followed;  // the original's history when the handle last took it over
+  Tensor base;              // of a view
   std::mutex mutex;
   std::vector<std::shared_ptr<WeakTensor>> views;
   std::shared_ptr<WeakTensor> cell;
@@ -123,6 +125,15 @@ struct UnwrapBackward final : autograd::Node {
   }
 };
 
+// Inputs: a tensor, and what has overwritten it.
+struct OverwrittenBackward final : autograd::Node {
+  std::string name() const override { return "mkldnn_ext::overwritten_backward"; }
+
+  autograd::variable_list apply(autograd::variable_list&& grads) override {
+    return {grads[0].defined() && should_compute_output(0) ? grads[0].new_zeros(grads[0].sizes()) : Tensor(), grads[0]};
+  }
+};
+
 template <class Node>
 void continue_history(const Tensor& from, const Tensor& to) {
   if (!at::GradMode::is_enabled() || !from.requires_grad()) return;
@@ -171,6 +182,26 @@ void repoint(const Tensor& mkldnn, const Tensor& dense) {
   }
 }
 
+void renew_history(const Tensor& root, const Tensor& dense) {
+  continue_history<WrapBackward>(dense, root);
+  Owner* owner = owner_of(root);
+  if (!owner) return;
+  if (owner->original.defined()) owner->followed = autograd::impl::gradient_edge(owner->original);
+  const std::lock_guard lock(owner->mutex);
+  for (const auto& weak : owner->views) {
+    const Tensor view = weak->lock();
+    if (view.defined() && root_of(view).is_same(root))
+      continue_history<WrapBackward>(same_view(unwrap(root), owner_of(view)->dense), view);
+  }
+}
+
+// Catches up with writes that reached a model's output through its original or another output.
+void follow_original(const Tensor& root) {
+  const Owner* owner = owner_of(root);
+  if (!owner || !owner->original.defined() || !at::GradMode::is_enabled()) return;
+  if (autograd::impl::gradient_edge(owner->original) != owner->followed) renew_history(root, owner->original);
+}
+
 void publish(const Tensor& root, const Tensor& dense, bool new_history) {
   Owner* owner = owner_of(root);
   if (!owner || owner->stock.defined()) {
@@ -179,14 +210,16 @@ void publish(const Tensor& root, const Tensor& dense, bool new_history) {
     repoint(root, Tensor(owner->dense));
   }
   if (!new_history) return;
-  continue_history<WrapBackward>(dense, root);
-  if (!owner) return;
-  const std::lock_guard lock(owner->mutex);
-  for (const auto& weak : owner->views) {
-    const Tensor view = weak->lock();
-    if (view.defined() && root_of(view).is_same(root))
-      continue_history<WrapBackward>(same_view(unwrap(root), owner_of(view)->dense), view);
+  if (owner && owner->original.defined()) {
+    if (owner->original.sizes() == dense.sizes() && shares_values(owner->original, dense)) {
+      const auto node = c10::make_intrusive<OverwrittenBackward>();
+      node->set_next_edges(autograd::collect_next_edges(owner->original, dense));
+      autograd::impl::rebase_history(owner->original, {node, node->add_input_metadata(owner->original)});
+    } else {
+      owner->original.reset();
+    }
   }
+  renew_history(root, dense);
 }
 
 }  // namespace
@@ -211,7 +244,17 @@ Tensor wrap_result(const Tensor& dense) {
   return mkldnn;
 }
 
+Tensor wrap_output(const Tensor& dense) {
+  Tensor mkldnn = wrap(dense);
+  if (at::GradMode::is_enabled() && !dense.is_inference() && !(dense.is_leaf() && dense.requires_grad())) {
+    owner_of(mkldnn)->original = dense;
+    owner_of(mkldnn)->followed = autograd::impl::gradient_edge(dense);
+  }
+  return mkldnn;
+}
+
 Tensor unwrap(const Tensor& mkldnn) {
+  follow_original(root_of(mkldnn));
   Tensor dense = unwrap_values(mkldnn);
   continue_history<UnwrapBackward>(mkldnn, dense);
   return dense;
@@ -250,7 +293,7 @@ void link_view(const Tensor& view, const Tensor& parent) {
 }
 
 void unlink_view(const Tensor& view) {
-  if (Owner* owner = owner_of(view)) owner->base = Tensor();
+  if (Owner* owner = owner_of(view)) owner->base.reset(), owner->original.reset(), owner->followed = {};
 }
 
 bool shares_values(const Tensor& a, const Tensor& b) { return home_of(a).is_alias_of(home_of(b)); }

@@ -1,6 +1,6 @@
-// The bridge between MKLDNN tensors and dense ones. An MKLDNN tensor of ours is a handle on a dense tensor, which may be deferred. It carries
-// its own autograd history, joined to the dense graph by nodes that only change the handle, so hooks and
-// autograd.grad work on it as on any tensor. Call all of this with the fallback's key excluded.
+// The bridge between MKLDNN tensors and dense ones. An MKLDNN tensor of ours is a handle on a dense tensor, which may
+// be deferred. It carries its own autograd history, joined to the dense graph by nodes that only change the handle, so
+// hooks and autograd.grad work on it as on any tensor. Call all of this with the fallback's key excluded.
 #pragma once
 
 #include "deferred/keys.h"
@@ -16,6 +16,9 @@ Tensor unwrap(const Tensor& mkldnn);
 
 // The same for a new result, whose order nobody can rely on yet. It becomes contiguous, as MKLDNN tensors are.
 Tensor wrap_result(const Tensor& dense);
+
+// The same for an output of a model, which other tensors may alias. A write to any of them reaches the history of all.
+Tensor wrap_output(const Tensor& dense);
 
 // Moves a tensor that stock's kernels made onto dense memory, so that views of it can exist.
 void adopt(const Tensor& mkldnn);

@@ -46,7 +46,8 @@ void unify_dtypes(const Rule& rule, Values arguments) {
     if (rule.writes(i) && has_dtype(arguments.subspan(i, 1), at::kBFloat16)) dtype = at::kBFloat16;
   }
   for (size_t i = 0; i < arguments.size(); i++) {
-    if (!rule.writes(i)) visit_tensors(arguments[i], [&](const Tensor& t) { return is_f32_or_bf16(t) ? t.to(dtype) : t; });
+    if (!rule.writes(i))
+      visit_tensors(arguments[i], [&](const Tensor& t) { return is_f32_or_bf16(t) ? t.to(dtype) : t; });
   }
 }
 

@@ -1,5 +1,5 @@
-// Where bf16 meets f32. Only what enters a bf16 layer is rounded. Any other operator that torch refuses for bf16, or for
-// a mixture, runs in f32.
+// Where bf16 meets f32. Only what enters a bf16 layer is rounded. Any other operator that torch refuses for bf16, or
+// for a mixture, runs in f32.
 #pragma once
 
 #include "layout/rules.h"

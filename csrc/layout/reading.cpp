@@ -17,7 +17,8 @@ const std::pair<Reading, const char*> kLists[] = {
      "empty_like full_like is_same_size new_empty new_empty_strided new_full new_ones new_zeros ones_like rand_like "
      "randn_like zeros_like"},
     {{Reading::passes},
-     "adaptive_avg_pool1d adaptive_max_pool1d alpha_dropout avg_pool1d concat concatenate dropout feature_alpha_dropout "
+     "adaptive_avg_pool1d adaptive_max_pool1d alpha_dropout avg_pool1d concat concatenate dropout "
+     "feature_alpha_dropout "
      "feature_dropout layer_norm linear log_softmax matmul max_pool1d_with_indices max_pool2d max_pool3d pad prelu "
      "softmax sum_to_size"},
     // Those that lack torch's `pointwise` tag.
@@ -33,7 +34,8 @@ const std::pair<Reading, const char*> kLists[] = {
     {{Reading::rows}, "_log_softmax _softmax native_layer_norm native_layer_norm_backward"},
     {{Reading::image}, "cat constant_pad_nd"},
     {{Reading::image, 4},
-     "_adaptive_avg_pool2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact2d adaptive_avg_pool2d "
+     "_adaptive_avg_pool2d _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact2d "
+     "adaptive_avg_pool2d "
      "adaptive_max_pool2d avg_pool2d channel_shuffle max_pool2d_with_indices pixel_shuffle pixel_unshuffle "
      "reflection_pad2d replication_pad2d upsample_bicubic2d upsample_bilinear2d upsample_nearest2d"},
     {{Reading::image, 5},

@@ -16,9 +16,9 @@ struct Reading {
     image,      // has a channels-last kernel, and gives contiguous results for contiguous operands
   };
   Kind kind = closes;
-  int rank = 0;                // of an image operator's tensors; 0 if they only have to agree
+  int rank = 0;                   // of an image operator's tensors; 0 if they only have to agree
   bool first_sets_order = false;  // among a pointwise operator's operands, as the schema lists them
-  int shape_only = -1;         // an argument whose values are not read
+  int shape_only = -1;            // an argument whose values are not read
 };
 
 Reading reading_of(const c10::OperatorHandle& op);

@@ -39,8 +39,8 @@ struct RegisterRoutes {
 };
 
 struct RouteState {
-  bool autocast = false;  // to bf16, for the call being routed; torch's own flag is off inside a route
-  bool stock_nodes = false;  // a hook will look at torch's own autograd nodes, so no route may run
+  bool autocast = false;                // to bf16, for the call being routed; torch's own flag is off inside a route
+  bool stock_nodes = false;             // a hook will look at torch's own autograd nodes, so no route may run
   size_t outer_saved_tensor_hooks = 0;  // installed before the model was entered
 };
 inline thread_local RouteState route_state;

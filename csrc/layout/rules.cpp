@@ -74,37 +74,32 @@ const Names kDensifying{"adaptive_avg_pool1d",
                         "tanh"};
 
 // A bf16 model's activations meet its f32 parameters, buffers and targets in these.
-const Names kMixing{"addmm",
-                    "baddbmm",
-                    "bilinear",
-                    "binary_cross_entropy",
-                    "bmm",
-                    "cross_entropy_loss",
-                    "einsum",
-                    "grid_sampler",
-                    "gru",
-                    "gru_cell",
-                    "huber_loss",
-                    "lerp",
-                    "lstm",
-                    "lstm_cell",
-                    "matmul",
-                    "mm",
-                    "mse_loss",
-                    "nll_loss_nd",
-                    "prelu",
-                    "rnn_relu",
-                    "rnn_tanh",
-                    "scaled_dot_product_attention",
+const Names kMixing{"addmm",         "baddbmm",
+                    "bilinear",      "binary_cross_entropy",
+                    "bmm",           "cross_entropy_loss",
+                    "einsum",        "grid_sampler",
+                    "gru",           "gru_cell",
+                    "huber_loss",    "lerp",
+                    "lstm",          "lstm_cell",
+                    "matmul",        "mm",
+                    "mse_loss",      "nll_loss_nd",
+                    "prelu",         "rnn_relu",
+                    "rnn_tanh",      "scaled_dot_product_attention",
                     "smooth_l1_loss"};
 
 // A failed operator is tried again in f32 (precision.h). These two lists spare the common ones that, and serve tracers.
-const Names kWithoutBf16{"avg_pool3d", "cdist", "complex", "ctc_loss", "fft_fft", "fft_fft2", "fft_fftn", "fft_ifft", "fft_ifft2",
-                         "fft_ifftn", "fft_irfft", "fft_irfft2", "fft_irfftn", "fft_rfft", "fft_rfft2", "fft_rfftn", "polar", "stft"};
+const Names kWithoutBf16{"avg_pool3d", "cdist",    "complex",   "ctc_loss",  "fft_fft",   "fft_fft2",
+                         "fft_fftn",   "fft_ifft", "fft_ifft2", "fft_ifftn", "fft_irfft", "fft_irfft2",
+                         "fft_irfftn", "fft_rfft", "fft_rfft2", "fft_rfftn", "polar",     "stft"};
 
-const Names kUpdates{"_foreach_add_", "_foreach_addcdiv_", "_foreach_lerp_", "_foreach_mul_", "_foreach_sub_",
-                     "_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "add_", "addcdiv_", "lerp",
-                     "lerp_", "mul", "mul_", "sub_"};
+const Names kUpdates{"_foreach_add_",  "_foreach_addcdiv_",
+                     "_foreach_lerp_", "_foreach_mul_",
+                     "_foreach_sub_",  "_fused_adagrad_",
+                     "_fused_adam_",   "_fused_adamw_",
+                     "_fused_sgd_",    "add_",
+                     "addcdiv_",       "lerp",
+                     "lerp_",          "mul",
+                     "mul_",           "sub_"};
 
 const Names kContiguousOnly{"_scaled_dot_product_flash_attention_for_cpu", "nll_loss2d", "nll_loss_nd"};
 
@@ -181,8 +176,15 @@ const Rule& rule_for(const c10::OperatorHandle& op) {
 }
 
 std::vector<std::string> watched_operators() {
-  std::set<std::string> names{"aten::convolution_backward", "aten::empty.memory_format", "aten::mkldnn_convolution", "aten::reshape",
-                              "mkldnn::_get_mkldnn_serialized_md", "mkldnn::_is_mkldnn_bf16_supported"};
+  std::set<std::string> names{"aten::convolution_backward",
+                              "aten::empty.memory_format",
+                              "aten::mkldnn_convolution",
+                              "aten::reshape",
+                              "aten::reshape_as",
+                              "aten::ravel",
+                              "aten::flatten.using_ints",
+                              "mkldnn::_get_mkldnn_serialized_md",
+                              "mkldnn::_is_mkldnn_bf16_supported"};
   for (const auto& [name, route] : routes()) {
     if (name.starts_with("aten::")) names.insert(name);
   }

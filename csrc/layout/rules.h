@@ -30,8 +30,8 @@ struct Rule {
   // The operator to run in its place on MKLDNN tensors.
   std::optional<c10::OperatorHandle> substitute;
   Widening widens = never;
-  bool keeps_dtype = false;       // having been widened
-  bool is_layer = false;          // its first two arguments are an input and a weight that to_mkldnn may have cast
+  bool keeps_dtype = false;  // having been widened
+  bool is_layer = false;     // its first two arguments are an input and a weight that to_mkldnn may have cast
   bool is_loss = false;
   bool updates = false;           // optimizers and moving averages use it
   bool densifies = false;         // sparse operands and gradients

@@ -94,7 +94,8 @@ bool has_native_bf16() { return bf16_hardware() != Bf16Hardware::none; }
 Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16, Flags flags) {
   const Bf16Hardware hardware = all_bf16 && onednn_takes_bf16(g) ? bf16_hardware() : Bf16Hardware::none;
   const auto onednn = [&](const char* reason) {
-    return Algorithm{Algorithm::onednn, "oneDNN", reason, 0, hardware == Bf16Hardware::none ? at::kFloat : at::kBFloat16};
+    return Algorithm{Algorithm::onednn, "oneDNN", reason, 0,
+                     hardware == Bf16Hardware::none ? at::kFloat : at::kBFloat16};
   };
   if (!onednn_takes(g)) return {Algorithm::direct, "direct", "the layer is both strided and dilated"};
   if (flags.onednn) return onednn("chosen by flags()");
@@ -103,7 +104,8 @@ Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16,
   if (g.groups > 1 && inputs == 1 && outputs == 1) return {Algorithm::direct, "depthwise", ""};
   // oneDNN needs its input written out and its result cannot be pooled, so a layer must have many multiplications for
   // each value that it moves. Dot products do two in the time of one, which F(4, 3) outruns.
-  const double intensity = std::ranges::max(g.stride) > 1 ? 0 : 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
+  const double intensity =
+      std::ranges::max(g.stride) > 1 ? 0 : 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
   if (hardware == Bf16Hardware::matrix_unit && intensity >= 32) return onednn("bf16 runs on AMX");
   const Algorithm best = choose_winograd(g, pass, flags.winograd);
   if (hardware == Bf16Hardware::dot_product && best.tile != 4 && intensity >= 48)

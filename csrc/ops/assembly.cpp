@@ -78,7 +78,8 @@ Routed cat(Arguments a) {
     verify("cat", "forward", inputs, result, at::cat(values, 1));
   }
   result = deferred({{std::move(result)}}, strides_in(sizes, format));
-  if (needs_history(inputs)) c10::make_intrusive<BlocksBackward>("cat", inputs, std::move(blocks), false)->attach(result);
+  if (needs_history(inputs))
+    c10::make_intrusive<BlocksBackward>("cat", inputs, std::move(blocks), false)->attach(result);
   return result;
 }
 

@@ -58,7 +58,8 @@ struct Call {
             .typed<Tensor(int64_t, const Tensor&, const Tensor&, const OptionalTensor&, SymIntArrayRef, SymIntArrayRef,
                           SymIntArrayRef, SymIntArrayRef, SymIntArrayRef, SymInt, at::ScalarType, bool, bool, bool)>();
     return op.call(static_cast<int64_t>(pass.pass), first, second, bias.defined() ? OptionalTensor(bias) : std::nullopt,
-                   x_size, weight_size, padding, stride, dilation, groups, pass.dtype, pass.flags.winograd, pass.channels_last, pass.flags.onednn);
+                   x_size, weight_size, padding, stride, dilation, groups, pass.dtype, pass.flags.winograd,
+                   pass.channels_last, pass.flags.onednn);
   }
 
   // Symbolic sizes are checked when the traced program runs.

@@ -40,7 +40,8 @@ class ConvolutionBackward final : public KernelNode {
     const auto operands = arranged(grad, x, wanted(0) ? memory_of(saved[1]) : Operand{});
     variable_list result(3);
     if (wanted(1))
-      result[1] = restrided(convolve(geometry_, weight_pass_, operands).main.data, geometry_.weight, weight_strides_, 0);
+      result[1] =
+          restrided(convolve(geometry_, weight_pass_, operands).main.data, geometry_.weight, weight_strides_, 0);
     if (wanted(2)) result[2] = bias_gradient(grad.data, bias_dtype_);
     if (!wanted(0)) return result;
     // A clamp's derivative only zeroes values. If this gradient is added to another and the sum passes through the

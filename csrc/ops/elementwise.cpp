@@ -110,7 +110,8 @@ constexpr const char* kNotOverwritten = "in place on a view, a leaf or memory th
 // Writes act(terms). In place, that goes to the memory of the first term if only its tensor's note holds it too.
 Recipe computed(const Recipe& terms, const Activation& act, bool in_place) {
   const Tensor& first = terms.main.data;
-  Tensor out = in_place && terms.main.is_sole_owner(1) ? first : pooled_channels_last(first.sizes(), first.scalar_type());
+  Tensor out =
+      in_place && terms.main.is_sole_owner(1) ? first : pooled_channels_last(first.sizes(), first.scalar_type());
   terms.write(act, out);
   return {{std::move(out)}};
 }
@@ -147,7 +148,8 @@ Routed activate(const Tensor& x, bool in_place, const ActivationCall& call) {
   Tensor result;
   {
     const Trace trace(call.name, "forward", "fused", x);
-    Recipe values = extends ? Recipe{{terms.main.data, terms.main.affine, call.act}} : computed(terms, call.act, in_place);
+    Recipe values =
+        extends ? Recipe{{terms.main.data, terms.main.affine, call.act}} : computed(terms, call.act, in_place);
     terms = {};
     const bool like_input = call.slopes.defined() || (call.act.kind == Act::clamp && !call.keeps_result);
     result = in_place ? overwritten(x, std::move(values))

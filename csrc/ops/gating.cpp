@@ -105,7 +105,8 @@ class ScaleBackward final : public KernelNode {
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
-    return {wanted(0) ? grad * saved[1] : Tensor(), wanted(1) ? (grad * saved[0]).sum_to_size(factor_sizes_) : Tensor()};
+    return {wanted(0) ? grad * saved[1] : Tensor(),
+            wanted(1) ? (grad * saved[0]).sum_to_size(factor_sizes_) : Tensor()};
   }
 
   Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const override {

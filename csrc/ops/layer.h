@@ -17,7 +17,9 @@ struct Layer {
 
   // Does what autocast would.
   void cast() {
-    if (route_state.autocast) input = input.to(at::kBFloat16), weight = weight.to(at::kBFloat16);
+    for (Tensor* t : {&input, &weight, &bias}) {
+      if (route_state.autocast && t->defined()) *t = t->to(at::kBFloat16);
+    }
   }
 
   void check_dtypes(const char* op, int64_t channels) const {

@@ -25,13 +25,15 @@ Tensor as_rows(const Recipe& result, at::IntArrayRef sizes) {
   return restrided(result.main.data, sizes, contiguous_strides(sizes), 0);
 }
 
-// Stock lays out the gradient of a matrix as the matrix is, if that is column by column. It folds more
-// dimensions into a matrix only for the sake of the weight's gradient.
+std::optional<Strides> matrix_strides(const Tensor& t) {
+  return at::detail::computeStride(t.sizes(), t.strides(), at::DimVector{t.numel() / t.size(-1), t.size(-1)});
+}
+
+// Stock lays out the gradient of a matrix as the matrix is, if that is column by column. It folds more dimensions into
+// a matrix only for the sake of the weight's gradient.
 Strides gradient_strides(const Tensor& t, const Tensor& weight) {
-  if (t.dim() > 2 && !weight.requires_grad()) return contiguous_strides(t.sizes());
-  const int64_t features = t.size(-1), rows = t.numel() / features;
-  const auto folded = at::detail::computeStride(t.sizes(), t.strides(), at::DimVector{rows, features});
-  return folded == at::DimVector{1, rows} ? Strides(t.strides()) : contiguous_strides(t.sizes());
+  const bool by_columns = matrix_strides(t) == Strides{1, t.numel() / t.size(-1)};
+  return by_columns && (t.dim() == 2 || weight.requires_grad()) ? Strides(t.strides()) : contiguous_strides(t.sizes());
 }
 
 // Inputs: x, weight, bias. Saved: x and the weight, each only if the other's gradient needs it.
@@ -61,7 +63,8 @@ class LinearBackward final : public KernelNode {
     }
     if (wanted(2)) result[2] = bias_gradient(operands[0].data, bias_dtype_);
     if (wanted(0)) {
-      Tensor rows = as_rows(convolve(geometry_, {Pass::input_gradient, grad.scalar_type(), flags_}, operands), x_sizes_);
+      Tensor rows =
+          as_rows(convolve(geometry_, {Pass::input_gradient, grad.scalar_type(), flags_}, operands), x_sizes_);
       result[0] = presented(std::move(rows), input_strides_);
     }
     return result;
@@ -83,21 +86,22 @@ Routed linear(Arguments a) {
   Layer layer(a);
   const auto& [x, w, bias] = layer;
   if (!layer.has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
-  if (w.dim() != 2 || x.dim() < 1 || x.size(-1) != w.size(1) || x.numel() == 0 || w.numel() == 0 || !w.is_contiguous() ||
-      (bias.defined() && bias.sizes() != w.sizes().slice(0, 1))) {
+  if (w.dim() != 2 || x.dim() < 1 || x.size(-1) != w.size(1) || x.numel() == 0 || w.numel() == 0 ||
+      !w.is_contiguous() || (bias.defined() && bias.sizes() != w.sizes().slice(0, 1))) {
     return "the shapes are unusual";
   }
   const int64_t rows = x.numel() / w.size(1);
   const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
   if (flags.onednn || (bf16 ? has_native_bf16() : rows < 64)) return "torch's matrix product is as fast";
   layer.cast();
+  if (!matrix_strides(x)) layer.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards
   layer.check_dtypes("linear", w.size(0));
   const Geometry g = Geometry::checked("linear", {1, w.size(1), rows}, {w.size(0), w.size(1), 1}, {0}, {1}, {1}, 1);
   const auto node = needs_history({x, w, bias}) ? c10::make_intrusive<LinearBackward>(g, layer) : nullptr;
   at::DimVector sizes(x.sizes());
   sizes.back() = w.size(0);
-  Tensor result =
-      as_rows(convolve(g, {Pass::forward, x.scalar_type(), flags}, {Operand{}, as_pixels(x), as_filters(w)}, bias), sizes);
+  Tensor result = as_rows(
+      convolve(g, {Pass::forward, x.scalar_type(), flags}, {Operand{}, as_pixels(x), as_filters(w)}, bias), sizes);
   if (node) node->attach(result);
   return result;
 }

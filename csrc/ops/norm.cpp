@@ -27,7 +27,9 @@ struct Statistics {
 
 enum class Kind { batch, instance, group };
 
-const char* name_of(Kind kind) { return std::array{"batch_norm", "instance_norm", "group_norm"}[static_cast<int>(kind)]; }
+const char* name_of(Kind kind) {
+  return std::array{"batch_norm", "instance_norm", "group_norm"}[static_cast<int>(kind)];
+}
 
 // torch's own norm. `given` is x, the weight, the bias, and the running statistics if they are to be used.
 Tensor dense_norm(Kind kind, const Statistics& s, std::array<Tensor, 5> given) {
@@ -206,7 +208,10 @@ struct Norm {
   }
 
   // `statistics` maps the readable input, and its moments if they are known, to its Statistics.
-  Tensor run(const std::function<Statistics(const Tensor&, const KnownMoments*)>& statistics) const {
+  Tensor run(const std::function<Statistics(const Tensor&, const KnownMoments*)>& statistics) {
+    // Stock saves these copies and not the input, which may then be written.
+    if (kind != Kind::batch)
+      input = input.contiguous(kind == Kind::group ? input.suggest_memory_format() : at::MemoryFormat::Contiguous);
     const char* const name = name_of(kind);
     std::optional<Trace> trace(std::in_place, name, "forward", "fused", input);
     const auto known = known_moments(input);
@@ -228,7 +233,8 @@ struct Norm {
     const Tensor mean = s.from_input ? Tensor() : running_mean, variance = s.from_input ? Tensor() : running_variance;
     if (verifying(name)) {
       const at::NoGradGuard no_grad;
-      verify(name, "forward", {x}, normalized.values(), dense_norm(kind, s, {x.to(at::kDouble), weight, bias, mean, variance}),
+      verify(name, "forward", {x}, normalized.values(),
+             dense_norm(kind, s, {x.to(at::kDouble), weight, bias, mean, variance}),
              {weight.defined() ? root_mean_square(weight) : 1});
     }
     Tensor result = deferred({normalized}, strides());
@@ -237,7 +243,8 @@ struct Norm {
                                                         at::ArrayRef<Tensor>{input, weight, bias});
     node->save(input);
     for (const Tensor& t : {weight, mean, variance}) {
-      node->save(kind == Kind::instance && t.defined() ? t.detach().clone() : t);  // torch's repeats them for each sample
+      node->save(kind == Kind::instance && t.defined() ? t.detach().clone()
+                                                       : t);  // torch's repeats them for each sample
     }
     node->attach(result);
     return result;
@@ -264,12 +271,12 @@ struct Norm {
 
 template <bool PerSample>
 Routed batch_or_instance_norm(Arguments a) {
-  const Norm norm{PerSample ? Kind::instance : Kind::batch,
-                  a[0].toTensor(),
-                  optional_tensor(a[1]),
-                  optional_tensor(a[2]),
-                  optional_tensor(a[3]),
-                  optional_tensor(a[4])};
+  Norm norm{PerSample ? Kind::instance : Kind::batch,
+            a[0].toTensor(),
+            optional_tensor(a[1]),
+            optional_tensor(a[2]),
+            optional_tensor(a[3]),
+            optional_tensor(a[4])};
   const bool training = a[5].toBool();
   const double momentum = a[6].toDouble(), eps = a[7].toDouble();
   if (const char* obstacle = norm.obstacle()) return obstacle;
@@ -283,11 +290,13 @@ Routed batch_or_instance_norm(Arguments a) {
 }
 
 Routed group_norm(Arguments a) {
-  const Norm norm{Kind::group, a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3])};
+  Norm norm{Kind::group, a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3])};
   const int64_t groups = a[1].toInt();
   if (const char* obstacle = norm.obstacle()) return obstacle;
   if (groups <= 0 || norm.input.size(1) % groups) return "the groups do not divide the channels";
-  return norm.run([&](const Tensor& x, const KnownMoments* known) { return measure(Kind::group, x, known, x.size(1) / groups, a[4].toDouble()); });
+  return norm.run([&](const Tensor& x, const KnownMoments* known) {
+    return measure(Kind::group, x, known, x.size(1) / groups, a[4].toDouble());
+  });
 }
 
 const RegisterRoutes registered{

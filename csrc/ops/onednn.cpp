@@ -29,7 +29,8 @@ bool onednn_takes(const Geometry& g) { return std::ranges::max(g.stride) == 1 ||
 bool onednn_takes_bf16(const Geometry& g) {
   for (size_t d = 0; d < g.rank(); d++) {
     const int64_t kernel = g.weight[d + 2];
-    if (g.dilation[d] > 1 || kernel > 7 || g.padding[d] >= kernel || g.stride[d] > std::max<int64_t>(kernel, 2)) return false;
+    if (g.dilation[d] > 1 || kernel > 7 || g.padding[d] >= kernel || g.stride[d] > std::max<int64_t>(kernel, 2))
+      return false;
     if ((kernel > 1 || g.stride[d] > 1) && g.x[d + 2] <= std::max<int64_t>(kernel, 3)) return false;
   }
   return g.groups == 1 || g.weight[1] > 1;
@@ -43,7 +44,9 @@ Tensor onednn_convolution(const Geometry& geometry, kernels::Pass pass, Tensor x
   const auto dtype = (x.defined() ? x : y).scalar_type();
   const bool last = takes_channels_last(g);
   // The operand that is computed is read for its shape only.
-  const auto shape = [&](at::IntArrayRef sizes) { return last ? pooled_channels_last(sizes, dtype) : pooled(sizes, dtype); };
+  const auto shape = [&](at::IntArrayRef sizes) {
+    return last ? pooled_channels_last(sizes, dtype) : pooled(sizes, dtype);
+  };
   if (pass == Pass::input_gradient) x = shape(g.x);
   if (pass == Pass::weight_gradient) weight = shape(g.weight);
   if (geometry.rank() == 1) {
