@@ -20,7 +20,8 @@ MAKERS = {
     "depthwise": lambda x, y, p: F.conv2d(x, p["depthwise"], p["bias"], padding=1, groups=16),
     "batch norm": lambda x, y, p: F.batch_norm(x, None, None, p["gain"], p["bias"], training=True),
     "frozen norm": lambda x, y, p: F.batch_norm(x, p["bias"].detach(), p["gain"].detach(), p["gain"]),
-    "instance norm": lambda x, y, p: F.instance_norm(x, bias=p["bias"]).clone(),  # stock's is a view, whose hooks fail
+    # Whether stock saves its input or a copy depends on the order, and its result is a view, whose hooks fail.
+    "instance norm": lambda x, y, p: F.instance_norm(x.clone(), bias=p["bias"]).clone(),
     "group norm": lambda x, y, p: F.group_norm(x, 4, p["gain"]),
     "relu": lambda x, y, p: F.relu(x),
     "relu6": lambda x, y, p: F.relu6(x),
