@@ -6,7 +6,7 @@ PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs sweep-onednn bench lint format sanitize always
+.PHONY: build demo test programs plans sweep-onednn sweep-shapes bench lint format sanitize always
 
 build: build/installed
 
@@ -22,8 +22,14 @@ test: build $(VENV)/extras-test
 programs: build $(VENV)/extras-test
 	PROGRAMS=10000 $(PYTEST) -q test/test_random_programs.py $(ARGS)
 
+plans: build $(VENV)/extras-test
+	PLANS=2000 $(PYTEST) -q test/test_plans.py $(ARGS)
+
 sweep-onednn: build
 	$(PYTHON) test/sweep_onednn.py 20000
+
+sweep-shapes: build
+	$(PYTHON) benchmarks/shapes.py $(ARGS)
 
 bench: build
 	$(PYTHON) benchmarks/steps.py $(ARGS)
@@ -45,7 +51,7 @@ sanitize: $(VENV)/extras-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/sanitize/lib) \
 		$(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
-		$(patsubst %,test/test_%.py,kernels random_programs tiers convolution layout conversion aliasing gradient_hooks) $(ARGS)
+		$(patsubst %,test/test_%.py,kernels plans random_programs tiers convolution layout conversion aliasing gradient_hooks) $(ARGS)
 
 $(VENV)/torch-$(TORCH):
 	python3 -m venv $(VENV)

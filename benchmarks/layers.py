@@ -13,6 +13,7 @@ from torch import Tensor
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._check import environment
+from torch_mkldnn_ext._contest import keep_pages
 
 Layer = tuple[tuple[int, ...], int, int, int, int]  # input size, output channels, kernel, stride, groups
 FAMILIES: dict[str, list[Layer]] = {
@@ -24,6 +25,8 @@ FAMILIES: dict[str, list[Layer]] = {
         ((16, 960, 7, 7), 960, 3, 1, 960),
         ((16, 192, 28, 28), 192, 7, 1, 192),
     ],
+    "5x5": [((32, 48, 32, 32), 64, 5, 1, 1), ((8, 128, 20, 20), 128, 5, 1, 1)],
+    "1-D": [((16, 96, 1500), 96, 9, 1, 1), ((8, 384, 1600), 384, 3, 2, 1)],
     "other": [
         ((16, 3, 224, 224), 64, 7, 2, 1),
         ((2, 1, 64, 64, 64), 16, 3, 1, 1),
@@ -83,7 +86,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--default-malloc", action="store_true", help="leave stock its page faults")
     args = parser.parse_args()
+    if not args.default_malloc:
+        keep_pages()
     print("{cpu}, {tier}, {threads} threads; times are ms, stock / ours\n".format(**environment()))
     print("| Layer | Algorithm | Forward | Input gradient | Weight gradient | GFLOP/s | Speed |")
     print("|---|---|--:|--:|--:|--:|--:|")

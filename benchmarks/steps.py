@@ -5,10 +5,11 @@ import dataclasses
 import json
 from pathlib import Path
 
+from families import FAMILIES
 from networks import HEADLINE, IMAGES, OTHERS
 
 from torch_mkldnn_ext._check import environment
-from torch_mkldnn_ext._contest import CONTENDERS, Result, Workload, best_stock, compete
+from torch_mkldnn_ext._contest import CONTENDERS, TUNED, Result, Workload, best_stock, compete
 
 Table = dict[str, dict[str, Result]]
 
@@ -18,17 +19,18 @@ def draw(table: Table, title: str, path: Path) -> None:
 
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     speed, memory = figure.subplots(1, 2)
-    styles = {"contiguous": "#c9ccd1", "channels_last": "#8d939c", "compile": "#e0a458", "ours": "#1f6fb5"}
+    styles = {"contiguous": "#c9ccd1", "channels_last": "#a3a8b0", "channels_last_tuned": "#70767f"}
+    styles |= {"compile": "#e0a458", "ours": "#1f6fb5"}
     shown = [name for name in styles if name in next(iter(table.values()))]
     for i, name in enumerate(shown):
-        places = [row + (i - (len(shown) - 1) / 2) * 0.21 for row in range(len(table))]
+        places = [row + (i - (len(shown) - 1) / 2) * 0.18 for row in range(len(table))]
         pairs = [(results[name], best_stock(results)) for results in table.values()]
         label = {"ours": "torch_mkldnn_ext", "compile": "torch.compile"}.get(name, f"stock {name}")
         bars = speed.bar(
-            places, [stock.seconds / own.seconds for own, stock in pairs], 0.2, color=styles[name], label=label
+            places, [stock.seconds / own.seconds for own, stock in pairs], 0.17, color=styles[name], label=label
         )
         speed.bar_label(bars, fmt="%.1f", fontsize=8)
-        bars = memory.bar(places, [own.megabytes / stock.megabytes for own, stock in pairs], 0.2, color=styles[name])
+        bars = memory.bar(places, [own.megabytes / stock.megabytes for own, stock in pairs], 0.17, color=styles[name])
         memory.bar_label(bars, fmt="%.1f", fontsize=8)
     for axes, caption in ((speed, "Speed (higher is better)"), (memory, "Peak memory (lower is better)")):
         axes.set(title=caption, xticks=range(len(table)), xticklabels=list(table), ylabel="× the faster stock run")  # noqa: RUF001
@@ -41,7 +43,7 @@ def draw(table: Table, title: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", default=list(HEADLINE), help="from networks.py; 'others' runs its second list"
+        "names", nargs="*", default=list(HEADLINE), help="from networks.py or families.py, or 'others' or 'families'"
     )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-1])
     parser.add_argument("--bf16", action="store_true", help="run under CPU autocast, except ours_f32")
@@ -54,17 +56,20 @@ def main() -> None:
     machine = environment()
     title = f"{machine['cpu']}, {machine['tier']}, {machine['threads']} threads, torch {machine['torch']}"
     print(
-        f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Memory |\n|---|---|--:|--:|--:|--:|--:|"
+        f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Against tuned | Memory |"
     )
+    print("|---|---|" + "--:|" * 6)
     table: Table = {}
-    for name in OTHERS if args.names == ["others"] else args.names:
-        batch, *size = (HEADLINE | OTHERS).get(name, IMAGES)
-        workload = Workload(f"networks:{name}", (args.batch or batch, *size), args.bf16, args.inference)
+    for name in {"others": OTHERS, "families": FAMILIES}.get(args.names[0], args.names):
+        batch, *size = (HEADLINE | OTHERS | FAMILIES).get(name, IMAGES)
+        factory = f"{'families' if name in FAMILIES else 'networks'}:{name}"
+        workload = Workload(factory, (args.batch or batch, *size), args.bf16, args.inference)
         results = table[name] = compete(workload, args.contenders, args.rounds)
         base = best_stock(results)
         for contender, r in results.items():
             figures = f"{r.seconds * 1e3:.4g} | {r.first_seconds * 1e3:.0f} | {r.megabytes:.0f}"
-            ratios = f"{base.seconds / r.seconds:.2f}x | {r.megabytes / base.megabytes:.2f}x"
+            tuned = f"{best_stock(results, TUNED).seconds / r.seconds:.2f}x" if results.keys() & TUNED else ""
+            ratios = f"{base.seconds / r.seconds:.2f}x | {tuned} | {r.megabytes / base.megabytes:.2f}x"
             print(f"| {name} | {contender} | {figures} | {ratios} |", flush=True)
 
     args.out.parent.mkdir(parents=True, exist_ok=True)

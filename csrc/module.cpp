@@ -11,7 +11,6 @@
 #include "layout/bridge.h"
 #include "layout/rules.h"
 #include "layout/vanishing.h"
-#include "ops/algorithm.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
 
@@ -88,7 +87,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   define("empty_cache", pool::empty_cache);
   define("pool_usage", +[] { return std::tuple<int64_t, int64_t>(pool::usage().live, pool::usage().held); });
   define("tier", +[] { return std::string(kernels::table().name); });
-  define("has_native_bf16", has_native_bf16);
+  define("has_native_bf16", kernels::has_native_bf16);
   define("watched_operators", watched_operators);
   define("widening_operators", +[](bool always) { return widening_operators(always ? Rule::always : Rule::if_mixed); });
 }

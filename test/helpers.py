@@ -233,6 +233,18 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def planned(method="", product="", rank=0, threads=0):
+    """Run the plan of that rank among those of a method, as it is cut for so many threads."""
+    ops.wish(method, product, rank)
+    ops.model_threads(threads)
+    try:
+        yield
+    finally:
+        ops.wish("", "", 0)
+        ops.model_threads(0)
+
+
 def run_python(code, *args, **env):
     """Run code in a new process, which must succeed, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]

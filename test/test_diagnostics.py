@@ -15,8 +15,9 @@ def everything(x, weight, gain):
     y = F.hardtanh(F.instance_norm(F.leaky_relu(F.prelu(y, gain))))
     y = F.gelu(F.hardswish(F.silu(F.group_norm(y, 4))))
     y = y * y.mean((2, 3), keepdim=True).sigmoid()
+    y = F.mish(F.elu(F.interpolate(F.avg_pool2d(y, 2), scale_factor=2.0)))
     y = F.max_pool2d(F.pad(torch.cat([y, y * 2], 1), (1, 1)), 2)
-    return F.conv2d(y[:, :32], weight, dilation=9, padding=9).erf()
+    return F.conv2d(y[:, :32], weight, stride=3).erf()
 
 
 def train():
@@ -38,7 +39,7 @@ def test_report_says_what_ran_and_why():
     rows = {(row.operator, row.direction, row.implementation): row for row in report.rows}
     for direction in ("forward", "input gradient", "weight gradient"):
         assert rows["convolution", direction, "Winograd"].calls == 2
-        assert "dilation" in rows["convolution", direction, "oneDNN"].reason
+        assert "overlap" in rows["convolution", direction, "direct"].reason
     for direction in ("forward", "backward"):
         assert rows["batch_norm", direction, "fused"].seconds > 0
         assert rows["erf", direction, "dense fallback"].reason
@@ -62,7 +63,7 @@ def test_the_profiler_shows_kernels_by_name():
 
 
 FUSED = "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu"
-FUSED += " add mul mean max_pool cat pad"
+FUSED += " add mul mean max_pool cat pad elu mish avg_pool upsample"
 RESULTS = [f"{name} {what}" for name in FUSED.split() for what in ("forward", "gradient 0")]
 RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]
 

@@ -1,5 +1,6 @@
 """Seeded property tests of every kernel. test_tiers.py runs this file again on the other instruction sets."""
 
+import copy
 import random
 
 import pytest
@@ -8,12 +9,16 @@ import torch.nn.functional as F
 from helpers import (
     BF16,
     F32,
+    Lambda,
     assert_close,
     channels_last,
     check_function,
+    deferred,
     dense64,
+    like_stock,
     mkldnn,
     mkldnn_channels_last,
+    planned,
     routed,
     rows_of,
     threads,
@@ -36,6 +41,10 @@ ACTIVATIONS = {
     "silu": F.silu,
     "silu_": lambda x: F.silu(x, inplace=True),
     "hardswish": F.hardswish,
+    "elu": lambda x: F.elu(x, 0.7),
+    "elu_": F.elu_,
+    "mish": F.mish,
+    "mish_": lambda x: F.mish(x, inplace=True),
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
@@ -134,7 +143,7 @@ def test_winograd(rng):
     padding, (x_dtype, w_dtype) = rng.choices([0, 1, 1, 2, 4], k=rank), rng.choice(MIXES)
     transposed = rng.random() < 0.25 and max(padding) < 3
     function = (CONV_TRANSPOSE if transposed else CONV)[rank]
-    with ext.report() as report:
+    with ext.report() as report, planned("Winograd"):
         check_function(
             lambda *inputs: function(*inputs, padding=padding, groups=groups),
             mkldnn_channels_last(torch.randn(4, (cout if transposed else cin) * groups, *size, dtype=x_dtype)),
@@ -164,7 +173,7 @@ def test_winograd_is_exact_on_a_zero_background(rng):
     reference = dense64(x).requires_grad_()
     expected = CONV[rank](reference, w.double(), padding=padding)
     expected.backward(grad := spotted(expected.shape[2:]).double())
-    with ext.report() as report:
+    with ext.report() as report, planned("Winograd"):
         y = CONV[rank](x, w, bias, padding=padding)
         y.backward(grad.to(dtype).to_mkldnn())
     assert {name for _, name in rows_of(report, "convolution")} == {"Winograd"}
@@ -256,13 +265,10 @@ def test_large_results_with_fused_statistics_and_gates(rng, seed):
     x = torch.randint(2, (3, 3, 1300 // channels * 4, 83)) - 0.5
     second = torch.randn(channels if groups > 1 else 16, channels // groups, kernel, kernel)
     inputs = x, torch.randint(-3, 4, (channels, 3, 1, 1)) + 0.5, torch.randn(channels) / 2, second
-    with ext.report() as report:
+    with ext.report() as report, planned("Winograd" if seed % 4 == 1 else "direct" if groups == 1 else ""):
         check_function(block, *inputs, run=routed(block))
     fused = ("backward", "in convolution") in rows_of(report, "relu") | rows_of(report, "hardtanh")
-    can_fuse = ("input gradient", "Winograd") not in rows_of(report, "convolution")
-    assert (
-        fused == (can_fuse and observer is None) or observer == "asked for"
-    )  # whose second backward pass is unobserved
+    assert fused == (observer is None) or observer == "asked for"  # whose second backward pass is unobserved
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -284,6 +290,14 @@ def test_activation_alone(name, dtype):
     with ext.report() as report:
         check_function(lambda t: ACTIVATIONS[name](t.clone()), x)
     assert {row.direction for row in report.rows if row.implementation == "fused"} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize("name", ["silu", "hardswish", "elu", "mish", "gelu"])
+@pytest.mark.parametrize("scale", [3, 1e-4])
+def test_activation_after_a_linear_layer(name, scale):
+    with ext.report() as report:
+        check_function(ACTIVATIONS[name], torch.randn(3, 9, 20, 50) * scale, run=routed(ACTIVATIONS[name]))
+    assert rows_of(report, name) == {("forward", "fused"), ("backward", "fused")}
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -332,9 +346,9 @@ def test_statistics_after_a_convolution_survive_a_large_mean_or_outlier(size, me
 @pytest.mark.parametrize("seed", range(48))
 def test_max_pool_is_exact_with_ties_nan_and_infinity(rng):
     rank, dtype = rng.choice([1, 2, 3]), rng.choice([F32, BF16])
-    kernel, stride = rng.choices([1, 2, 3, 4], k=rank), rng.choices([1, 2, 3], k=rank)
+    kernel, stride = rng.choices([1, 2, 3, 4, 7], k=rank), rng.choices([1, 2, 3], k=rank)
     options = dict(padding=[rng.randint(0, k // 2) for k in kernel], ceil_mode=rng.random() < 0.5)
-    x = torch.randint(-2, 3, (2, rng.choice(CHANNELS[3:]), *(rng.randint(4, 13) for _ in range(rank)))).to(dtype)
+    x = torch.randint(-2, 3, (2, rng.choice(CHANNELS[3:]), *(rng.randint(max(k, 4), 13) for k in kernel))).to(dtype)
     x[x == -2], x[0, 0], x[torch.rand(x.shape) < 0.02] = -torch.inf, -torch.inf, torch.nan
     pool = getattr(F, f"max_pool{rank}d")
     given, reference = mkldnn_channels_last(x).requires_grad_(), x.double().requires_grad_()
@@ -344,6 +358,43 @@ def test_max_pool_is_exact_with_ties_nan_and_infinity(rng):
     expected.backward(grad.double())
     torch.testing.assert_close(dense64(y), expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(dense64(given.grad), reference.grad)
+
+
+def random_resampling(rng, size):
+    rank, kernel = len(size), [rng.randint(1, min(s, 5)) for s in size]
+    window = kernel, rng.choices([1, 2, 3], k=rank), [rng.randint(0, k // 2) for k in kernel]
+    ceil_mode, counts_padding, corners = (rng.random() < 0.5 for _ in range(3))
+    results, factor = [rng.randint(2, 2 * s) for s in size], rng.choice([1.0, 2.0, 3.0])
+    linear, nearest = ["linear", "bilinear", "trilinear"][rank - 1], rng.choice(["nearest", "nearest-exact"])
+    amounts, mode = [rng.randint(0, s - 1) for s in reversed(size) for _ in "ab"], rng.choice(["reflect", "replicate"])
+    return [
+        ("avg_pool", lambda x: getattr(F, f"avg_pool{rank}d")(x, *window, ceil_mode, counts_padding)),
+        ("avg_pool", lambda x: getattr(F, f"adaptive_avg_pool{rank}d")(x, results)),
+        ("upsample", lambda x: F.interpolate(x, results, mode=linear, align_corners=corners)),
+        ("upsample", lambda x: F.interpolate(x, scale_factor=factor, mode=linear)),
+        ("upsample", lambda x: F.interpolate(x, scale_factor=factor, mode=nearest)),
+        ("pad", lambda x: F.pad(x, amounts, mode)),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_pooling_interpolation_and_mirrored_padding(rng):
+    rank, dtype = rng.choice([1, 2, 3]), rng.choice([F32, F32, BF16])
+    size = [rng.randint(2, [400, 20, 7][rank - 1]) for _ in range(rank)]
+    x, order = torch.randn(2, rng.choice(CHANNELS[4:]), *size).to(dtype), rng.choice([torch.clone, channels_last])
+    for name, function in random_resampling(rng, size):
+        model = Lambda(lambda _, t, function=function: function(deferred(t * 1, formula=dtype == F32)))
+        with ext.report() as report:
+            check_function(function, x, run=ext.to_mkldnn(copy.copy(model)))
+        assert rows_of(report, name) == {("forward", "fused"), ("backward", "fused")}
+
+        def use(model, function=function):
+            model.function = lambda _, t: (hidden := deferred(t), function(hidden))
+            with torch.autocast("cpu", enabled=dtype == BF16):
+                hidden, y = model(x.float().requires_grad_())
+            return y, torch.autograd.grad(y, hidden, order(torch.ones_like(y)))
+
+        like_stock(use, Lambda(None), limit=2e-2)
 
 
 @pytest.mark.parametrize("seed", range(40))

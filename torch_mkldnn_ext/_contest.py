@@ -5,6 +5,7 @@ a noisy machine slows all alike, and each one's fastest step counts.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import multiprocessing
 import pkgutil
@@ -23,7 +24,8 @@ from torch.utils._pytree import tree_leaves
 from ._convert import to_mkldnn
 
 STOCK = ("contiguous", "channels_last")
-CONTENDERS = (*STOCK, "compile", "ours", "ours_mkldnn_input", "ours_compile", "ours_f32")
+TUNED = tuple(f"{name}_tuned" for name in STOCK)  # with a malloc that keeps its pages
+CONTENDERS = (*STOCK, *TUNED, "compile", "ours", "ours_mkldnn_input", "ours_compile", "ours_f32")
 _WARM_UP = 2
 
 
@@ -63,7 +65,7 @@ def make_step(workload: Workload, contender: str) -> Callable[[], None]:
         to_mkldnn(model)
         x = x.to_mkldnn() if contender == "ours_mkldnn_input" else x
         workload = dataclasses.replace(workload, bf16=False) if contender == "ours_f32" else workload
-    elif contender != "contiguous" and x.dim() in (4, 5):
+    elif not contender.startswith("contiguous") and x.dim() in (4, 5):
         order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         x = x.contiguous(memory_format=order)
         for parameter in model.parameters():
@@ -82,6 +84,13 @@ def make_step(workload: Workload, contender: str) -> Callable[[], None]:
     return step
 
 
+def keep_pages() -> None:
+    """Make glibc's malloc hold on to freed memory, as tcmalloc does. That spares stock its page faults."""
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
+    for parameter, value in ((trim_threshold, -1), (most_mappings, 0)):
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def _peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
@@ -91,6 +100,8 @@ _prepared: list[tuple[Callable[[], None], float]] = []  # in a contender's proce
 
 def _prepare(workload: Workload, contender: str) -> None:
     sys.stdout = sys.stderr  # what a model prints must not end up in the results
+    if contender in TUNED:
+        keep_pages()
     _prepared.append((make_step(workload, contender), _peak_megabytes()))
 
 
@@ -120,7 +131,7 @@ def compete(workload: Workload, contenders: Sequence[str], rounds: int) -> dict[
     return {name: Result(min(own[_WARM_UP:])[0], own[0][0], own[-1][1]) for name, own in turns.items()}
 
 
-def best_stock(results: dict[str, Result]) -> Result:
+def best_stock(results: dict[str, Result], names: Sequence[str] = STOCK) -> Result:
     """The faster stock contender; without one, the first contender."""
-    stock = [results[name] for name in STOCK if name in results]
+    stock = [results[name] for name in names if name in results]
     return min(stock, key=lambda result: result.seconds, default=next(iter(results.values())))

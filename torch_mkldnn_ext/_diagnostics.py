@@ -11,6 +11,7 @@ from ._native import ops
 _CHECKED_OPERATORS = (
     *("convolution", "batch_norm", "instance_norm", "group_norm", "relu", "hardtanh", "leaky_relu", "prelu", "silu"),
     *("hardswish", "gelu", "add", "mul", "mean", "max_pool", "cat", "pad", "softmax_backward_into"),
+    *("elu", "mish", "avg_pool", "upsample"),
 )
 _lock = threading.Lock()
 

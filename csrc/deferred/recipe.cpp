@@ -1,8 +1,10 @@
 #include "deferred/recipe.h"
 
+#include <ATen/ops/elu.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/hardswish.h>
 #include <ATen/ops/hardtanh.h>
+#include <ATen/ops/mish.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/tensor.h>
 
@@ -24,6 +26,10 @@ Tensor Activation::dense(const Tensor& x, const Tensor& slopes) const {
       return at::silu(x);
     case Act::hardswish:
       return at::hardswish(x);
+    case Act::elu:
+      return at::elu(x, -low);
+    case Act::mish:
+      return at::mish(x);
     case Act::gelu:
       return at::gelu(x);
     case Act::gelu_tanh:
@@ -61,9 +67,12 @@ void Recipe::write(const Activation& act, const Tensor& out) const {
   kernels::table().apply(main.source(), residual.source(), act.raw(), image_of(out));
 }
 
-Tensor Recipe::evaluate() const {
+Tensor Recipe::evaluate(bool in_place) const {
   const Trace trace(has_residual() ? "add" : "norm", "apply", "fused", {main.data});
-  Tensor out = pooled_channels_last(main.data.sizes(), main.data.scalar_type());
+  const auto is_free = [&](const Operand& term) { return in_place && term.data.defined() && term.is_sole_owner(); };
+  Tensor out = is_free(main)       ? main.data
+               : is_free(residual) ? residual.data
+                                   : pooled_channels_last(main.data.sizes(), main.data.scalar_type());
   write({}, out);
   return out;
 }

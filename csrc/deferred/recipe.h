@@ -19,6 +19,11 @@ struct Activation {
 
   kernels::Activation raw() const { return {kind, low, high, slope ? slope->data() : nullptr}; }
 
+  bool operator==(const Activation& other) const {
+    const auto same = [](float a, float b) { return a == b || (a != a && b != b); };
+    return kind == other.kind && same(low, other.low) && same(high, other.high) && slope == other.slope;
+  }
+
   // The same function in dense operators. `slopes` replaces `slope`, for PReLU's gradient.
   Tensor dense(const Tensor& x, const Tensor& slopes = {}) const;
 };
@@ -62,8 +67,8 @@ struct Recipe {
   // Writes act(main + residual) to a readable tensor, which may be either's memory.
   void write(const Activation& act, const Tensor& out) const;
 
-  // Computes the formula into new channels-last memory.
-  Tensor evaluate() const;
+  // Computes the formula into channels-last memory. With `in_place` that may be a term's own, which ends the recipe.
+  Tensor evaluate(bool in_place = false) const;
 
   // The values in float64.
   Tensor dense() const;

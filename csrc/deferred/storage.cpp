@@ -27,9 +27,9 @@ struct Note {
   const Tensor& values() {
     if (!recipe.is_formula()) return recipe.main.data;
     if (evaluated.defined()) return evaluated;
-    evaluated = recipe.evaluate();
+    evaluated = recipe.evaluate(/*in_place=*/true);
     // A formula is worth keeping for the fusions of the backward pass, but not if it alone keeps its source alive.
-    if (!recipe.has_residual() && !recipe.main.is_sole_owner()) return evaluated;
+    if (!recipe.has_residual() && !evaluated.is_same(recipe.main.data)) return evaluated;
     recipe = {{std::exchange(evaluated, {})}};
     return recipe.main.data;
   }

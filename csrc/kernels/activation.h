@@ -25,6 +25,12 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -87.f ? Vec{} : x > 87.f ? splat(std::numeric_limits<float>::infinity()) : result;
 }
 
+// e^x - 1, which near 0 has to come from the series.
+ALWAYS_INLINE Vec expm1(Vec x) {
+  const Vec series = x * polynomial(x, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720);
+  return abs(x) < 0.25f ? series : exp(x) - 1.f;
+}
+
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
 // The standard normal distribution function, given e^(-x^2 / 2). Abramowitz and Stegun, formula 7.1.26.
@@ -45,10 +51,12 @@ template <Act Kind>
 struct Activator {
   static constexpr Act kKind = Kind;
   static constexpr float kTanhScale = 1.59576912f, kTanhCubic = 0.044715f;  // 2 sqrt(2 / pi)
+  // tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2), which beyond this limit rounds to 1.
+  static constexpr float kMishLimit = 20;
   Vec first{}, second{};
 
   ALWAYS_INLINE Activator(const Activation& act, int64_t channel) {
-    if constexpr (Kind == Act::clamp) first = splat(act.low), second = splat(act.high);
+    if constexpr (Kind == Act::clamp || Kind == Act::elu) first = splat(act.low), second = splat(act.high);
     if constexpr (Kind == Act::leaky) first = load(act.slope + channel);
   }
 
@@ -57,6 +65,11 @@ struct Activator {
     if constexpr (Kind == Act::leaky) return x > 0.f ? x : x * first;
     if constexpr (Kind == Act::silu) return x / (1.f + exp(-x));
     if constexpr (Kind == Act::hardswish) return x * clamp(x + 3.f, Vec{}, splat(6)) * (1.f / 6);
+    if constexpr (Kind == Act::elu) return x > 0.f ? x : -first * expm1(x);
+    if constexpr (Kind == Act::mish) {
+      const Vec e = exp(x > kMishLimit ? splat(kMishLimit) : x), n = e * (e + 2.f);
+      return x * (n / (n + 2.f));
+    }
     if constexpr (Kind == Act::gelu) return x * normal_cdf(x, exp(-0.5f * x * x));
     if constexpr (Kind == Act::gelu_tanh) return x * sigmoid(kTanhScale * x * (1.f + kTanhCubic * x * x));
     return x;
@@ -66,6 +79,12 @@ struct Activator {
     if constexpr (Kind == Act::clamp) return x <= first ? Vec{} : x >= second ? Vec{} : grad;
     if constexpr (Kind == Act::leaky) return x > 0.f ? grad : grad * first;
     if constexpr (Kind == Act::hardswish) return x <= -3.f ? Vec{} : x >= 3.f ? grad : grad * (x * (1.f / 3) + 0.5f);
+    if constexpr (Kind == Act::elu) return x <= 0.f ? grad * -first * exp(x) : grad;
+    if constexpr (Kind == Act::mish) {
+      x = x > kMishLimit ? splat(kMishLimit) : x;
+      const Vec e = exp(x), n = e * (e + 2.f), inverse = 1.f / (n + 2.f);
+      return grad * inverse * (n + 4.f * x * (e * (1.f + e) * inverse));
+    }
     if constexpr (Kind == Act::silu) {
       const Vec s = sigmoid(x);
       return grad * s * (1.f + x * (1.f - s));

@@ -1,17 +1,11 @@
 // What the kernels take, and the table through which they are called. All activations are channels-last; 1-D and 2-D
-// data has leading spatial sizes of 1. No size is 0. Arithmetic is f32 whatever the storage type.
+// data has leading spatial sizes of 1. No size is 0. Sums are f32 or wider whatever the storage type.
 #pragma once
 
-#include <array>
-#include <vector>
-
-#include "runtime/parallel.h"
+#include "kernels/plan.h"
+#include "kernels/stencil.h"
 
 namespace mkldnn_ext::kernels {
-
-using Extent = std::array<int64_t, 3>;  // depth, height, width
-
-constexpr int64_t volume(const Extent& e) { return e[0] * e[1] * e[2]; }
 
 enum class Dtype { f32, bf16 };
 
@@ -27,44 +21,46 @@ struct Image {
   Extent size{};
   int64_t channels = 0;
   int64_t pitch = 0;  // elements from one pixel to the next; more than `channels` in a slice
+
+  int64_t pixels() const { return batch * volume(size); }
 };
 
-enum class Act { none, clamp, leaky, silu, hardswish, gelu, gelu_tanh };
+enum class Act { none, clamp, leaky, silu, hardswish, elu, mish, gelu, gelu_tanh };
 
 struct Activation {
   Act kind = Act::none;
-  float low = 0, high = 0;       // clamp; NaN for no bound
+  float low = 0, high = 0;       // clamp, with NaN for no bound; elu falls towards `low`
   const float* slope = nullptr;  // leaky; one for each channel
 };
 
 // An image as a kernel reads it: act((x - mean) * scale + shift). This is how a norm and its activation are applied
-// by their consumer, without a memory pass of their own.
+// by their consumer, without a memory pass of their own. A norm's input gradient has no activation, but adds
+// addend * addend_scale.
 struct Source : Image {
   const float *mean = nullptr, *scale = nullptr, *shift = nullptr;  // all null for no normalisation
-  int64_t sample_stride = 0;                                        // in those three; 0 if the batch shares them
-  Activation act;
+  int64_t sample_stride = 0;  // in those and `addend_scale`; 0 if the batch shares them
+  Activation act = {};
+  const void* addend = nullptr;  // of the same dtype and size
+  int64_t addend_pitch = 0;
+  const float* addend_scale = nullptr;
 };
 
 // Element (k, c, tap) is at k * k_stride + c * c_stride + tap * tap_stride. Either taps or c are innermost.
 struct Weights {
-  void* data;
-  Dtype dtype;
-  int64_t k_stride, c_stride, tap_stride;
+  void* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  int64_t k_stride = 0, c_stride = 0, tap_stride = 0;
 };
 
-struct Window {
-  Extent kernel{1, 1, 1}, stride{1, 1, 1}, padding{0, 0, 0}, dilation{1, 1, 1};
-};
-
-// Per-channel means and biased variances.
+// Means and biased variances, laid out [set][channel]. A set is a sample, or the whole batch.
 struct Moments {
   std::vector<double> mean, variance;
 };
 
-// The values that a convolution read were clamp(norm(x)). An input gradient may then go through the clamp's derivative
-// before it is stored. If it does, it fills in `sums` as a GradientSweep over the batch would.
-struct Gate {
-  Source x;  // f32, laid out like the gradient
+// The values that a convolution read were act(norm(x)). An input gradient may then go through the activation's
+// derivative before it is stored. If it does, it fills in `sums` as a GradientSweep would.
+struct FusedBackward {
+  Source x;  // laid out like the gradient
   std::vector<double> sums = {};
 };
 
@@ -73,24 +69,26 @@ struct Convolution {
   Source x, y;
   Weights weights;
   const float* bias = nullptr;  // added to x or y, whichever is written
-  Window window;
+  Window window = {};
   int64_t groups = 1;
-  int tile = 0;                // Winograd's output tile edge, 2 or 4
-  Moments* moments = nullptr;  // of y over the batch; a forward pass fills it in if that saves reading y again
-  Gate* gate = nullptr;
+  Moments* moments = nullptr;  // of what is written; filled in if that saves reading it again
+  FusedBackward* fused = nullptr;
+  const float *x_sizes = nullptr, *y_sizes = nullptr;  // for int16: each channel's root mean square
+  // A depthwise input gradient computes the weight gradient as well if it is given these.
+  Source saved_x = {};
+  Weights weight_gradient = {};
 };
 
-enum class Pass { forward, input_gradient, weight_gradient };
-
-// One sweep over `grad`: out = grad * act'(gate), with per-channel sums of the result in `sums`, laid out
+// One sweep over `grad`: out = grad * act'(input), with per-channel sums of the result in `sums`, laid out
 // [set][kSums][channel]. A set is a sample if `per_sample`, else the batch. All images share one dtype.
 struct GradientSweep {
   Image grad;
-  Source gate;  // read only if it has an activation
-  Image out;    // optional; may be `grad`
-  Source x;     // optional; only its data and mean are read
+  Source input;  // read only if it has an activation
+  Image out;     // optional; may be either gradient
+  Source x;      // optional; only its data and mean are read
   bool per_sample = false;
-  double* sums = nullptr;  // optional
+  double* sums = nullptr;  // optional; zeros
+  Image other_grad = {};   // optional; added to `grad`
 };
 enum Sum { kSumOut, kSumOutTimesCentred, kSumSlopeGradient, kSums };
 
@@ -101,23 +99,26 @@ struct Matrices {
   int64_t matrix_stride, row_stride;
 };
 
+// Over each channel of an image: the sum of absolute values, and of squares.
+struct Magnitudes {
+  std::vector<double> absolute, squares;
+};
+
 struct Table {
   const char* name;
-  int64_t lanes;
-  void (*direct)(const Convolution&, Pass);
-  void (*winograd)(const Convolution&, Pass);
-  // Laid out [set][channel].
+  int64_t lanes, registers;
+  void (*convolve)(const Convolution&, Pass, const Plan&);
   Moments (*moments)(const Image& x, bool per_sample);
-  // out = act(x + residual); `residual` is optional, and `out` may share memory with either.
+  Magnitudes (*magnitudes)(const Source& x);
+  // out = act(x + residual); `residual` is optional, and `out` may share memory with any of them.
   void (*apply)(const Source& x, const Source& residual, const Activation& act, const Image& out);
   void (*gradient_sweep)(const GradientSweep&);
-  // out = grad * grad_scale + (x - mean) * scale + shift; `grad_scale` is laid out like x's coefficients.
-  void (*norm_input_gradient)(const Image& grad, const float* grad_scale, const Source& x, const Image& out);
   // `taps` is bf16, which holds tap numbers up to 256 exactly; it is optional in the forward pass.
   void (*max_pool)(const Source& x, const Window&, const Image& y, const Image& taps);
   void (*max_pool_backward)(const Image& grad, const Image& taps, const Window&, const Image& out);
   // Copies x to position `before` in `out`, and fills the rest.
   void (*pad)(const Source& x, const Extent& before, float fill, const Image& out);
+  void (*resample)(const Source& x, const std::array<Stencil, 3>&, const Image& y);
   // Transposes each matrix into a dense one.
   void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.
@@ -127,8 +128,24 @@ struct Table {
 // The best tier that this CPU runs and that ATEN_CPU_CAPABILITY allows.
 const Table& table();
 
-// The same, or the next narrower tier if that holds this many channels in one vector too.
-const Table& table_for(int64_t channels);
+// A table that this CPU runs, and a plan for it on the current number of threads.
+struct Choice {
+  const Table* table;
+  Plan plan;
+};
+Choice choose(const Problem& problem);
+
+// This CPU as the planner sees it, when it runs that table on the current number of threads.
+Machine machine_for(const Table& table);
+
+// Whether oneDNN multiplies bf16 in hardware here.
+bool has_native_bf16();
+
+// The floats that fit in one core's own cache.
+int64_t cache_floats();
+
+// Whether the AVX-512 tier may use these instructions.
+extern const bool kHasAvx512Bf16, kHasAvx512Vnni;
 
 namespace portable {
 extern const Table kTable;

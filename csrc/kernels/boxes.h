@@ -1,30 +1,11 @@
 // Every windowed kernel cuts its grid of results into boxes, and copies the input that one box needs into a thread's
-// scratch ("staging"). The staged copy is f32, padded, normalised and in cache, so inner loops have no edge cases.
+// scratch ("staging"). The staged copy is padded, normalised and in cache, so inner loops have no edge cases.
 #pragma once
 
 #include "kernels/lookahead.h"
 #include "kernels/pixels.h"
 
 namespace mkldnn_ext::kernels::TIER {
-
-// Grid point i reads input positions i * step + low to i * step + high.
-struct Axis {
-  int64_t points, step, low, high;
-
-  // Positions that no point reads are left out of the staged copy when each point reads just one.
-  int64_t skip() const { return low == high ? step : 1; }
-  int64_t staged_step() const { return step / skip(); }
-  int64_t staged(int64_t count) const { return (count - 1) * staged_step() + high - low + 1; }
-};
-using Axes = std::array<Axis, 3>;
-
-inline Axes window_axes(const Window& w, const Extent& points) {
-  Axes axes;
-  for (int d = 0; d < 3; d++) {
-    axes[d] = {points[d], w.stride[d], -w.padding[d], (w.kernel[d] - 1) * w.dilation[d] - w.padding[d]};
-  }
-  return axes;
-}
 
 struct Box {
   Range samples;
@@ -40,44 +21,37 @@ struct Point {
   int64_t staged;
 };
 
+// The staged copy is measured in floats, each of which may hold two bf16 values.
 class Boxes {
  public:
-  // Boxes hold at most `most` points. Axes without overlap are cut first, then the longest; rows count a quarter of
-  // their length, since long rows stream best.
-  Boxes(int64_t batch, const Axes& axes, int64_t most, int64_t pitch) : batch_(batch), axes_(axes) {
-    most = std::max<int64_t>(most, 1);
-    for (int d = 0; d < 3; d++) size_[d] = axes[d].points;
-    samples_ = even(batch, std::max<int64_t>(most / volume(size_), 1));
-    while (volume(size_) > most) {
-      const auto urge = [&](int d) {
-        const bool overlaps = axes[d].high - axes[d].low >= axes[d].step;
-        return size_[d] == 1 ? 0 : !overlaps && d < 2 ? INT64_MAX : size_[d] * (d == 2 ? 1 : 4);
-      };
-      const int d = urge(0) >= std::max(urge(1), urge(2)) ? 0 : urge(1) >= urge(2) ? 1 : 2;
-      size_[d] = even(axes[d].points, std::max(most / (volume(size_) / size_[d]), ceil_div(size_[d], 2)));
-    }
-    for (int d = 0; d < 3; d++) cuts_[d] = ceil_div(axes[d].points, size_[d]);
-    lay_out(pitch);
+  Boxes(int64_t batch, const Axes& axes, BoxSize size, int64_t pitch)
+      : samples_(batch * residues_of(axes)), axes_(axes), size_(size) {
+    for (int d = 0; d < 3; d++) cuts_[d] = ceil_div(axes[d].points, size.size[d]);
+    strides_[2] = pitch;
+    strides_[1] = strides_[2] * axes[2].staged(size.size[2]);
+    strides_[0] = strides_[1] * axes[1].staged(size.size[1]);
+    sample_stride_ = strides_[0] * axes[0].staged(size.size[0]);
   }
 
-  // The same boxes over another operand.
-  Boxes restaged(const Axes& axes, int64_t pitch) const {
+  // The same boxes for a staged copy with bf16 in place of each float. Its offsets count halves.
+  Boxes in_halves() const {
     Boxes result = *this;
-    result.axes_ = axes;
-    result.lay_out(pitch);
+    result.counts_halves_ = true;
     return result;
   }
 
-  int64_t count() const { return ceil_div(batch_, samples_) * volume(cuts_); }
-  int64_t most_points() const { return samples_ * volume(size_); }
-  int64_t staged_floats() const { return round_up(samples_ * sample_stride_ + kLanes, 16); }
+  int64_t count() const { return ceil_div(samples_, size_.samples) * volume(cuts_); }
+  int64_t most_points() const { return size_.points(); }
+  int64_t staged_floats() const { return round_up(size_.samples * sample_stride_ + 16, 16); }
   const Extent& strides() const { return strides_; }
   int64_t point_stride(int d) const { return axes_[d].staged_step() * strides_[d]; }
 
-  // Where a grid point finds the input at `offset` along axis d, relative to Point::staged.
-  int64_t staged_offset(int d, int64_t offset) const { return (offset - axes_[d].low) * strides_[d]; }
+  // A grid point finds the input at offsets o at Point::staged + o * strides() - low_offset().
+  int64_t low_offset() const {
+    return axes_[0].low * strides_[0] + axes_[1].low * strides_[1] + axes_[2].low * strides_[2];
+  }
 
-  // The same for tap number `tap` of the window that the axes were made from.
+  // Where it finds tap number `tap` of the window that the axes were made from, relative to Point::staged.
   int64_t tap_offset(const Window& w, int64_t tap) const {
     int64_t offset = 0;
     for (int d = 2; d >= 0; tap /= w.kernel[d--]) offset += tap % w.kernel[d] * w.dilation[d] * strides_[d];
@@ -87,11 +61,21 @@ class Boxes {
   Box operator[](int64_t index) const {
     Box box;
     for (int d = 2; d >= 0; d--) {
-      box.axis[d] = piece(axes_[d].points, size_[d], index % cuts_[d]);
+      box.axis[d] = piece(axes_[d].points, size_.size[d], index % cuts_[d]);
       index /= cuts_[d];
     }
-    box.samples = piece(batch_, samples_, index);
+    box.samples = piece(samples_, size_.samples, index);
     return box;
+  }
+
+  // For one of the grid's samples: the image's sample, and where position 0 of each axis lies in it.
+  std::pair<int64_t, Extent> origin(int64_t sample) const {
+    Extent at;
+    for (int d = 2; d >= 0; d--) {
+      at[d] = axes_[d].offset;
+      if (axes_[d].residues > 1) at[d] += sample % axes_[d].residues, sample /= axes_[d].residues;
+    }
+    return {sample, at};
   }
 
   // Calls body with the first point of each row of the box.
@@ -119,76 +103,86 @@ class Boxes {
     });
   }
 
-  void stage(const Source& x, const Box& box, Range channels, float* to, float padding = 0) const {
-    const int64_t pitch = strides_[2], length = axes_[2].staged(box.axis[2].count);
+  // With T = Bf16, an odd channel's partner is zero only if the pitch holds whole vectors.
+  template <class T = float>
+  [[gnu::noinline]] void stage(const Source& x, const Box& box, Range channels, float* to, float padding = 0) const {
+    const int64_t unit = counts_halves_ ? 1 : sizeof(float) / sizeof(T);
+    const int64_t pitch = strides_[2] * unit, length = axes_[2].staged(box.axis[2].count);
     for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run) INLINE_LAMBDA {
-      fill(to + offset, padding, left * pitch);
-      if (run.count) load_pixels(x, run, channels, to + offset + left * pitch, pitch);
-      fill(to + offset + (left + run.count) * pitch, padding, (length - left - run.count) * pitch);
+      T* const row = reinterpret_cast<T*>(to) + offset * unit;
+      fill(row, padding, left * pitch);
+      if (run.count) load_pixels(x, run, channels, row + left * pitch, pitch);
+      fill(row + (left + run.count) * pitch, padding, (length - left - run.count) * pitch);
     });
   }
 
   // Lists what staging box number `index` will read, if there is such a box.
-  void look_ahead(const Image& x, int64_t index, Range channels, Lookahead& ahead) const {
-    if (index >= count()) return;
+  [[gnu::noinline]] void look_ahead(const Source& x, int64_t index, Range channels, Lookahead& ahead) const {
+    if (index >= count() || !is_far(x)) return;
     const int64_t element = bytes_of(x.dtype);
+    const auto add = [&](const void* data, int64_t pitch, const Run& run) INLINE_LAMBDA {
+      const int64_t first = (run.sample * volume(x.size) + run.pixel) * pitch + channels.first;
+      ahead.add(static_cast<const char*>(data) + first * element, channels.count * element, run.count,
+                run.step * pitch * element);
+    };
     for_input_rows(x, (*this)[index], [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
-      if (!run.count) return;
-      const int64_t first = (run.sample * volume(x.size) + run.pixel) * x.pitch + channels.first;
-      const int64_t step = run.step * x.pitch, pieces = step == channels.count ? 1 : run.count;
-      for (int64_t i = 0; i < pieces; i++) {
-        ahead.add(static_cast<const char*>(x.data) + (first + i * step) * element,
-                  run.count / pieces * channels.count * element);
-      }
+      if (run.count) add(x.data, x.pitch, run);
+      if (run.count && x.addend) add(x.addend, x.addend_pitch, run);
     });
   }
 
  private:
+  // A small image is in some core's cache already.
+  static bool is_far(const Image& x) { return x.pixels() * x.channels * bytes_of(x.dtype) > 256 << 10; }
+
   // Calls body(offset, left, run) for each row of the staged copy: `left` pixels of padding, the run, and padding
   // again.
   template <class F>
   ALWAYS_INLINE void for_input_rows(const Image& x, const Box& box, F body) const {
-    Extent first, count, skip;
+    Extent start, count, step;
     for (int d = 0; d < 3; d++) {
-      first[d] = box.axis[d].first * axes_[d].step + axes_[d].low;
+      start[d] = (box.axis[d].first * axes_[d].step + axes_[d].low) * axes_[d].spacing;
       count[d] = axes_[d].staged(box.axis[d].count);
-      skip[d] = axes_[d].skip();
+      step[d] = axes_[d].skip() * axes_[d].spacing;
     }
-    const auto before = [&](int64_t column) {
-      return std::min(ceil_div(std::max<int64_t>(column - first[2], 0), skip[2]), count[2]);
-    };
-    const int64_t left = before(0), right = before(x.size[2]);
     for (int64_t n = 0; n < box.samples.count; n++) {
+      auto [sample, first] = origin(box.samples.first + n);
+      for (int d = 0; d < 3; d++) first[d] += start[d];
+      const Range columns = inside(first[2], step[2], count[2], x.size[2]);
       for (int64_t d = 0; d < count[0]; d++) {
         for (int64_t h = 0; h < count[1]; h++) {
-          const Extent at{first[0] + d * skip[0], first[1] + h * skip[1], first[2] + left * skip[2]};
-          const bool inside = at[0] >= 0 && at[0] < x.size[0] && at[1] >= 0 && at[1] < x.size[1];
-          body(n * sample_stride_ + d * strides_[0] + h * strides_[1], left,
-               Run{box.samples.first + n, pixel_at(x, at), inside ? right - left : 0, skip[2]});
+          const Extent at{first[0] + d * step[0], first[1] + h * step[1], first[2] + columns.first * step[2]};
+          const bool real = at[0] >= 0 && at[0] < x.size[0] && at[1] >= 0 && at[1] < x.size[1];
+          body(n * sample_stride_ + d * strides_[0] + h * strides_[1], columns.first,
+               Run{sample, real ? pixel_at(x, at) : 0, real ? columns.count : 0, step[2]});
         }
       }
     }
   }
 
-  void lay_out(int64_t pitch) {
-    strides_[2] = pitch;
-    strides_[1] = strides_[2] * axes_[2].staged(size_[2]);
-    strides_[0] = strides_[1] * axes_[1].staged(size_[1]);
-    sample_stride_ = strides_[0] * axes_[0].staged(size_[0]);
-  }
-
-  // The smallest size that cuts `total` into as few pieces as `most` does.
-  static int64_t even(int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); }
-
-  int64_t batch_, samples_, sample_stride_;
+  int64_t samples_, sample_stride_;
   Axes axes_;
-  Extent size_, cuts_, strides_;
+  BoxSize size_;
+  Extent cuts_, strides_;
+  bool counts_halves_ = false;
 };
 
-// The staged pitch for `channels`: whole vectors, and never a multiple of 256 bytes, which would crowd few cache sets.
-constexpr int64_t staged_pitch(int64_t channels) {
-  const int64_t pitch = round_up(channels, kLanes);
+// The staged pitch for `words`: whole vectors, and never a multiple of 256 bytes, which would crowd few cache sets.
+constexpr int64_t staged_pitch(int64_t words) {
+  const int64_t pitch = round_up(words, kLanes);
   return pitch % 64 ? pitch : pitch + 16;
+}
+
+// The same where few channels stay unpadded, so that a row of a window is one run.
+constexpr int64_t compact_pitch(int64_t words, bool whole_vectors = false) {
+  return !whole_vectors && words < kLanes ? words : staged_pitch(words);
+}
+
+// Offsets 0, step, 2 * step, ...
+inline std::vector<int64_t> multiples(int64_t count, int64_t step) {
+  std::vector<int64_t> result(count);
+  for (int64_t i = 0; i < count; i++) result[i] = i * step;
+  return result;
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -11,28 +11,14 @@ class Lookahead {
   void clear() {
     spans_.clear();
     next_ = lines_ = 0;
+    at_ = end_ = 0;
   }
 
-  void add(const void* first, int64_t bytes) {
-    const auto start = reinterpret_cast<std::uintptr_t>(first);
-    lines_ += ceil_div(bytes, kLine);
-    if (!spans_.empty() && spans_.back().end == start) {
-      spans_.back().end += bytes;
-    } else {
-      spans_.push_back({start & -kLine, start + bytes});
-    }
-  }
-
-  // Moves one of `parts` shares of another list to this one.
-  void take_share(Lookahead& other, int64_t parts) {
-    for (int64_t left = ceil_div(other.lines_, parts); left > 0 && other.next_ < other.spans_.size();) {
-      Span& span = other.spans_[other.next_];
-      const int64_t lines = std::min(left, ceil_div(span.end - span.first, kLine));
-      add(reinterpret_cast<const void*>(span.first), lines * kLine);
-      left -= lines;
-      span.first += lines * kLine;
-      other.next_ += span.first >= span.end;
-    }
+  // `count` pieces of `bytes`, each `step` bytes after the one before.
+  void add(const void* first, int64_t bytes, int64_t count = 1, int64_t step = 0) {
+    if (count > 1 && step - bytes < kLine) bytes += (count - 1) * step, count = 1;
+    lines_ += count * ceil_div(bytes, kLine);
+    spans_.push_back({reinterpret_cast<std::uintptr_t>(first), bytes, count, step});
   }
 
   // Spreads the list over this many vector multiply-adds.
@@ -40,24 +26,32 @@ class Lookahead {
   int lines_during(int64_t work) const { return rate_ > 0 ? static_cast<int>(std::min(rate_ * work, 64.0)) + 1 : 0; }
 
   ALWAYS_INLINE void fetch(int lines) {
-    while (lines > 0 && next_ < spans_.size()) {
-      auto [first, end] = spans_[next_];
+    while (lines > 0) {
+      if (at_ >= end_) {
+        if (next_ == spans_.size()) return;
+        Span& span = spans_[next_];
+        at_ = span.first & -kLine, end_ = span.first + span.bytes;
+        span.first += span.step;
+        next_ += --span.count == 0;
+      }
+      std::uintptr_t at = at_;
       do {
-        __builtin_prefetch(reinterpret_cast<const void*>(first), 0, 2);
-        first += kLine;
-      } while (--lines && first < end);
-      spans_[next_].first = first;
-      next_ += first >= end;
+        __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+        at += kLine;
+      } while (--lines && at < end_);
+      at_ = at;
     }
   }
 
  private:
   static constexpr int64_t kLine = 64;
   struct Span {
-    std::uintptr_t first, end;
+    std::uintptr_t first;
+    int64_t bytes, count, step;
   };
   std::vector<Span> spans_;
   size_t next_ = 0;
+  std::uintptr_t at_ = 0, end_ = 0;  // in the current piece
   int64_t lines_ = 0;
   double rate_ = 0;
 };

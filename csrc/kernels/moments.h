@@ -13,60 +13,43 @@ template <class Row>
 ALWAYS_INLINE Vec pivot_of(int64_t rows, Row row) {
   const Vec first = row(0);
   Vec distances{};
-  UNROLL for (int i = 1; i < kPivotRows; i++) {
-    if (i < rows) distances += row(i) - first;
-  }
+  for (int64_t i = 1; i < rows; i++) distances += row(i) - first;
   return first + distances * (1.f / rows);
 }
 
-// Adds up [part][size] values.
-inline void add_up(const double* partial, int64_t parts, int64_t size, double* sums) {
-  std::copy_n(partial, size, sums);
-  for (int64_t part = 1; part < parts; part++) {
-    for (int64_t i = 0; i < size; i++) sums[i] += partial[part * size + i];
-  }
-}
-
-// One task's running totals for each channel, as distances from the first pivot that it saw.
+// Running totals for each channel, as distances from the first pivot that they saw.
 class MomentSums {
  public:
-  explicit MomentSums(int64_t channels) : channels_(channels), totals_(4 * channels) {}
+  explicit MomentSums(int64_t channels) : channels_(channels), totals_(3 * channels) {}
 
   // `block` holds the pivots, the sums and the sums of squares, `step` apart.
-  void add(const float* block, int64_t step, int64_t rows, Range channels) {
-    double *const count = &totals_[channels.first], *const origin = count + channels_;
-    double *const sum = origin + channels_, *const squares = sum + channels_;
-    if (count[0] == 0) std::copy_n(block, channels.count, origin);
-    for (int64_t c = 0; c < channels.count; c++) {
+  template <class T>
+  void add(const T* block, int64_t step, double rows) {
+    double* __restrict origin = totals_.data(), * __restrict sum = origin + channels_;
+    double* __restrict squares = sum + channels_;
+    if (rows_ == 0) std::copy_n(block, channels_, origin);
+    rows_ += rows;
+    for (int64_t c = 0; c < channels_; c++) {
       const double offset = block[c] - origin[c];
-      count[c] += rows;
       sum[c] += block[step + c] + rows * offset;
       squares[c] += block[2 * step + c] + offset * (2.0 * block[step + c] + rows * offset);
     }
   }
 
-  // Appends the moments of all that the tasks saw.
-  static void merge(std::span<const MomentSums> tasks, Moments& moments) {
-    const int64_t channels = tasks[0].channels_;
-    std::vector<double> count(channels), mean(channels), spread(channels);
-    for (const MomentSums& task : tasks) {
-      const double* totals = task.totals_.data();
-      for (int64_t c = 0; c < channels; c++) {
-        const double rows = totals[c], sum = totals[2 * channels + c], offset = sum / std::max(rows, 1.0);
-        const double gap = totals[channels + c] + offset - mean[c], weight = rows / std::max(count[c] + rows, 1.0);
-        spread[c] += totals[3 * channels + c] - sum * offset + gap * weight * count[c] * gap;
-        mean[c] += gap * weight;
-        count[c] += rows;
-      }
-    }
-    for (int64_t c = 0; c < channels; c++) {
-      moments.mean.push_back(mean[c]);
-      moments.variance.push_back(std::max(spread[c] / count[c], 0.0));
+  // Adds what another has seen of its channels from `first` on.
+  void add(const MomentSums& other, int64_t first) { add(&other.totals_[first], other.channels_, other.rows_); }
+
+  void write(Moments& moments, int64_t first) const {
+    for (int64_t c = 0; c < channels_; c++) {
+      const double offset = totals_[channels_ + c] / rows_;
+      moments.mean[first + c] = totals_[c] + offset;
+      moments.variance[first + c] = std::max(totals_[2 * channels_ + c] / rows_ - offset * offset, 0.0);
     }
   }
 
  private:
   int64_t channels_;
+  double rows_ = 0;
   std::vector<double> totals_;
 };
 

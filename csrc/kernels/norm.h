@@ -2,124 +2,168 @@
 #pragma once
 
 #include "kernels/moments.h"
+#include "kernels/rows.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// An image as sets of rows (a set is a sample, or the whole batch), with each set cut into parts for the threads.
-struct Rows {
-  int64_t sets, per_set, threads, parts;
-
-  Rows(const Image& x, bool per_sample)
-      : sets(per_sample ? x.batch : 1),
-        per_set(x.batch / sets * volume(x.size)),
-        threads(threads_for(0.5 * sets * per_set * x.channels)),
-        parts(threads == 1 ? 1 : std::min(ceil_div(4 * threads, sets), ceil_div(per_set, 16))) {}
-
-  // Calls body(task, set, rows, scratch) on blocks of at most `block` rows. Rows count from the start of the set, and
-  // a task's blocks come in order.
-  template <class F>
-  void for_blocks(int64_t block, int64_t scratch_floats, F body) const {
-    parallel_tasks(threads, sets * parts, scratch_floats, [&](int64_t task, float* scratch) {
-      const Range own = share(per_set, parts, task % parts);
-      for (int64_t first = own.first; first < own.end(); first += block) {
-        body(task, task / parts, Range{first, std::min(block, own.end() - first)}, scratch);
-      }
-    });
-  }
-
-  // Adds up [task][size] values into [set][size].
-  void merge(const std::vector<double>& partial, int64_t size, double* sums) const {
-    for (int64_t set = 0; set < sets; set++) add_up(&partial[set * parts * size], parts, size, sums + set * size);
-  }
-};
-
 constexpr int64_t kSumRows = 256;  // f32 sums move into doubles after this many rows
 
-inline Moments moments(const Image& x, bool per_sample) {
-  const Rows rows(x, per_sample);
-  const int64_t channels = x.channels, padded = round_up(channels, kLanes), pitch = x.pitch;
-  std::vector<MomentSums> tasks(rows.sets * rows.parts, MomentSums(channels));
-  with_type(x.dtype, [&]<class T>(T) {
-    rows.for_blocks(kSumRows, 3 * padded, [&](int64_t task, int64_t set, Range block, float* pivot) {
-      float *const first = pivot + padded, *const second = first + padded;
-      const T* from = address<T>(x, set, block.first);
-      fill(pivot, 0, 3 * padded);
-      const int64_t sampled = std::min<int64_t>(block.count, kPivotRows);
-      for_vectors(channels, [=](int64_t c, auto lanes) INLINE_LAMBDA {
-        store(pivot + c,
-              pivot_of(sampled, [=](int64_t row) INLINE_LAMBDA { return load(from + row * pitch + c, lanes); }));
+// Writes the pivots, and the sums of the distances and of their squares, `padded` apart.
+template <class T>
+[[gnu::noinline]] void measure_block(const T* from, int64_t pitch, int64_t rows, int64_t channels, float* pivot,
+                                     int64_t padded) {
+  float *const first = pivot + padded, *const second = first + padded;
+  fill(first, 0, 2 * padded);
+  const int64_t sampled = std::min<int64_t>(rows, kPivotRows);
+  for_vectors(channels, [=](int64_t c, auto lanes) INLINE_LAMBDA {
+    store(pivot + c, pivot_of(sampled, [=](int64_t row) INLINE_LAMBDA { return load(from + row * pitch + c, lanes); }));
+  });
+  for_row_groups(rows, channels, [=](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
+    const Vec centre = load(pivot + c);
+    Vec sum{}, squares{};
+    UNROLL for (int i = 0; i < count.value; i++) {
+      const Vec distance = load(from + (row + i) * pitch + c, lanes) - centre;
+      sum += distance;
+      squares += distance * distance;
+    }
+    add_to(first + c, sum);
+    add_to(second + c, squares);
+  });
+}
+
+inline Moments moments(const Image& image, bool per_sample) {
+  const Source given{image};
+  Fold fold({&given}, per_sample);
+  const Image x = fold(given);
+  const Rows rows(x);
+  const int64_t padded = round_up(rows.width, kLanes);
+  std::vector<std::optional<MomentSums>> tasks(rows.tasks());
+  rows.run(3 * padded, [&](const Rows::Task& task, float* sums) {
+    MomentSums& own = tasks[task.index].emplace(task.channels.count);
+    for_blocks(task.rows, kSumRows, [&](Range block) {
+      with_type(x.dtype, [&]<class T>(T) {
+        measure_block(address<T>(x, task.set, block.first) + task.channels.first, x.pitch, block.count,
+                      task.channels.count, sums, padded);
       });
-      for_row_groups(block.count, channels, [=](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
-        const Vec centre = load(pivot + c);
-        Vec sum{}, squares{};
-        UNROLL for (int i = 0; i < count.value; i++) {
-          const Vec distance = load(from + (row + i) * pitch + c, lanes) - centre;
-          sum += distance;
-          squares += distance * distance;
-        }
-        add_to(first + c, sum);
-        add_to(second + c, squares);
-      });
-      tasks[task].add(pivot, padded, block.count, {0, channels});
+      own.add(sums, padded, block.count);
     });
   });
-  Moments result;
-  for (int64_t set = 0; set < rows.sets; set++)
-    MomentSums::merge({&tasks[set * rows.parts], static_cast<size_t>(rows.parts)}, result);
+  Moments result{std::vector<double>(x.batch * image.channels), std::vector<double>(x.batch * image.channels)};
+  rows.merge(fold.factor, [&](int64_t set, Range own, const auto& holders) {
+    MomentSums totals(own.count);
+    for (const auto& [task, first] : holders) totals.add(*tasks[task], first);
+    totals.write(result, set * image.channels + own.first);
+  });
   return result;
 }
 
-inline void apply(const Source& x, const Source& residual, const Activation& act, const Image& out) {
-  const Rows rows(x, x.sample_stride || residual.sample_stride);
-  const Range channels{0, x.channels};
-  const int64_t pitch = round_up(x.channels, kLanes), block = round_up(ceil_div(1024, pitch), 4);
+// Squares are also summed at a larger scale, for the channels whose own would underflow.
+inline Magnitudes magnitudes(const Source& given) {
+  constexpr float kLarger = 0x1p60f;
+  Fold fold({&given}, given.sample_stride);
+  const Source x = fold(given);
+  const Rows rows(x);
+  const TaskSums totals(rows, 3);
+  const int64_t pitch = round_up(rows.width, kLanes), block = round_up(ceil_div(2048, pitch), 4),
+                channels = given.channels;
+  rows.run((block + 3) * pitch, [&](const Rows::Task& task, float* sums) {
+    float* const values = sums + 3 * pitch;
+    fill(sums, 0, 3 * pitch);
+    for_blocks(task.rows, block, [&](Range own) {
+      load_pixels(x, {task.set, own.first, own.count}, task.channels, values, pitch);
+      for_row_groups(own.count, round_up(task.channels.count, kLanes),
+                     [=](int64_t row, auto count, int64_t c, auto) INLINE_LAMBDA {
+                       Vec absolute{}, squares{}, larger{};
+                       UNROLL for (int i = 0; i < count.value; i++) {
+                         const Vec value = load(values + (row + i) * pitch + c), scaled = value * kLarger;
+                         absolute += abs(value), squares += value * value, larger += scaled * scaled;
+                       }
+                       add_to(sums + c, absolute), add_to(sums + pitch + c, squares),
+                           add_to(sums + 2 * pitch + c, larger);
+                     });
+    });
+    totals.add(task, true, sums, pitch);
+  });
+  std::vector<double> sums(x.batch * 3 * channels);
+  totals.write(fold.factor, channels, sums.data());
+  Magnitudes result{std::vector<double>(channels), std::vector<double>(channels)};
+  for (const double* set = sums.data(); set != sums.data() + sums.size(); set += 3 * channels) {
+    for (int64_t c = 0; c < channels; c++) {
+      const double squares = set[channels + c];
+      result.absolute[c] += set[c];
+      result.squares[c] += squares < 1e-20 ? set[2 * channels + c] / kLarger / kLarger : squares;
+    }
+  }
+  return result;
+}
+
+inline void apply(const Source& main, const Source& second, const Activation& activation, const Image& result) {
+  const Source target{result};
+  Fold fold({&main, &second, &target}, main.sample_stride || second.sample_stride);
+  const Source x = fold(main), residual = fold(second);
+  const Activation act = fold(activation);
+  const Image out = fold(target);
+  const Rows rows(x);
+  const int64_t pitch = round_up(rows.width, kLanes), block = round_up(ceil_div(1024, pitch), 4);
   const bool plain = !residual.data && act.kind == Act::none;
-  const bool streamed = streams(out) && out.data != x.data && out.data != residual.data;
-  if (plain && out.dtype == Dtype::f32 && pitch == x.channels && !streamed) {
-    return rows.for_blocks(rows.per_set, 0, [&](int64_t, int64_t set, Range own, float*) {
-      load_pixels(x, {set, own.first, own.count}, channels, address<float>(out, set, own.first), out.pitch);
+  const bool streamed = streams(out) && out.data != x.data && out.data != residual.data && out.data != x.addend;
+  if (plain && out.dtype == Dtype::f32 && x.channels % kLanes == 0 && !streamed) {
+    return rows.run(0, [&](const Rows::Task& task, float*) {
+      load_pixels(x, {task.set, task.rows.first, task.rows.count}, task.channels,
+                  address<float>(out, task.set, task.rows.first) + task.channels.first, out.pitch);
     });
   }
-  rows.for_blocks(block, 2 * block * pitch, [&](int64_t, int64_t set, Range own, float* values) {
-    const Run run{set, own.first, own.count};
+  rows.run(2 * block * pitch, [&](const Rows::Task& task, float* values) {
     float* const addends = values + block * pitch;
-    load_pixels(x, run, channels, values, pitch);
-    if (!plain) {
-      residual.data ? load_pixels(residual, run, channels, addends, pitch) : fill(addends, -0.f, own.count * pitch);
-      with_activator(act.kind, [&]<class A>(std::type_identity<A>) {
-        for_row_groups(own.count, pitch, [=](int64_t row, auto count, int64_t c, auto) INLINE_LAMBDA {
-          const A activate(act, c);
-          UNROLL for (int i = 0; i < count.value; i++) {
-            const int64_t at = (row + i) * pitch + c;
-            store(values + at, activate(load(values + at) + load(addends + at)));
-          }
+    const Range channels = task.channels;
+    if (!plain && !residual.data) fill(addends, -0.f, block * pitch);
+    for_blocks(task.rows, block, [&](Range own) {
+      const Run run{task.set, own.first, own.count};
+      load_pixels(x, run, channels, values, pitch);
+      if (residual.data) load_pixels(residual, run, channels, addends, pitch);
+      if (!plain) {
+        with_activator(act.kind, [&]<class A>(std::type_identity<A>) {
+          for_row_groups(own.count, round_up(channels.count, kLanes),
+                         [=](int64_t row, auto count, int64_t c, auto) INLINE_LAMBDA {
+                           const A activate(act, channels.first + c);
+                           UNROLL for (int i = 0; i < count.value; i++) {
+                             const int64_t at = (row + i) * pitch + c;
+                             store(values + at, activate(load(values + at) + load(addends + at)));
+                           }
+                         });
         });
-      });
-    }
-    store_pixels(values, pitch, out, run, channels, streamed);
+      }
+      store_pixels(values, pitch, out, run, channels, streamed);
+    });
   });
 }
 
 template <class T, class A>
-[[gnu::noinline]] void sweep_block(const GradientSweep s, int64_t set, Range block, float* sums, int64_t padded) {
-  const auto rows_of = [&](const Image& image) { return image.data ? address<T>(image, set, block.first) : nullptr; };
-  const T *grad = rows_of(s.grad), *gate = rows_of(s.gate), *x = rows_of(s.x);
+[[gnu::noinline]] void sweep_block(const GradientSweep s, int64_t set, Range block, Range channels, float* sums,
+                                   int64_t padded) {
+  const auto rows_of = [&](const Image& image) {
+    return image.data ? address<T>(image, set, block.first) + channels.first : nullptr;
+  };
+  const T *grad = rows_of(s.grad), *other = rows_of(s.other_grad), *input = rows_of(s.input), *x = rows_of(s.x);
   T* out = rows_of(s.out);
-  for_row_groups(block.count, s.grad.channels, [&](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
-    const A act(s.gate.act, c);
-    const Normalizer norm(s.gate, set, c);
+  for_row_groups(block.count, channels.count, [&](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
+    const A act(s.input.act, channels.first + c);
+    const Normalizer norm(s.input, set, channels.first + c);
     Vec values[count.value], sum{}, centred{}, slope{};
+    UNROLL for (int i = 0; i < count.value; i++) values[i] = load(grad + (row + i) * s.grad.pitch + c, lanes);
+    if (other) {
+      UNROLL for (int i = 0; i < count.value; i++) values[i] += load(other + (row + i) * s.other_grad.pitch + c, lanes);
+    }
     UNROLL for (int i = 0; i < count.value; i++) {
-      values[i] = load(grad + (row + i) * s.grad.pitch + c, lanes);
       if constexpr (A::kKind != Act::none) {
-        const Vec before = norm(load(gate + (row + i) * s.gate.pitch + c, lanes));
+        const Vec before = norm(load(input + (row + i) * s.input.pitch + c, lanes));
         if constexpr (A::kKind == Act::leaky) slope += before > 0.f ? Vec{} : before * values[i];
         values[i] = act.backward(values[i], before);
       }
       sum += values[i];
     }
     if (x) {
-      const Vec mean = load(s.x.mean + set * s.x.sample_stride + c);
+      const Vec mean = load(s.x.mean + set * s.x.sample_stride + channels.first + c);
       UNROLL for (int i = 0; i < count.value; i++) centred +=
           values[i] * (load(x + (row + i) * s.x.pitch + c, lanes) - mean);
       add_to(sums + kSumOutTimesCentred * padded + c, centred);
@@ -132,40 +176,26 @@ template <class T, class A>
   });
 }
 
-inline void gradient_sweep(const GradientSweep& s) {
-  const Rows rows(s.grad, s.per_sample);
-  const int64_t channels = s.grad.channels, padded = round_up(channels, kLanes);
-  std::vector<double> partial(s.sums ? rows.sets * rows.parts * kSums * channels : 0);
-  rows.for_blocks(kSumRows, kSums * padded, [&](int64_t task, int64_t set, Range block, float* sums) {
-    fill(sums, 0, kSums * padded);
-    with_type(s.grad.dtype, [&]<class T>(T) {
-      with_activator(s.gate.act.kind,
-                     [&]<class A>(std::type_identity<A>) { sweep_block<T, A>(s, set, block, sums, padded); });
-    });
-    for (int64_t i = 0; s.sums && i < kSums; i++) {
-      for (int64_t c = 0; c < channels; c++) partial[(task * kSums + i) * channels + c] += sums[i * padded + c];
-    }
-  });
-  if (s.sums) rows.merge(partial, kSums * channels, s.sums);
-}
-
-inline void norm_input_gradient(const Image& grad, const float* grad_scale, const Source& x, const Image& out) {
-  const Rows rows(x, x.sample_stride != 0);
-  rows.for_blocks(rows.per_set, 0, [&](int64_t, int64_t set, Range own, float*) {
-    with_type(x.dtype, [&]<class T>(T) {
-      const T *g = address<T>(grad, set, own.first), *from = address<T>(x, set, own.first);
-      T* to = address<T>(out, set, own.first);
-      for_row_groups(own.count, x.channels, [=](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
-        const Normalizer norm(x, set, c);
-        const Vec scale = load(grad_scale + set * x.sample_stride + c);
-        UNROLL for (int i = 0; i < count.value; i++) {
-          const Vec through_moments = norm(load(from + (row + i) * x.pitch + c, lanes));
-          const Vec value = load(g + (row + i) * grad.pitch + c, lanes) * scale + through_moments;
-          store(to + (row + i) * out.pitch + c, value, lanes);
-        }
+inline void gradient_sweep(const GradientSweep& given) {
+  const Source grad{given.grad}, out{given.out}, other{given.other_grad};
+  Fold fold({&grad, &given.input, &out, &given.x, &other}, given.per_sample);
+  const GradientSweep s{fold(grad),       fold(given.input), fold(out),  fold(given.x),
+                        given.per_sample, given.sums,        fold(other)};
+  const Rows rows(s.grad);
+  const TaskSums totals(rows, s.sums ? kSums : 0);
+  const int64_t padded = round_up(rows.width, kLanes);
+  rows.run(kSums * padded, [&](const Rows::Task& task, float* sums) {
+    for_blocks(task.rows, kSumRows, [&](Range block) {
+      fill(sums, 0, kSums * padded);
+      with_type(s.grad.dtype, [&]<class T>(T) {
+        with_activator(s.input.act.kind, [&]<class A>(std::type_identity<A>) {
+          sweep_block<T, A>(s, task.set, block, task.channels, sums, padded);
+        });
       });
+      totals.add(task, block.first == task.rows.first, sums, padded);
     });
   });
+  if (s.sums) totals.write(fold.factor, grad.channels, s.sums);
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

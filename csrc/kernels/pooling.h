@@ -10,8 +10,9 @@ inline void max_pool(const Source& x, const Window& w, const Image& y, const Ima
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
   const int64_t pitch = staged_pitch(x.channels), points = y.batch * volume(y.size);
   const int64_t threads = threads_for(1.0 * points * volume(w.kernel) * x.channels / 4);
-  const int64_t most = std::min(49152 / pitch / volume(w.stride), ceil_div(points, threads));
-  const Boxes boxes(y.batch, window_axes(w, y.size), most, pitch);
+  const int64_t most = std::min(49152 / pitch / volume(w.stride), ceil_div(points, 4 * threads));
+  const Axes axes = window_axes(w, y.size);
+  const Boxes boxes(y.batch, axes, box_size(y.batch, axes, most), pitch);
   std::vector<int64_t> offsets;
   for (int64_t t = 0; t < volume(w.kernel); t++) offsets.push_back(boxes.tap_offset(w, t));
 
@@ -82,7 +83,8 @@ inline void max_pool_backward(const Image& grad, const Image& taps, const Window
 }
 
 inline void pad(const Source& x, const Extent& before, float value, const Image& out) {
-  const Boxes boxes(out.batch, window_axes({.padding = before}, out.size), 4096 / x.channels, x.channels);
+  const Axes axes = window_axes({.padding = before}, out.size);
+  const Boxes boxes(out.batch, axes, box_size(out.batch, axes, 4096 / x.channels), x.channels);
   const int64_t threads = threads_for(0.5 * out.batch * volume(out.size) * out.channels);
   const bool streamed = streams(out);
   parallel_tasks(threads, boxes.count(), boxes.staged_floats(), [&](int64_t task, float* staged) {

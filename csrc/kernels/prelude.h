@@ -18,3 +18,7 @@
 #endif
 
 #include "kernels/api.h"
+#include "kernels/direct/panels.h"
+#include "kernels/planar/lines.h"
+#include "kernels/sparse/shape.h"
+#include "kernels/winograd/tiling.h"

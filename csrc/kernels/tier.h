@@ -1,29 +1,59 @@
 // All kernels and their table, compiled once for each instruction set.
 #pragma once
 
-#include "kernels/direct.h"
+#include "kernels/depthwise/depthwise.h"
+#include "kernels/direct/gather.h"
+#include "kernels/direct/scatter.h"
+#include "kernels/direct/weight_gradient.h"
 #include "kernels/norm.h"
+#include "kernels/planar/gather.h"
+#include "kernels/planar/weight_gradient.h"
 #include "kernels/pooling.h"
+#include "kernels/resample.h"
 #include "kernels/softmax.h"
-#include "kernels/winograd_volume.h"
+#include "kernels/sparse/pointwise.h"
+#include "kernels/winograd/gather.h"
+#include "kernels/winograd/weight_gradient.h"
 
 #define TIER_QUOTE(name) #name
 #define TIER_NAME(name) TIER_QUOTE(name)
 
 namespace mkldnn_ext::kernels::TIER {
 
+inline void convolve(const Convolution& conv, Pass pass, const Plan& plan) {
+  const bool backward = pass == Pass::input_gradient, gathers = pass != Pass::weight_gradient;
+  switch (plan.method) {
+    case Method::direct:
+    case Method::clipped:
+      return gathers ? DirectGather(conv, backward, plan).run() : DirectWeightGradient(conv, plan).run();
+    case Method::scatter:
+      return Scatter(conv, plan).run();
+    case Method::sparse:
+      return gathers ? sparse_forward(conv, plan) : sparse_weight_gradient(conv, plan);
+    case Method::planar:
+      return gathers ? PlanarGather(conv, backward, plan).run() : PlanarWeightGradient(conv, plan).run();
+    case Method::depthwise:
+      return Depthwise(conv, pass, plan).run();
+    case Method::winograd:
+      return gathers ? winograd_gather(conv, backward, plan) : WinogradWeightGradient(conv, plan).run();
+    case Method::onednn:
+      return;  // which works on tensors
+  }
+}
+
 const Table kTable{
     .name = TIER_NAME(TIER),
     .lanes = kLanes,
-    .direct = direct,
-    .winograd = winograd,
+    .registers = TIER_REGISTERS,
+    .convolve = convolve,
     .moments = moments,
+    .magnitudes = magnitudes,
     .apply = apply,
     .gradient_sweep = gradient_sweep,
-    .norm_input_gradient = norm_input_gradient,
     .max_pool = max_pool,
     .max_pool_backward = max_pool_backward,
     .pad = pad,
+    .resample = resample,
     .transpose = transpose_batch,
     .softmax_backward = softmax_backward,
 };

@@ -2,7 +2,7 @@
 #include "kernels/prelude.h"
 
 #pragma GCC push_options
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,bmi")
 #define TIER avx2
 #define TIER_LANES 8
 #define TIER_REGISTERS 16

@@ -2,7 +2,7 @@
 #include "kernels/prelude.h"
 
 #pragma GCC push_options
-#pragma GCC target("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
+#pragma GCC target("avx2,fma,bmi,avx512f,avx512bw,avx512dq,avx512vl")
 #define TIER_AVX512_INTRINSICS
 #define TIER avx512
 #define TIER_LANES 16

@@ -1,7 +1,6 @@
-// Transposition: of activations to and from channels-last, and of weights to and from panels.
+// Transposition.
 #pragma once
 
-#include "kernels/gemm.h"
 #include "kernels/pixels.h"
 
 namespace mkldnn_ext::kernels::TIER {
@@ -47,6 +46,47 @@ void transpose(int64_t rows, int64_t columns, From from, To to) {
   sweep(static_cast<int>(std::min<int64_t>(rows, kLanes)), static_cast<int>(std::min<int64_t>(columns, kLanes)));
 }
 
+// Shuffles between `count` rows and their interleaving, for so few rows that a whole block would be mostly empty.
+// Vector j of the result takes lane index[j] of vector source[j].
+template <int Count, bool Interleave>
+ALWAYS_INLINE void shuffle_few(const Vec (&from)[Count], Vec (&to)[Count]) {
+  UNROLL for (int j = 0; j < Count; j++) {
+    const Bits place = Interleave ? lane_numbers() + j * kLanes : lane_numbers() * Count + j;
+    const Bits source = Interleave ? place % Count : place / kLanes,
+               index = Interleave ? place / Count : place % kLanes;
+    to[j] = __builtin_shuffle(from[0], index);
+    UNROLL for (int i = 1; i < Count; i++) to[j] = source == i ? __builtin_shuffle(from[i], index) : to[j];
+  }
+}
+
+// The same for matrices with evenly spaced rows.
+template <class T>
+[[gnu::noinline]] void transpose_matrix(int64_t rows, int64_t columns, const T* from, int64_t from_pitch, T* to,
+                                        int64_t to_pitch) {
+  constexpr int kFew = std::min(6, kLanes - 1);
+  const bool interleaves = rows <= kFew && to_pitch == rows, separates = columns <= kFew && from_pitch == columns;
+  const int64_t length = interleaves ? columns : rows;
+  if ((!interleaves && !separates) || length < kLanes) {
+    return transpose(
+        rows, columns, [=](int64_t i) { return from + i * from_pitch; }, [=](int64_t j) { return to + j * to_pitch; });
+  }
+  with_constant<kFew>(interleaves ? rows : columns, [&](auto count) INLINE_LAMBDA {
+    Vec in[count()], out[count()];
+    for (int64_t at = 0; at < length; at += kLanes) {
+      at = std::min(at, length - kLanes);
+      if (interleaves) {
+        UNROLL for (int i = 0; i < count.value; i++) in[i] = load(from + i * from_pitch + at);
+        shuffle_few<count(), true>(in, out);
+        UNROLL for (int i = 0; i < count.value; i++) store(to + at * count() + i * kLanes, out[i]);
+      } else {
+        UNROLL for (int i = 0; i < count.value; i++) in[i] = load(from + at * count() + i * kLanes);
+        shuffle_few<count(), false>(in, out);
+        UNROLL for (int i = 0; i < count.value; i++) store(to + i * to_pitch + at, out[i]);
+      }
+    }
+  });
+}
+
 inline void transpose_batch(const Matrices& source, void* target) {
   const int64_t batch = source.batch, rows = source.rows, columns = source.columns, pitch = source.row_stride;
   const int64_t height = std::min<int64_t>(rows, std::max<int64_t>(64, 8192 / columns));
@@ -58,84 +98,8 @@ inline void transpose_batch(const Matrices& source, void* target) {
       const int64_t matrix = task / across / down;
       const T* from = static_cast<const T*>(source.data) + matrix * source.matrix_stride + i.first * pitch + j.first;
       T* to = static_cast<T*>(target) + matrix * rows * columns + j.first * rows + i.first;
-      transpose(
-          i.count, j.count, [=](int64_t r) { return from + r * pitch; }, [=](int64_t c) { return to + c * rows; });
+      transpose_matrix(i.count, j.count, from, pitch, to, rows);
     });
-  });
-}
-
-// The weights of the convolution that maps y back to x, for one group whose first row is `k_first`.
-inline Weights swapped(Weights w, int64_t k_first) {
-  w.data = static_cast<char*>(w.data) + k_first * w.k_stride * bytes_of(w.dtype);
-  std::swap(w.k_stride, w.c_stride);
-  return w;
-}
-
-// Copies the weights of result channels `k` and reduced channels `c` to [tap][c][k], with k padded by zeros to whole
-// vectors.
-inline void pack_panel(const Weights& w, int64_t taps, Range k, Range c, float* to) {
-  const int64_t width = round_up(k.count, kLanes), plane = c.count * width;
-  if (width != k.count) fill(to, 0, taps * plane);
-  with_type(w.dtype, [&]<class T>(T) {
-    const T* from = static_cast<const T*>(w.data) + k.first * w.k_stride + c.first * w.c_stride;
-    const auto rows_from = [&](int64_t offset) {
-      return [first = from + offset, step = w.k_stride](int64_t i) { return first + i * step; };
-    };
-    const auto rows_to = [](float* first, int64_t step) { return [=](int64_t j) { return first + j * step; }; };
-    if (w.k_stride == 1) {
-      for (int64_t j = 0; j < c.count; j++) {
-        for (int64_t t = 0; t < taps; t++) {
-          convert(from + j * w.c_stride + t * w.tap_stride, to + t * plane + j * width, k.count);
-        }
-      }
-    } else if (w.c_stride == 1 && (taps == 1 || w.tap_stride != 1)) {
-      for (int64_t t = 0; t < taps; t++) {
-        transpose(k.count, c.count, rows_from(t * w.tap_stride), rows_to(to + t * plane, width));
-      }
-    } else if (w.c_stride == taps) {
-      const auto n = static_cast<std::uint32_t>(taps);
-      transpose(k.count, c.count * taps, rows_from(0),
-                [=](std::uint32_t j) { return to + j % n * plane + j / n * width; });
-    } else {
-      for (int64_t j = 0; j < c.count; j++) {
-        transpose(k.count, taps, rows_from(j * w.c_stride), rows_to(to + j * width, plane));
-      }
-    }
-  });
-}
-
-// Lists what pack_panel will read.
-inline void look_ahead(const Weights& w, int64_t taps, Range k, Range c, Lookahead& ahead) {
-  const int64_t element = bytes_of(w.dtype);
-  const bool k_outer = w.k_stride > w.c_stride;
-  const int64_t first = k.first * w.k_stride + c.first * w.c_stride, runs = w.tap_stride == 1 ? 1 : taps;
-  for (int64_t i = 0; i < (k_outer ? k : c).count; i++) {
-    for (int64_t t = 0; t < runs; t++) {
-      const int64_t at = first + i * (k_outer ? w.k_stride : w.c_stride) + t * w.tap_stride;
-      ahead.add(static_cast<const char*>(w.data) + at * element, (k_outer ? c : k).count * taps / runs * element);
-    }
-  }
-}
-
-// The reverse of pack_panel, for a weight gradient whose [tap][c] rows are `pitch` apart.
-inline void unpack_panel(const float* from, int64_t pitch, int64_t taps, Range k, Range c, const Weights& w) {
-  with_type(w.dtype, [&]<class T>(T) {
-    T* to = static_cast<T*>(w.data) + k.first * w.k_stride + c.first * w.c_stride;
-    const auto rows_to = [&](int64_t offset) {
-      return [first = to + offset, step = w.k_stride](int64_t j) { return first + j * step; };
-    };
-    if (taps > 1 && w.tap_stride == 1) {
-      std::vector<const float*> rows;
-      rows.reserve(c.count * taps);
-      for (int64_t j = 0; j < c.count; j++) {
-        for (int64_t t = 0; t < taps; t++) rows.push_back(from + (t * c.count + j) * pitch);
-      }
-      return transpose(c.count * taps, k.count, [&](int64_t i) { return rows[i]; }, rows_to(0));
-    }
-    for (int64_t t = 0; t < taps; t++) {
-      transpose(
-          c.count, k.count, [=](int64_t i) { return from + (t * c.count + i) * pitch; }, rows_to(t * w.tap_stride));
-    }
   });
 }
 

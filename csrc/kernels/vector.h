@@ -12,7 +12,10 @@ constexpr int kLanes = TIER_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+// Scratch memory holds floats at one time and pairs of 16-bit numbers at another.
+using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using UnalignedHalves = std::uint16_t __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 using Bf16 = std::uint16_t;
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
@@ -29,6 +32,17 @@ ALWAYS_INLINE bool any_lane(Bits mask) {
   return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
 #else
   return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Bit i says whether lane i is other than zero.
+ALWAYS_INLINE unsigned nonzero_lanes(Vec v) {
+#if defined(TIER_AVX512_INTRINSICS)
+  return _mm512_cmp_ps_mask(v, Vec{}, _CMP_NEQ_UQ);
+#elif defined(TIER_AVX2_INTRINSICS)
+  return _mm256_movemask_ps(Vec(v != 0.f));
+#else
+  return (v[0] != 0) | (v[1] != 0) << 1 | (v[2] != 0) << 2 | (v[3] != 0) << 3;
 #endif
 }
 
@@ -57,17 +71,94 @@ ALWAYS_INLINE Vec load(const Bf16* p) {
 #endif
 }
 
-// Rounds to nearest, ties to even.
-ALWAYS_INLINE void store(Bf16* p, Vec v) {
-  const Bits bits = Bits(v);
-  const Bits rounded = (v == v ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000) >> 16;
+// Each lane is below 2^16.
+ALWAYS_INLINE Halves narrowed(Bits lanes) {
 #ifdef TIER_AVX2_INTRINSICS
-  const auto wide = __m256i(rounded);
-  const auto halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(lanes)), _mm256_extracti128_si256(__m256i(lanes), 1)));
 #else
-  const auto halves = __builtin_convertvector(rounded, Halves);
+  return __builtin_convertvector(lanes, Halves);
 #endif
-  std::memcpy(p, &halves, sizeof halves);
+}
+
+// To nearest, ties to even.
+ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
+#ifdef TIER_AVX512_INTRINSICS
+  if (kHasAvx512Bf16) [[likely]] {
+    Halves halves;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(v));  // volatile keeps it behind the test
+    return halves;
+  }
+#endif
+  const Bits bits = Bits(v);
+  return narrowed((v == v ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000) >> 16);
+}
+
+ALWAYS_INLINE void store(Bf16* p, Vec v) { *reinterpret_cast<UnalignedHalves*>(p) = rounded_to_bf16(v); }
+
+// Writes two vectors, which fill an aligned vector of bf16, past the caches.
+ALWAYS_INLINE void stream(Bf16* p, Vec first, Vec second) {
+#if defined(TIER_AVX512_INTRINSICS)
+  const auto low = _mm512_castsi256_si512(__m256i(rounded_to_bf16(first)));
+  stream(reinterpret_cast<float*>(p),
+         Vec(_mm512_mask_inserti64x4(low, 0xff, low, __m256i(rounded_to_bf16(second)), 1)));
+#elif defined(TIER_AVX2_INTRINSICS)
+  stream(reinterpret_cast<float*>(p),
+         Vec(_mm256_set_m128i(__m128i(rounded_to_bf16(second)), __m128i(rounded_to_bf16(first)))));
+#else
+  store(p, first), store(p + kLanes, second);
+#endif
+}
+
+ALWAYS_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+ALWAYS_INLINE Vec sqrt(Vec v) {
+  UNROLL for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+}
+
+ALWAYS_INLINE Bits lane_numbers() {
+  Bits numbers{};
+  UNROLL for (int i = 0; i < kLanes; i++) numbers[i] = i;
+  return numbers;
+}
+
+// The sum of the lanes, in every lane.
+ALWAYS_INLINE Vec total(Vec v) {
+  UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v += __builtin_shuffle(v, lane_numbers() ^ d);
+  return v;
+}
+
+// sum + a * b. For the 16-bit products a lane holds two factors, whose products are added; with int16 the sum is an
+// int32. Where the tier has no such instruction, plain ones stand in.
+template <Product P>
+ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+  if constexpr (P == Product::f32) return sum + a * b;
+#ifdef TIER_AVX512_INTRINSICS
+  if constexpr (P == Product::bf16) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (P == Product::int16) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  if constexpr (P == Product::bf16) {
+    return sum + Vec(Bits(a) << 16) * Vec(Bits(b) << 16) + Vec(Bits(a) & 0xffff0000) * Vec(Bits(b) & 0xffff0000);
+  }
+#ifdef TIER_AVX2_INTRINSICS
+  // Written out, since the compiler would do all the multiplications first and run out of registers.
+  Vec products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  return sum;
+#else
+  const auto low = [](Vec v) { return Ints(Bits(v) << 16) >> 16; };
+  return Vec(Bits(sum) + Bits(low(a) * low(b)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
+#endif
+#endif
+}
+
+// A word's bits in every lane.
+ALWAYS_INLINE Vec broadcast(const float* p) {
+  std::uint32_t word;
+  std::memcpy(&word, p, sizeof word);
+  return Vec(Bits{} + word);
 }
 
 // A lane count known at compile time to be a whole vector. Loop bodies are generic over this and `int`.
@@ -117,12 +208,12 @@ inline Vec load(const T* p, int lanes) {
 
 template <class T>
 inline void store(T* p, Vec v, int lanes) {
-  T whole[kLanes];
-  store(whole, v);
 #if defined(TIER_AVX512_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
   if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(p, (1u << lanes) - 1, v);
-  return _mm256_mask_storeu_epi16(p, (1u << lanes) - 1, _mm256_loadu_epi16(whole));
+  return _mm256_mask_storeu_epi16(p, (1u << lanes) - 1, __m256i(rounded_to_bf16(v)));
 #endif
+  T whole[kLanes];
+  store(whole, v);
   copy_few<kLanes>(p, whole, lanes);
 }
 
@@ -136,10 +227,15 @@ ALWAYS_INLINE void for_vectors(int64_t count, F body) {
 
 template <class From, class To>
 ALWAYS_INLINE void convert(const From* from, To* to, int64_t count) {
+  if constexpr (std::is_same_v<From, Bf16> && std::is_same_v<To, Bf16>) {
+    for (; count >= 2 * kLanes; count -= 2 * kLanes, from += 2 * kLanes, to += 2 * kLanes)
+      std::memcpy(to, from, sizeof(Vec));
+  }
   for_vectors(count, [&](int64_t i, auto lanes) INLINE_LAMBDA { store(to + i, load(from + i, lanes), lanes); });
 }
 
-inline void fill(float* to, float value, int64_t count) {
+template <class T>
+inline void fill(T* to, float value, int64_t count) {
   for_vectors(count, [&](int64_t i, auto lanes) INLINE_LAMBDA { store(to + i, splat(value), lanes); });
 }
 
@@ -158,7 +254,11 @@ ALWAYS_INLINE void with_constant(int64_t value, F body) {
   body(std::integral_constant<int, Max>{});
 }
 
-// The smallest odd number of cache lines that holds `floats`: rows this far apart spread over all cache sets.
-constexpr int64_t odd_lines(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
+// Calls body with the product as a compile-time constant. A microkernel has f32 and one other.
+template <Product Other, class F>
+ALWAYS_INLINE void with_product(Product product, F body) {
+  product == Product::f32 ? body(std::integral_constant<Product, Product::f32>{})
+                          : body(std::integral_constant<Product, Other>{});
+}
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -1,51 +1,50 @@
-// Divides a weight gradient between threads. It is cut into blocks that stay in cache while the whole batch streams
-// past. Only when there are too few blocks is the batch cut as well, so that a large gradient is never replicated.
+// Divides a weight gradient between threads. It is cut into blocks that stay in cache while the batch streams past.
+// Where that gives too few tasks the batch is cut into parts as well, and all threads add the parts up by slices.
 #pragma once
 
 #include "kernels/boxes.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
+constexpr int64_t kPieceChannels = 16;  // of x, that one task writes after the parts are added
+
 struct WeightBlocks {
   int64_t count;           // of blocks
   int64_t floats;          // in one block's result
   int64_t scratch_floats;  // that `sum` needs besides
+  int64_t pieces = 1;      // in which a block can be written
 };
 
 // sum(block, boxes, result, scratch) overwrites `result` with the block's gradient over a range of boxes, and
-// write(block, result) stores a finished block. The order of additions depends only on `threads`.
+// write(block, piece, result) stores a piece of a finished block. The order of additions depends only on the plan.
 template <class Sum, class Write>
-void reduce_weight_blocks(int64_t threads, const WeightBlocks& blocks, int64_t boxes, Sum sum, Write write) {
-  const int64_t balanced = blocks.count >= 4 * threads ? 1 : threads / std::gcd(threads, blocks.count);
-  // A small gradient is cut finer still, so that a thread that is ahead can take over work.
-  const bool fine =
-      blocks.count * blocks.floats <= cache_floats() / 4 && boxes * blocks.count >= 64 * threads && threads > 1;
-  const int64_t parts = std::min({fine ? boxes : balanced, ceil_div(4 * threads, blocks.count), boxes});
-  const int64_t floats = round_up(blocks.floats, 16);
+void reduce_weight_blocks(const Plan& plan, const WeightBlocks& blocks, int64_t boxes, Sum sum, Write write) {
+  const int64_t parts = std::min(plan.parts, boxes), floats = round_up(blocks.floats, 16);
   if (parts == 1) {
-    return parallel_tasks(threads, blocks.count, floats + blocks.scratch_floats, [&](int64_t block, float* scratch) {
-      sum(block, Range{0, boxes}, scratch, scratch + floats);
-      write(block, scratch);
-    });
+    return parallel_tasks(plan.threads, blocks.count, floats + blocks.scratch_floats,
+                          [&](int64_t block, float* scratch) {
+                            sum(block, Range{0, boxes}, scratch, scratch + floats);
+                            for (int64_t i = 0; i < blocks.pieces; i++) write(block, i, scratch);
+                          });
   }
-  const Scratch partial(blocks.count * parts * floats);
-  parallel_tasks(threads, blocks.count * parts, blocks.scratch_floats, [&](int64_t task, float* scratch) {
-    float* result = partial.data() + task * floats;
-    fill(result, 0, floats);  // its padding is added below too
-    sum(task / parts, share(boxes, parts, task % parts), result, scratch);
+  // Neighbouring tasks take the same boxes, which they then find in cache.
+  const int64_t all = blocks.count * floats;
+  const Scratch partial(parts * all);
+  parallel_tasks(plan.threads, parts * blocks.count, blocks.scratch_floats, [&](int64_t task, float* scratch) {
+    sum(task % blocks.count, share(boxes, parts, task / blocks.count), partial.data() + task * floats, scratch);
   });
-  parallel_tasks(threads, blocks.count, 0, [&](int64_t block, float*) {
-    float* total = partial.data() + block * parts * floats;
+  const int64_t threads = threads_for(0.25 * parts * all, plan.threads);
+  const int64_t slice = round_up(std::min<int64_t>(ceil_div(all, 2 * threads), 2048), 16);
+  parallel_tasks(threads, ceil_div(all, slice), 0, [&](int64_t task, float*) {
+    const Range own = piece(all, slice, task);
+    float* const total = partial.data() + own.first;
     for (int64_t part = 1; part < parts; part++) {
-      for (int64_t i = 0; i < floats; i += kLanes) store(total + i, load(total + i) + load(total + part * floats + i));
+      for (int64_t i = 0; i < own.count; i += kLanes) add_to(total + i, load(total + part * all + i));
     }
-    write(block, total);
   });
-}
-
-// The size that cuts `total` evenly into pieces of at most about `most`, in multiples of `unit`.
-inline int64_t even_size(int64_t total, int64_t most, int64_t unit) {
-  return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max(most, unit))), unit));
+  parallel_tasks(threads_for(all, plan.threads), blocks.count * blocks.pieces, 0, [&](int64_t task, float*) {
+    write(task / blocks.pieces, task % blocks.pieces, partial.data() + task / blocks.pieces * floats);
+  });
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

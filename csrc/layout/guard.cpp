@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "deferred/forced_view.h"
+#include "deferred/scope.h"
 #include "deferred/storage.h"
 #include "layout/rules.h"
 
@@ -36,7 +37,7 @@ class ThroughNotes {
     if (!std::ranges::all_of(tensors_, usable) || std::ranges::none_of(tensors_, has_note)) return false;
     switch (rule_.reading.kind) {
       case Reading::pointwise:
-        return rule_.written ? pointwise_in_place() : pointwise();
+        return deferred_sum() || (rule_.written ? pointwise_in_place() : pointwise());
       case Reading::copies:
         return copy();
       case Reading::image:
@@ -65,6 +66,29 @@ class ThroughNotes {
 
   bool finish_contiguous() {
     return finish([](const Tensor& result) { return contiguous_strides(result.sizes()); });
+  }
+
+  // Autograd adds the gradients of a tensor that is read twice. Whoever reads the sum can do that on the way.
+  bool deferred_sum() {
+    const std::string& name = rule_.name.name;
+    if (tensors_.size() != 2 || (name != "aten::add" && name != "aten::add_") || !in_backward() || !may_defer())
+      return false;
+    const Tensor &self = tensors_[0], &other = tensors_[1];
+    const auto is_image = [](const Tensor& t) {
+      return has_note(t) && t.dim() >= 3 && t.dim() <= 5 && lies_channels_last(t, /*sliced=*/true);
+    };
+    if (!is_f32_or_bf16(self) || self.dtype() != other.dtype() || self.sizes() != other.sizes() ||
+        self.is_alias_of(other) || !arguments_[2].toScalar().isIntegral(false) ||
+        arguments_[2].toScalar().toLong() != 1 || !is_image(self) || !is_image(other) ||
+        (rule_.written && !recipe_of(self))) {
+      return false;
+    }
+    Recipe sum{memory_of(self), memory_of(other)};
+    if (rule_.written) rewrite(self, sum);
+    Tensor result = rule_.written ? self : deferred(std::move(sum), pointwise_strides(tensors_));
+    torch::jit::drop(stack_, arguments_.size());
+    stack_.emplace_back(std::move(result));
+    return true;
   }
 
   bool pointwise() {

@@ -1,116 +1,122 @@
 #include "ops/algorithm.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
 
-#include <cmath>
-#include <cstdlib>
-
-#include "ops/onednn.h"
+#include "runtime/model.h"
 
 namespace mkldnn_ext {
+
+using kernels::Method;
+using kernels::Pass;
+
 namespace {
 
-using kernels::Extent;
-using kernels::volume;
-
-enum class Bf16Hardware { none, dot_product, matrix_unit };
-
-Bf16Hardware bf16_hardware() {
-  static const Bf16Hardware found = [] {
-#ifdef __x86_64__
-    // oneDNN also claims bf16 on CPUs where it only emulates it, and can be capped by ONEDNN_MAX_CPU_ISA.
-    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_is_mkldnn_bf16_supported", "");
-    // Tests set this to run the same choices on oneDNN's emulation.
-    const bool pretends = std::getenv("_TORCH_MKLDNN_EXT_PRETEND_BF16");
-    if (kernels::table().lanes == 16 && (pretends || __builtin_cpu_supports("avx512bf16")) &&
-        op.typed<bool()>().call()) {
-      return __builtin_cpu_supports("amx-bf16") ? Bf16Hardware::matrix_unit : Bf16Hardware::dot_product;
-    }
-#endif
-    return Bf16Hardware::none;
-  }();
-  return found;
+// The plan for pass number `which` of a layer with plain operands, and each kind of work with its count.
+std::tuple<std::string, c10::Dict<std::string, double>> plan_for(int64_t which, at::IntArrayRef x,
+                                                                 at::IntArrayRef weight, at::IntArrayRef padding,
+                                                                 at::IntArrayRef stride, at::IntArrayRef dilation,
+                                                                 int64_t groups, at::ScalarType dtype) {
+  const Geometry g = Geometry::checked("plan", x, weight, padding, stride, dilation, groups);
+  const Operand operand{pooled({0}, dtype)};
+  const kernels::Problem problem =
+      problem_of(Trimmed(g, flags).geometry, {static_cast<Pass>(which), dtype, flags}, {operand, operand, operand});
+  const kernels::Table& table = *kernels::choose(problem).table;
+  const auto [plan, work] = kernels::best_candidate(problem, kernels::machine_for(table), kernels::wish);
+  c10::Dict<std::string, double> counts;
+#define MKLDNN_EXT_COUNT(name) counts.insert(#name, work.name);
+  MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_COUNT)
+#undef MKLDNN_EXT_COUNT
+  return {c10::str(describe(plan), " lanes=", table.lanes, " cost=", std::llround(plan.cost)), counts};
 }
 
-// Estimated times, in vector multiply-adds, of one group's pass. The constants were set by timing all three
-// algorithms on layers of 3 to 512 channels, from 2 to 64 pixels a side.
-struct Costs {
-  double batch, reduced, results, lanes;
-  Extent size;  // of the result
-  int rank;
-
-  double vectors(double channels) const { return std::ceil(channels / lanes); }
-
-  double direct() const {
-    const double taps = std::pow(3, rank), points = batch * volume(size);
-    return points * (taps * reduced * vectors(results) + 8 * vectors(reduced) + 8 * vectors(results)) +
-           12 * taps * reduced * vectors(results);
-  }
-
-  double winograd(int tile) const {
-    double tiles = batch * (rank == 2 ? size[0] : 1);
-    for (int d = 3 - rank; d < 3; d++) tiles *= ceil_div(size[d], tile);
-    const double planes = std::pow(tile + 2, rank), product = reduced * vectors(results);
-    return planes * (std::max(tiles, 4.0) * product + tiles * 7 * rank * (vectors(reduced) + vectors(results)) +
-                     8 * product) +
-           12 * std::pow(3, rank) * product;
-  }
-};
-
-Algorithm choose_winograd(const Geometry& g, kernels::Pass pass, bool allowed) {
-  const auto refuse = [](const char* reason) { return Algorithm{Algorithm::direct, "direct", reason}; };
-  const kernels::Window w = g.window();
-  const bool flat = w.kernel == Extent{1, 3, 3} && w.padding[0] == 0;
-  if (!flat && w.kernel != Extent{3, 3, 3}) return refuse("the kernel is not 3x3 or 3x3x3");
-  if (volume(w.stride) != 1 || volume(w.dilation) != 1) return refuse("stride or dilation is not 1");
-  if (!allowed) return refuse("turned off by flags()");
-
-  const bool backward = pass == kernels::Pass::input_gradient;
-  const double inputs = g.weight[1], outputs = g.weight[0] / g.groups;
-  const Costs costs{static_cast<double>(g.x[0]),
-                    backward ? outputs : inputs,
-                    backward ? inputs : outputs,
-                    static_cast<double>(kernels::table_for((backward ? g.x : g.y)[1]).lanes),
-                    extent_of(at::IntArrayRef(backward ? g.x : g.y).slice(2)),
-                    flat ? 2 : 3};
-  int tile = costs.winograd(4) <= costs.winograd(2) ? 4 : 2;
-  if (g.groups > 1 && std::min(inputs, outputs) < 32) return refuse("the groups are too narrow to gain by transforms");
-  if (costs.winograd(tile) > costs.direct()) return refuse("too few channels or pixels to gain by transforms");
-  return {Algorithm::winograd, "Winograd", "", tile};
-}
-
-// Staging copies every position that a window spans, whether or not a tap reads it.
-bool spans_too_much(const Geometry& g) {
-  const kernels::Window w = g.window();
-  double span = 1, steps = 1;
-  for (int d = 0; d < 3; d++) span *= (w.kernel[d] - 1.0) * w.dilation[d] + 1, steps *= w.stride[d];
-  return span > 32.0 * volume(w.kernel) || steps > 64.0 * volume(w.kernel);
+TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
+  m.def("plan", plan_for);
+  m.def(
+      "wish", +[](std::string method, std::string product, int64_t rank) { kernels::wish = {method, product, rank}; });
+  m.def(
+      "model_threads", +[](int64_t threads) {
+        std::tuple<std::vector<int64_t>, std::vector<std::vector<double>>> lists;
+        for (TimedRegion& region : model_threads(threads))
+          std::get<0>(lists).push_back(region.threads), std::get<1>(lists).push_back(std::move(region.seconds));
+        return lists;
+      });
+  m.def(
+      "makespan", +[](int64_t threads, std::vector<double> seconds) {
+        TORCH_CHECK(threads >= 1 && threads <= std::ssize(seconds), "makespan: each thread needs a task");
+        return makespan({threads, std::move(seconds)});
+      });
 }
 
 }  // namespace
 
-bool has_native_bf16() { return bf16_hardware() != Bf16Hardware::none; }
+const char* Algorithm::name() const {
+  const bool direct = plan.method == Method::clipped || plan.method == Method::scatter || plan.method == Method::planar;
+  return name_of(direct ? Method::direct : plan.method);
+}
 
-Algorithm choose_algorithm(const Geometry& g, kernels::Pass pass, bool all_bf16, Flags flags) {
-  const Bf16Hardware hardware = all_bf16 && onednn_takes_bf16(g) ? bf16_hardware() : Bf16Hardware::none;
-  const auto onednn = [&](const char* reason) {
-    return Algorithm{Algorithm::onednn, "oneDNN", reason, 0,
-                     hardware == Bf16Hardware::none ? at::kFloat : at::kBFloat16};
-  };
-  if (!onednn_takes(g)) return {Algorithm::direct, "direct", "the layer is both strided and dilated"};
-  if (flags.onednn) return onednn("chosen by flags()");
-  if (spans_too_much(g)) return onednn("the dilation or stride is very wide");
-  const int64_t inputs = g.weight[1], outputs = g.weight[0] / g.groups;
-  if (g.groups > 1 && inputs == 1 && outputs == 1) return {Algorithm::direct, "depthwise", ""};
-  // oneDNN needs its input written out and its result cannot be pooled, so a layer must have many multiplications for
-  // each value that it moves. Dot products do two in the time of one, which F(4, 3) outruns.
-  const double intensity =
-      std::ranges::max(g.stride) > 1 ? 0 : 1.0 * volume(g.window().kernel) * inputs * outputs / (inputs + outputs);
-  if (hardware == Bf16Hardware::matrix_unit && intensity >= 32) return onednn("bf16 runs on AMX");
-  const Algorithm best = choose_winograd(g, pass, flags.winograd);
-  if (hardware == Bf16Hardware::dot_product && best.tile != 4 && intensity >= 48)
-    return onednn("bf16 runs in hardware");
-  return best;
+Trimmed::Trimmed(const Geometry& g, Flags flags) : geometry(g) {
+  for (size_t d = 0; d < g.rank(); d++) {
+    const int64_t before = std::max<int64_t>(g.padding[d] - (g.y[d + 2] - 1) * g.stride[d], 0) / g.dilation[d];
+    const int64_t end = std::min(g.weight[d + 2], ceil_div(g.padding[d] + g.x[d + 2], g.dilation[d]));
+    first.push_back(std::min(before, end - 1));
+    geometry.weight[d + 2] = end - first[d], geometry.padding[d] -= first[d] * g.dilation[d];
+  }
+  if (flags.onednn || 4 * c10::multiply_integers(geometry.weight) > 3 * c10::multiply_integers(g.weight))
+    geometry = g, first.clear();
+}
+
+Tensor Trimmed::live_part(Tensor weight) const {
+  const Undisturbed undisturbed;
+  for (size_t d = 0; d < first.size(); d++) weight = weight.narrow(d + 2, first[d], geometry.weight[d + 2]);
+  return weight;
+}
+
+kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
+  kernels::Problem p{pass.pass,
+                     g.x[0],
+                     g.x[1],
+                     g.y[1],
+                     g.groups,
+                     extent_of(at::IntArrayRef(g.x).slice(2)),
+                     extent_of(at::IntArrayRef(g.y).slice(2)),
+                     g.window()};
+  if (p.window.is_pointwise() && p.x_size == p.y_size) p.x_size = p.y_size = {1, 1, kernels::volume(p.x_size)};
+  // A lone window may have any stride. With a wide one, each tap of the input gradient is a phase of its own.
+  for (int d = 0; d < 3 && p.backward() && kernels::volume(p.window.dilation) == 1 && !pass.flags.onednn; d++) {
+    if (p.y_size[d] == 1) p.window.stride[d] = std::max(p.window.stride[d], p.window.kernel[d]);
+  }
+  p.bf16 = pass.rough || pass.dtype == at::kBFloat16;
+  for (int i = 0; i < 3; i++)
+    p.bf16 &= i == static_cast<int>(pass.pass) || operands[i].data.scalar_type() == at::kBFloat16;
+  if (pass.pass != Pass::forward) p.y_terms = operands[0].terms();
+  if (pass.pass != Pass::input_gradient) p.x_terms = operands[1].terms();
+  p.x_rectified = p.x_terms && operands[1].act.kind == kernels::Act::clamp && operands[1].act.low == 0;
+  p.winograd = pass.flags.winograd, p.onednn = pass.flags.onednn;
+  return p;
+}
+
+Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands& operands) {
+  Algorithm a{{}, problem_of(g, pass, operands)};
+  kernels::Choice& choice = a;
+  choice = kernels::choose(a.problem);
+  if (a.plan.method == Method::winograd && pass.pass != Pass::weight_gradient && has_exact_taps(operands[2].data)) {
+    a.problem.winograd = false, a.reason = "the filters are masked or whole numbers";
+    choice = kernels::choose(a.problem);
+  }
+  if (a.plan.product == kernels::Product::int16 && ((pass.pass != Pass::forward && !operands[0].sizes()) ||
+                                                    (pass.pass != Pass::input_gradient && !operands[1].sizes()))) {
+    a.problem.rescaled = false, a.reason = "the values do not fit int16";
+    choice = kernels::choose(a.problem);
+  }
+  if (a.plan.method == Method::onednn) {
+    a.reason = pass.flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";
+  } else if (pass.flags.onednn) {
+    a.reason = "the layer is both strided and dilated";
+  } else if (!*a.reason && a.plan.method != Method::winograd && a.plan.method != Method::depthwise) {
+    const char* const obstacle = kernels::winograd_obstacle(a.problem);
+    a.reason = obstacle ? obstacle : "too few channels or pixels to gain by transforms";
+  }
+  return a;
 }
 
 }  // namespace mkldnn_ext

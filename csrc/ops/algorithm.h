@@ -1,23 +1,30 @@
-// The choice of convolution algorithm. It depends only on shape, dtype and CPU, so results repeat bit for bit.
+// Puts a pass to the planner, and overrules it where the operands' values demand that.
 #pragma once
 
-#include "ops/geometry.h"
-#include "runtime/flags.h"
+#include "kernels/planner.h"
+#include "ops/convolution.h"
 
 namespace mkldnn_ext {
 
-struct Algorithm {
-  enum Kind { winograd, direct, onednn } kind;
-  const char* name;
-  const char* reason;  // why not a faster one
-  int tile = 0;
-  at::ScalarType dtype = at::kFloat;  // in which oneDNN computes
+struct Algorithm : kernels::Choice {
+  kernels::Problem problem;
+  const char* reason = "";  // why not a faster one
+
+  const char* name() const;  // in report()
 };
 
-// Whether oneDNN multiplies bf16 in hardware here.
-bool has_native_bf16();
+// The layer without the taps at the ends of its kernel that meet only padding, if those are many.
+struct Trimmed {
+  Geometry geometry;
+  at::DimVector first;  // tap that is kept; empty if all are
 
-// `all_bf16` says that both operands and the result are bf16.
-Algorithm choose_algorithm(const Geometry& geometry, kernels::Pass pass, bool all_bf16, Flags flags);
+  Trimmed(const Geometry& whole, Flags flags);
+  Tensor live_part(Tensor weight) const;
+};
+
+kernels::Problem problem_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
+
+// The operands have to be prepared.
+Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, ConvolutionOperands& operands);
 
 }  // namespace mkldnn_ext

@@ -4,6 +4,7 @@
 
 #include "deferred/scope.h"
 #include "ops/node.h"
+#include "ops/resampling.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -86,7 +87,8 @@ Routed cat(Arguments a) {
 Routed pad(Arguments a) {
   const Tensor& input = a[0].toTensor();
   const at::DimVector amounts = a[1].toDimVector();
-  if (a[2].toStringView() != "constant") return "the mode is not constant";
+  if (a[2].toStringView() == "reflect" || a[2].toStringView() == "replicate") return pad_from_inside(a);
+  if (a[2].toStringView() != "constant") return "the mode is circular or unknown";
   if (!is_reordered_image(input)) return "not a channels-last activation";
   if (amounts.empty() || amounts.size() % 2 || std::ssize(amounts) > 2 * (input.dim() - 2) ||
       std::ranges::min(amounts) < 0 || std::ranges::max(amounts) > INT32_MAX) {

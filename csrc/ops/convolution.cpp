@@ -2,6 +2,7 @@
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include "deferred/storage.h"
 #include "ops/algorithm.h"
@@ -13,73 +14,15 @@
 namespace mkldnn_ext {
 namespace {
 
+using kernels::Method;
 using kernels::Pass;
 
 constexpr const char* kPassNames[] = {"forward", "input gradient", "weight gradient"};
 
-kernels::Weights weights_of(const Tensor& weight) {
-  const int64_t channels = weight.size(1), row = weight.numel() / weight.size(0);
-  void* data = const_cast<void*>(weight.const_data_ptr());
-  if (weight.is_contiguous()) return {data, dtype_of(weight), row, row / channels, 1};
-  return {data, dtype_of(weight), row, 1, channels};
-}
-
-// Whether the filters are masked, or are small whole numbers times a power of two. Users count on such filters to give
-// exact zeros and to ignore masked pixels altogether, which Winograd's transforms would not. A few stand for all.
-bool has_exact_taps(const Tensor& weight) {
-  const int64_t filters = weight.size(0), channels = std::min<int64_t>(weight.size(1), 64);
-  if (!weight.is_contiguous() && !is_channels_last(weight)) return has_exact_taps(as_contiguous(weight));
-  const kernels::Weights w = weights_of(weight);
-  const int64_t taps = weight.numel() / filters / weight.size(1);
-  const auto bits = [&](int64_t at) {
-    return w.dtype == kernels::Dtype::f32 ? static_cast<const uint32_t*>(w.data)[at]
-                                          : uint32_t{static_cast<const uint16_t*>(w.data)[at]} << 16;
-  };
-  constexpr uint32_t kMagnitude = 0x7fffffff, kBeyondFiveDigits = 0x7ffff;
-  int64_t used = 0, exact = 0;
-  for (const int64_t k : {int64_t{0}, filters / 2, filters - 1}) {
-    for (int64_t c = 0; c < channels; c++) {
-      uint32_t all = 0;
-      bool masked = false;
-      for (int64_t t = 0; t < taps; t++) {
-        const uint32_t value = bits(k * w.k_stride + c * w.c_stride + t * w.tap_stride) & kMagnitude;
-        all |= value, masked |= !value;
-      }
-      used += all != 0, exact += all && (masked || !(all & kBeyondFiveDigits));
-    }
-  }
-  return 4 * exact > used;
-}
-
-Recipe run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorithm& algorithm,
-                  ConvolutionOperands operands, const Tensor& bias) {
+Tensor allocate(const Geometry& g, const ConvolutionPass& pass) {
   const auto sizes = g.sizes_of(pass.pass);
   const bool contiguous = pass.pass == Pass::weight_gradient && !pass.channels_last;
-  const Tensor result = contiguous ? pooled(sizes, pass.dtype) : pooled_channels_last(sizes, pass.dtype);
-  const Operand read = operands[1];
-  std::optional<kernels::Gate> gate;
-  if (pass.may_gate) gate = {read.source()};
-  operands[static_cast<int>(pass.pass)] = {result};
-  const Operand y = operands[0].prepared(), x = operands[1].prepared();
-  const Tensor weight = is_channels_last(operands[2].data) ? operands[2].data : as_contiguous(operands[2].data);
-  const std::vector<float> biases = bias.defined() ? channel_values(bias, sizes[1]) : std::vector<float>();
-  const auto moments = pass.expects_norm ? std::make_shared<KnownMoments>() : nullptr;
-  const kernels::Convolution conv{x.source(),
-                                  y.source(),
-                                  weights_of(weight),
-                                  bias.defined() ? biases.data() : nullptr,
-                                  g.window(),
-                                  g.groups,
-                                  algorithm.tile,
-                                  moments ? &moments->moments : nullptr,
-                                  gate ? &*gate : nullptr};
-  const kernels::Table& table = kernels::table_for((pass.pass == Pass::input_gradient ? g.x : g.y)[1]);
-  (algorithm.kind == Algorithm::winograd ? table.winograd : table.direct)(conv, pass.pass);
-  if (moments && !moments->moments.mean.empty()) return {{result}, {}, moments};
-  if (!gate || gate->sums.empty()) return {{result}};
-  const auto sums = std::make_shared<GradientSums>();
-  sums->affine = read.affine, sums->values = std::move(gate->sums), sums->before_activation = true;
-  return {{result}, {}, sums};
+  return contiguous ? pooled(sizes, pass.dtype) : pooled_channels_last(sizes, pass.dtype);
 }
 
 std::array<Tensor, 3> dense_operands(const ConvolutionOperands& operands, Pass pass, at::ScalarType dtype) {
@@ -90,48 +33,140 @@ std::array<Tensor, 3> dense_operands(const ConvolutionOperands& operands, Pass p
   return values;
 }
 
+std::array<Tensor, 2> tensors_read(const ConvolutionOperands& operands, Pass pass) {
+  return {operands[pass == Pass::input_gradient ? 0 : 1].data, operands[pass == Pass::weight_gradient ? 0 : 2].data};
+}
+
+Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels::Plan& plan,
+                  const ConvolutionOperands& operands, const Tensor& bias) {
+  const Undisturbed undisturbed;
+  const auto dtype = plan.product == kernels::Product::bf16 ? at::kBFloat16 : at::kFloat;
+  const auto [y, x, weight] = dense_operands(operands, pass.pass, dtype);
+  const Tensor offsets = bias.defined() ? values_of(bias).to(dtype) : bias;
+  const Tensor values = onednn_convolution(g, pass.pass, x, y, weight, offsets).to(pass.dtype);
+  return pass.pass == Pass::weight_gradient && !pass.channels_last ? as_contiguous(values) : as_channels_last(values);
+}
+
+// A depthwise input gradient also writes `weight_gradient`, if that is given.
+Recipe run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorithm& algorithm,
+                  ConvolutionOperands& operands, const Tensor& bias, const Tensor& weight_gradient = {}) {
+  const Tensor result = allocate(g, pass);
+  const auto source = [&](const Factor& factor, const kernels::Extent& size) {
+    kernels::Source image = factor.source();
+    image.size = size;
+    return image;
+  };
+  const kernels::Problem& p = algorithm.problem;
+  const Factor written(Operand{result});
+  const std::vector<float> biases = bias.defined() ? channel_values(bias, result.size(1)) : std::vector<float>();
+  kernels::Convolution conv{source(pass.pass == Pass::input_gradient ? written : operands[1], p.x_size),
+                            source(pass.pass == Pass::forward ? written : operands[0], p.y_size),
+                            weights_of(pass.pass == Pass::weight_gradient ? result : operands[2].data),
+                            bias.defined() ? biases.data() : nullptr,
+                            p.window,
+                            p.groups};
+  kernels::Moments moments;
+  kernels::FusedBackward fused;
+  if (pass.expects_norm) conv.moments = &moments;
+  if (pass.may_fuse) fused.x = source(operands[1], p.x_size), conv.fused = &fused;
+  if (weight_gradient.defined())
+    conv.saved_x = source(operands[1], p.x_size), conv.weight_gradient = weights_of(weight_gradient);
+  if (algorithm.plan.product == kernels::Product::int16) {
+    if (pass.pass != Pass::forward) conv.y_sizes = operands[0].sizes();
+    if (pass.pass != Pass::input_gradient) conv.x_sizes = operands[1].sizes();
+  }
+  algorithm.table->convolve(conv, pass.pass, algorithm.plan);
+  if (!moments.mean.empty()) return {{result}, {}, std::make_shared<KnownMoments>(std::move(moments))};
+  if (fused.sums.empty()) return {{result}};
+  return {{result}, {}, std::make_shared<GradientSums>(operands[1].affine, std::move(fused.sums))};
+}
+
+Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionOperands& operands, const Tensor& bias) {
+  const Trimmed trimmed(whole, pass.flags);
+  const Geometry& g = trimmed.geometry;
+  const auto start = Clock::now();
+  const auto shown = tensors_read(operands, pass.pass);
+  if (pass.pass != Pass::forward) operands[0].prepare();
+  if (pass.pass != Pass::input_gradient) operands[1].prepare();
+  Tensor weight = pass.pass == Pass::weight_gradient ? Tensor() : trimmed.live_part(operands[2].data);
+  if (weight.defined() && !is_channels_last(weight)) weight = as_contiguous(weight);
+  const Override live_weight(operands[2].data, std::move(weight));
+  const Algorithm algorithm = choose_algorithm(g, pass, operands);
+  Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shown, algorithm.reason);
+  trace.backdate(start);
+  Recipe result = algorithm.plan.method == Method::onednn
+                      ? Recipe{{run_onednn(g, pass, algorithm.plan, operands, bias)}}
+                      : run_kernel(g, pass, algorithm, operands, bias);
+  if (pass.pass != Pass::weight_gradient || trimmed.first.empty()) return result;
+  const Undisturbed undisturbed;
+  const Tensor gradient = allocate(whole, pass).zero_();
+  trimmed.live_part(gradient).copy_(result.main.data);
+  return {{gradient}};
+}
+
 void verify_pass(const Geometry& g, Pass pass, const ConvolutionOperands& operands, const Tensor& bias,
-                 at::ArrayRef<Tensor> shown, const Recipe& recipe) {
+                 const Recipe& recipe) {
+  if (!verifying("convolution")) return;
   const Tensor& result = recipe.main.data;
   const auto values = dense_operands(operands, pass, at::kDouble);
   Tensor expected = convolve_dense(g, pass, values);
-  if (recipe.known<GradientSums>()) {
-    const Tensor clamped = operands[1].values();
-    expected = expected.masked_fill(clamped.le(operands[1].act.low).logical_or(clamped.ge(operands[1].act.high)), 0);
+  if (const Operand& x = operands[1]; recipe.known<GradientSums>() && x.act.kind != kernels::Act::none) {
+    const at::AutoGradMode record(true);
+    const Tensor normalized = Operand{x.data, x.affine}.values(at::kDouble).requires_grad_();
+    expected = torch::autograd::grad({x.act.dense(normalized)}, {normalized}, {expected})[0];
   }
   if (bias.defined()) expected.movedim(1, -1).add_(bias);
   Terms terms{1, 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0] / result.numel()};
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
-  verify("convolution", kPassNames[static_cast<int>(pass)], shown, result, expected, terms);
+  verify("convolution", kPassNames[static_cast<int>(pass)], tensors_read(operands, pass), result, expected, terms);
+}
+
+Recipe checked_pass(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands& operands, const Tensor& bias) {
+  const at::NoGradGuard no_grad;
+  if (g.x[0] == 0) return {{pooled(g.sizes_of(pass.pass), pass.dtype).zero_()}};
+  Recipe result = run_pass(g, pass, operands, bias);
+  verify_pass(g, pass.pass, operands, bias, result);
+  return result;
+}
+
+// The plan on which a depthwise layer computes both gradients in one pass over memory.
+std::optional<Algorithm> joint_algorithm(const Geometry& g, const ConvolutionPass& input_pass,
+                                         const ConvolutionPass& weight_pass, const ConvolutionOperands& operands) {
+  if (input_pass.pass != Pass::input_gradient || g.groups != g.x[1] || g.x[0] == 0 ||
+      !Trimmed(g, input_pass.flags).first.empty())
+    return std::nullopt;
+  const kernels::Problem problem = problem_of(g, weight_pass, operands);
+  const Algorithm algorithm{kernels::choose(problem), problem};
+  return algorithm.plan.method == Method::depthwise ? std::optional(algorithm) : std::nullopt;
 }
 
 }  // namespace
 
-Recipe convolve(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& given, const Tensor& bias) {
-  const at::NoGradGuard no_grad;
-  if (g.x[0] == 0) return {{pooled(g.sizes_of(pass.pass), pass.dtype).zero_()}};
-  const int index = static_cast<int>(pass.pass);
-  const std::array shown{given[index == 1 ? 0 : 1].data, given[index == 2 ? 0 : 2].data};
-  const bool all_bf16 = pass.dtype == at::kBFloat16 && shown[0].dtype() == pass.dtype && shown[1].dtype() == pass.dtype;
-  Algorithm algorithm = choose_algorithm(g, pass.pass, all_bf16, pass.flags);
-  if (algorithm.kind == Algorithm::winograd && pass.pass != Pass::weight_gradient && has_exact_taps(given[2].data))
-    algorithm = {Algorithm::direct, "direct", "the filters are masked or whole numbers"};
-  Recipe result;
-  {
-    const Trace trace("convolution", kPassNames[index], algorithm.name, shown, algorithm.reason);
-    if (algorithm.kind == Algorithm::onednn) {
-      const Undisturbed undisturbed;
-      const auto [y, x, weight] = dense_operands(given, pass.pass, algorithm.dtype);
-      const Tensor offsets = bias.defined() ? values_of(bias).to(algorithm.dtype) : bias;
-      const Tensor values = onednn_convolution(g, pass.pass, x, y, weight, offsets).to(pass.dtype);
-      const bool contiguous = pass.pass == Pass::weight_gradient && !pass.channels_last;
-      result = {{contiguous ? as_contiguous(values) : as_channels_last(values)}};
-    } else {
-      result = run_kernel(g, pass, algorithm, given, bias);
-    }
+Recipe convolve(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands operands, const Tensor& bias) {
+  return checked_pass(g, pass, operands, bias);
+}
+
+std::pair<Recipe, Tensor> convolve_both(const Geometry& g, const ConvolutionPass& input_pass,
+                                        const ConvolutionPass& weight_pass, ConvolutionOperands operands) {
+  const auto joint = joint_algorithm(g, input_pass, weight_pass, operands);
+  if (!joint) {
+    Tensor weight_gradient = checked_pass(g, weight_pass, operands, {}).main.data;
+    return {checked_pass(g, input_pass, operands, {}), std::move(weight_gradient)};
   }
-  if (verifying("convolution")) verify_pass(g, pass.pass, given, bias, shown, result);
-  return result;
+  const Tensor weight_gradient = allocate(g, weight_pass);
+  Recipe input_gradient;
+  {
+    const Trace trace("convolution", "both gradients", joint->name(), tensors_read(operands, Pass::weight_gradient));
+    operands[0].prepare(), operands[1].prepare(), operands[2].data = as_contiguous(operands[2].data);
+    input_gradient = run_kernel(g, input_pass, *joint, operands, {}, weight_gradient);
+  }
+  verify_pass(g, Pass::input_gradient, operands, {}, input_gradient);
+  verify_pass(g, Pass::weight_gradient, operands, {}, {{weight_gradient}});
+  return {std::move(input_gradient), weight_gradient};
+}
+
+double cost_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
+  return kernels::choose(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).plan.cost;
 }
 
 Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operands) {
@@ -146,18 +181,24 @@ Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operan
   return mask[0] ? std::get<0>(gradients) : std::get<1>(gradients);
 }
 
-Tensor bias_gradient(const Tensor& grad, at::ScalarType dtype) {
-  const Trace trace("convolution", "bias gradient", "fused", {grad});
-  const int64_t channels = grad.size(1);
-  std::vector<double> sums(kernels::kSums * channels);
-  if (grad.numel() > 0) {
-    const Tensor data = readable(grad);
-    kernels::table().gradient_sweep({image_of(data), {}, {}, {}, false, sums.data()});
+Tensor bias_gradient(const Recipe& grad, at::ScalarType dtype) {
+  const Tensor& data = grad.main.data;
+  const Trace trace("convolution", "bias gradient", "fused", data);
+  const int64_t channels = data.size(1);
+  auto known = grad.known<GradientSums>();
+  if (!known && data.numel() > 0) {
+    const Tensor values = readable(data);
+    known = sweep_with_sums({image_of(values), {}, {}, {}}, {});
   }
-  Tensor result = channel_tensor({sums.data(), static_cast<size_t>(channels)}, dtype);
-  if (verifying("convolution") && grad.numel() > 0) {
-    verify("convolution", "bias gradient", {grad}, result, grad.to(at::kDouble).transpose(0, 1).flatten(1).sum(1),
-           {root_mean_square(grad), 1.0 * grad.numel() / channels});
+  std::vector<double> sums(channels);
+  for (size_t set = 0; known && set < known->values.size(); set += kernels::kSums * channels) {
+    for (int64_t c = 0; c < channels; c++) sums[c] += known->values[set + kernels::kSumOut * channels + c];
+  }
+  Tensor result = channel_tensor(sums, dtype);
+  if (verifying("convolution") && data.numel() > 0) {
+    const Tensor values = grad.dense();
+    verify("convolution", "bias gradient", {data}, result, values.transpose(0, 1).flatten(1).sum(1),
+           {root_mean_square(values), 1.0 * data.numel() / channels});
   }
   return result;
 }

@@ -3,7 +3,9 @@
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "deferred/scope.h"
+#include "kernels/planner.h"
 #include "ops/layer.h"
+#include "ops/norm.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -14,11 +16,11 @@ using kernels::Pass;
 class ConvolutionBackward final : public KernelNode {
  public:
   ConvolutionBackward(Geometry geometry, bool transposed, const Layer& layer, at::MemoryFormat format)
-      : KernelNode("convolution", {layer.input, layer.weight, layer.bias}),
+      : KernelNode("convolution", {layer.input, layer.trained, layer.bias}),
         geometry_(std::move(geometry)),
         input_pass_{transposed ? Pass::forward : Pass::input_gradient, layer.input.scalar_type(), flags,
                     format != at::MemoryFormat::Contiguous},
-        weight_pass_{Pass::weight_gradient, layer.weight.scalar_type(), flags, input_pass_.channels_last},
+        weight_pass_(layer.weight_pass(input_pass_.channels_last)),
         weight_strides_(strides_in(geometry_.weight, format)),
         bias_dtype_(layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat) {
     input_strides_ = strides_in(layer.input.sizes(), format);
@@ -35,22 +37,52 @@ class ConvolutionBackward final : public KernelNode {
 
   bool verifies_itself() const override { return true; }
 
+  bool reads_formulas() const override { return true; }
+
+  // Whether the passes had better follow a norm's formula as they read, than have it written out first.
+  bool follows(const Recipe& formula, const Factor& x, const Factor& weight) const {
+    const auto cost = [&](const Factor& grad) {
+      const auto operands = arranged(grad, x, weight);
+      const double of_input = wanted(0) ? cost_of(geometry_, input_pass_, operands) : 0;
+      const bool joint = wanted(0) && geometry_.groups == geometry_.x[1] && geometry_.groups == geometry_.y[1];
+      return of_input + (wanted(1) && !joint ? cost_of(geometry_, weight_pass_, operands) : 0);
+    };
+    const Tensor& data = formula.main.data;
+    return cost(Factor(formula)) <
+           cost(Operand{data}) + kernels::cost_of_writing(data.numel(), 2, kernels::machine_for(kernels::table()));
+  }
+
   variable_list gradients(Tensor given, const variable_list& saved) override {
-    const Operand grad = consume(given), x = saved[0].defined() ? operand_of(saved[0]) : Operand{};
-    const auto operands = arranged(grad, x, wanted(0) ? memory_of(saved[1]) : Operand{});
+    const Factor x = saved[0].defined() ? operand_of(saved[0]) : Operand{};
+    const Factor weight = wanted(0) ? memory_of(saved[1]) : Operand{};
+    Recipe grad = recipe_of(given).value_or(Recipe{});
+    if (!grad.has_residual() || !grad.known<GradientSums>()) {
+      grad = {consume(given), {}, grad.fact};
+    } else if (given.reset(); !follows(grad, x, weight)) {
+      const Trace trace("norm", "apply", "fused", grad.main.data);
+      Tensor out = reuse_or_allocate(grad.residual);
+      kernels::table().apply(Factor(grad).source(), {}, {}, image_of(out));
+      grad = {{std::move(out)}, {}, grad.fact};
+    }
     variable_list result(3);
-    if (wanted(1))
-      result[1] =
-          restrided(convolve(geometry_, weight_pass_, operands).main.data, geometry_.weight, weight_strides_, 0);
-    if (wanted(2)) result[2] = bias_gradient(grad.data, bias_dtype_);
-    if (!wanted(0)) return result;
-    // A clamp's derivative only zeroes values. If this gradient is added to another and the sum passes through the
-    // activation's own backward, no harm is done.
-    ConvolutionPass pass = input_pass_;
-    pass.may_gate = pass.pass == Pass::input_gradient && x.act.kind == kernels::Act::clamp && x.affine &&
-                    !x.affine->sample_stride && x.data.scalar_type() == at::kFloat && is_channels_last(x.data) &&
-                    passes_unseen(0, x);
-    result[0] = deferred(convolve(geometry_, pass, operands), input_strides_);
+    if (wanted(2)) result[2] = bias_gradient(grad, bias_dtype_);
+    const auto operands = arranged(Factor(grad), x, weight);
+    if (wanted(0)) {
+      ConvolutionPass pass = input_pass_;
+      pass.may_fuse =
+          pass.pass == Pass::input_gradient && x.affine && is_channels_last(x.data) && may_relieve(0, saved[0], x);
+      Recipe values;
+      if (wanted(1)) {
+        std::tie(values, result[1]) = convolve_both(geometry_, pass, weight_pass_, operands);
+      } else {
+        values = convolve(geometry_, pass, operands);
+      }
+      if (values.known<GradientSums>()) relieve(0);
+      result[0] = deferred(std::move(values), input_strides_);
+    } else if (wanted(1)) {
+      result[1] = convolve(geometry_, weight_pass_, operands).main.data;
+    }
+    if (wanted(1)) result[1] = restrided(result[1], geometry_.weight, weight_strides_, 0);
     return result;
   }
 
@@ -90,7 +122,7 @@ at::MemoryFormat stock_format(const Layer& layer, const Geometry& g, bool transp
 }
 
 Tensor run(const Layer& layer, const Geometry& g, bool transposed) {
-  const auto& [input, weight, bias] = layer;
+  const auto& [input, weight, bias, trained] = layer;
   const auto sizes = g.sizes_of(transposed ? Pass::input_gradient : Pass::forward);
   layer.check_dtypes("convolution", sizes[1]);
   const auto format = stock_format(layer, g, transposed);
@@ -99,7 +131,8 @@ Tensor run(const Layer& layer, const Geometry& g, bool transposed) {
                         : nullptr;
   const Operand operand = operand_of(input);
   ConvolutionPass pass{transposed ? Pass::input_gradient : Pass::forward, input.scalar_type(), flags};
-  pass.expects_norm = in_model() && flags.fusion && node && !bias.defined();  // a batch norm makes a bias pointless
+  // A norm seldom follows a bias, but the moments cost little beside a long sum.
+  pass.expects_norm = in_model() && flags.fusion && node && (!bias.defined() || weight.numel() >= 256 * sizes[1]);
   Tensor result = deferred(convolve(g, pass, {operand, operand, memory_of(weight)}, bias), strides_in(sizes, format));
   if (node) node->attach(result);
   return result;

@@ -1,4 +1,5 @@
 // Activations and residual additions: the operators that extend a norm's recipe.
+#include "deferred/scope.h"
 #include "ops/node.h"
 #include "ops/norm.h"
 
@@ -19,6 +20,11 @@ Activation leaky(std::vector<float> slopes) {
   return {Act::leaky, 0, 0, std::make_shared<std::vector<float>>(std::move(slopes))};
 }
 
+std::shared_ptr<const Affine> identity(int64_t channels) {
+  const auto all = [&](float value) { return std::vector(channels + kernels::kChannelSlack, value); };
+  return std::make_shared<Affine>(Affine{all(0), all(1), all(-0.f)});
+}
+
 // Inputs: x, and PReLU's slopes. Saved: x, or the result where that tells as much; and the slopes.
 class ActivationBackward final : public KernelNode {
  public:
@@ -37,10 +43,13 @@ class ActivationBackward final : public KernelNode {
     return saved.affine && (saved.act.kind == Act::none || (keeps_result_ && saved.act.kind == act_.kind));
   }
 
-  std::shared_ptr<const Affine> activated_norm() const override {
-    const auto recipe = peek(0).defined() ? recipe_of(peek(0)) : std::nullopt;
-    return recipe && !recipe->has_residual() && reads_norm(recipe->main) ? recipe->main.affine : nullptr;
+  bool made(const Operand& operand) const override {
+    const auto recipe = peek(0).defined() && num_outputs() == 1 ? recipe_of(peek(0)) : std::nullopt;
+    return recipe && !recipe->has_residual() && reads_norm(recipe->main) && recipe->main.affine == operand.affine &&
+           operand.act == act_;
   }
+
+  bool verifies_itself() const override { return is_relieved(); }
 
   Strides gradient_strides(const Tensor& grad, const Tensor& saved) const {
     const bool saved_first = act_.kind == Act::leaky || keeps_result_;  // in the operands of torch's kernel
@@ -49,23 +58,25 @@ class ActivationBackward final : public KernelNode {
 
   variable_list gradients(Tensor given, const variable_list& saved) override {
     const Strides strides = gradient_strides(given, saved[0]);
+    const Trace trace(operator_name_, "backward", is_relieved() ? "in convolution" : "fused", saved[0]);
+    if (is_relieved()) {
+      const std::optional<Recipe> recipe = recipe_of(given);
+      return {deferred(recipe ? *recipe : Recipe{memory_of(given)}, strides)};
+    }
     Operand input = operand_of(saved[0]);
     input = (reads_norm(input) ? input : memory_of(saved[0])).prepared();
     variable_list result(num_outputs());
-    std::optional<Recipe> recipe = recipe_of(given);
-    const auto known = recipe ? recipe->known<GradientSums>() : nullptr;
-    const bool done = known && known->before_activation && known->affine == input.affine;
-    const Trace trace(operator_name_, "backward", done ? "in convolution" : "fused", saved[0]);
-    if (done) return {deferred(*std::move(recipe), strides)};
-    recipe.reset();
-
-    const Operand grad = consume(given);
+    Recipe terms = recipe_of(given).value_or(Recipe{});
+    if (!terms.has_residual() || terms.main.affine || terms.residual.affine) terms = {}, terms.main = consume(given);
+    given.reset();
+    const Operand &grad = terms.main, &other = terms.residual;
     const int64_t channels = grad.data.size(1);
     input.act = saved[1].defined() ? leaky(channel_values(saved[1], channels)) : act_;
     const Operand norm = input.affine ? input : held_norm();
-    Tensor out = wanted(0) ? reuse_or_allocate(grad) : Tensor();
-    const auto sums = sweep_with_sums({image_of(grad.data), input.source(), image_of(out), {}}, norm);
-    if (wanted(0)) result[0] = deferred({{std::move(out)}, {}, norm.affine ? sums : nullptr}, strides);
+    Tensor out = wanted(0) ? reuse_or_allocate(terms.has_residual() && other.is_sole_owner() ? other : grad) : Tensor();
+    const auto sums = sweep_with_sums(
+        {image_of(grad.data), input.source(), image_of(out), {}, false, nullptr, image_of(other.data)}, norm);
+    if (wanted(0)) result[0] = deferred({{std::move(out)}, {}, sums}, strides);
     if (!saved[1].defined() || !wanted(1)) return result;
     std::vector<double> totals(saved[1].numel());
     for (size_t set = 0; set < sums->values.size(); set += kernels::kSums * channels) {
@@ -122,17 +133,71 @@ Tensor overwritten(const Tensor& x, Recipe recipe) {
   return x;
 }
 
+// Contiguous memory as rows of its last dimension, which holds the channels after a linear layer.
+Operand as_rows(const Tensor& tensor) {
+  Operand memory = memory_of(tensor);
+  const Tensor values = as_contiguous(memory.data);
+  const int64_t channels = tensor.size(-1);
+  return {restrided(values, {tensor.numel() / channels, channels}, {channels, 1}, values.storage_offset())};
+}
+
+// Saved: x.
+class RowsBackward final : public KernelNode {
+ public:
+  RowsBackward(const ActivationCall& call, const Tensor& x) : KernelNode(call.name, x), act_(call.act) { save(x); }
+
+ private:
+  variable_list gradients(Tensor grad, const variable_list& saved) override {
+    const Trace trace(operator_name_, "backward", "fused", grad);
+    const Operand rows = as_rows(grad), x = as_rows(saved[0]);
+    const Tensor out = pooled(rows.data.sizes(), rows.data.scalar_type());
+    kernels::table().gradient_sweep({image_of(rows.data), Operand{x.data, nullptr, act_}.source(), image_of(out), {}});
+    return {presented(restrided(out, grad.sizes(), contiguous_strides(grad.sizes()), 0),
+                      pointwise_strides({grad, saved[0]}))};
+  }
+
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    return differentiate(grad, saved, [&](const variable_list& in) { return act_.dense(in[0]); });
+  }
+
+  const Activation act_;
+};
+
+// For the activations that are slow in torch.
+bool suits_rows(const Tensor& x, const Activation& act) {
+  return act.kind != Act::clamp && act.kind != Act::leaky && is_f32_or_bf16(x) && x.numel() >= kSmallestActivation &&
+         x.size(-1) >= 32 && x.is_contiguous() && !has_note(x);
+}
+
+Tensor activate_rows(const Tensor& x, const ActivationCall& call) {
+  const Trace trace(call.name, "forward", "fused", x);
+  const Recipe rows{as_rows(x)};
+  const Tensor out = computed(rows, call.act, false).main.data;
+  if (verifying(call.name)) {
+    const Tensor expected = call.act.dense(rows.dense());
+    verify(call.name, "forward", {x}, out, expected, {root_mean_square(expected) + 1e-2});
+  }
+  Tensor result = restrided(out, x.sizes(), pointwise_strides(x), 0);
+  if (needs_history(x)) c10::make_intrusive<RowsBackward>(call, x)->attach(result);
+  return result;
+}
+
 Routed activate(const Tensor& x, bool in_place, const ActivationCall& call) {
+  if (!in_place && suits_rows(x, call.act)) return activate_rows(x, call);
   if (const char* reason = obstacle(x)) return reason;
   if (in_place && !may_overwrite(x)) return kNotOverwritten;
   const bool history = needs_history({x, call.slopes});
   Recipe terms = recipe_of(x).value_or(Recipe{});
   const bool from_norm = terms.main.affine && terms.main.act.kind == Act::none;
-  const bool extends = from_norm && !terms.has_residual();
+  bool extends = from_norm && !terms.has_residual();
   const bool adds = terms.has_residual() && (call.keeps_result || !history);
   if (!extends && !adds) {
     terms = {};
     terms.main = memory_of(x).prepared();
+    // A cheap activation is left to whoever reads the result, even without a norm before it.
+    extends = (call.act.kind == Act::clamp || call.act.kind == Act::leaky) && x.dim() > 2 && !terms.main.borrowed &&
+              in_model();
+    if (extends) terms.main.affine = identity(x.size(1));
   }
   const Tensor expected = verifying(call.name) ? call.act.dense(terms.dense()) : Tensor();
   c10::intrusive_ptr<ActivationBackward> node;
@@ -210,6 +275,20 @@ Routed hardswish(Arguments a) {
   return activate(a[0].toTensor(), InPlace, {"hardswish", {Act::hardswish}});
 }
 
+template <bool InPlace>
+Routed elu(Arguments a) {
+  const float alpha = a[1].toScalar().toFloat();
+  if (!a[2].toScalar().equal(1) || !a[3].toScalar().equal(1) || !(alpha > 0))
+    return "it is scaled, or alpha is not positive";
+  if (InPlace && has_saved_tensor_hooks()) return "saved-tensor hooks are on";  // stock saves the result
+  return activate(a[0].toTensor(), InPlace, {"elu", {Act::elu, -alpha}});
+}
+
+template <bool InPlace>
+Routed mish(Arguments a) {
+  return activate(a[0].toTensor(), InPlace, {"mish", {Act::mish}});
+}
+
 Routed gelu(Arguments a) {
   const auto approximate = a[1].toStringView();
   if (approximate != "none" && approximate != "tanh") return "the approximation is unknown";
@@ -267,6 +346,10 @@ const RegisterRoutes registered{
     {"aten::silu_", {silu<true>}},
     {"aten::hardswish", {hardswish<false>}},
     {"aten::hardswish_", {hardswish<true>}},
+    {"aten::elu", {elu<false>}},
+    {"aten::elu_", {elu<true>}},
+    {"aten::mish", {mish<false>}},
+    {"aten::mish_", {mish<true>}},
     {"aten::gelu", {gelu}},
     {"aten::add.Tensor", {add<false>}},
     {"aten::add_.Tensor", {add<true>}},

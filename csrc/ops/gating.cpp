@@ -3,6 +3,7 @@
 
 #include "ops/node.h"
 #include "ops/norm.h"
+#include "ops/resampling.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -61,7 +62,7 @@ Routed mean(Arguments a) {
 
 Routed global_average_pool(Arguments a) {
   const Tensor& x = a[0].toTensor();
-  if (x.dim() != 4 || a[1].toDimVector() != at::DimVector{1, 1}) return "the output is not 1x1";
+  if (x.dim() != 4 || a[1].toDimVector() != at::DimVector{1, 1}) return adaptive_average_pool(a, 2);
   return average(x, {2, 3}, true, x.suggest_memory_format());
 }
 
@@ -74,21 +75,31 @@ std::shared_ptr<const Affine> scaling(const Tensor& factors, int64_t channels) {
 // Inputs: x and the factors. Saved: x if the factors' gradient needs it, and the factors if that of x does.
 class ScaleBackward final : public KernelNode {
  public:
-  ScaleBackward(const Tensor& x, const Tensor& factors, std::shared_ptr<const Affine> affine)
-      : KernelNode("mul", {x, factors}), factor_sizes_(factors.sizes()), affine_(std::move(affine)) {
+  ScaleBackward(const Tensor& x, const Tensor& factors, const Operand& product)
+      : KernelNode("mul", {x, factors}),
+        factor_sizes_(factors.sizes()),
+        affine_(product.affine),
+        memory_(product.data.const_data_ptr()) {
     save(factors.requires_grad() ? x : Tensor());
     save(x.requires_grad() ? factors : Tensor());
   }
 
  private:
+  bool made(const Operand& operand) const override {
+    return operand.affine == affine_ && operand.act.kind == kernels::Act::none && next_edge(1).is_valid();
+  }
+
   variable_list gradients(Tensor given, const variable_list& saved) override {
     const Trace trace(operator_name_, "backward", "fused", given);
+    auto sums = recipe_of(given).value_or(Recipe{}).known<GradientSums>();
     const Strides strides = wanted(0) ? pointwise_strides({given, saved[1]}) : Strides();
     const Operand grad = consume(given);
     const int64_t channels = grad.data.size(1);
     variable_list result(2);
     if (wanted(1)) {
-      const auto sums = sweep_with_sums({image_of(grad.data), {}, {}, {}}, {readable(values_of(saved[0])), affine_});
+      const Operand x = memory_of(saved[0]);
+      if (!sums || sums->affine != affine_ || x.borrowed || x.data.const_data_ptr() != memory_)
+        sums = sweep_with_sums({image_of(grad.data), {}, {}, {}}, {readable(x.data), affine_});
       std::vector<double> dots;
       for (auto set = sums->values.begin(); set != sums->values.end(); set += kernels::kSums * channels) {
         dots.insert(dots.end(), set + kernels::kSumOutTimesCentred * channels,
@@ -115,6 +126,7 @@ class ScaleBackward final : public KernelNode {
 
   const at::DimVector factor_sizes_;
   const std::shared_ptr<const Affine> affine_;
+  const void* const memory_;  // of x in the forward pass
 };
 
 Routed multiply(Arguments a) {
@@ -133,7 +145,7 @@ Routed multiply(Arguments a) {
   if (verifying("mul"))
     verify("mul", "forward", {x, factors}, product.values(), x.detach().to(at::kDouble) * factors.detach());
   Tensor result = deferred({product}, pointwise_strides({a[0].toTensor(), a[1].toTensor()}));
-  if (needs_history({x, factors})) c10::make_intrusive<ScaleBackward>(x, factors, product.affine)->attach(result);
+  if (needs_history({x, factors})) c10::make_intrusive<ScaleBackward>(x, factors, product)->attach(result);
   return result;
 }
 

@@ -8,6 +8,7 @@ namespace mkldnn_ext {
 
 struct Layer {
   Tensor input, weight, bias;
+  Tensor trained = weight;  // that gets the weight's gradient, which so is never rounded to bf16 and widened again
 
   explicit Layer(Arguments a) : input(a[0].toTensor()), weight(a[1].toTensor()), bias(optional_tensor(a[2])) {}
 
@@ -17,9 +18,18 @@ struct Layer {
 
   // Does what autocast would.
   void cast() {
-    for (Tensor* t : {&input, &weight, &bias}) {
-      if (route_state.autocast && t->defined()) *t = t->to(at::kBFloat16);
-    }
+    if (!route_state.autocast) return;
+    for (Tensor* t : {&input, &bias}) *t = t->defined() ? t->to(at::kBFloat16) : *t;
+    if (weight.scalar_type() != at::kBFloat16)
+      weight = pooled(weight.sizes(), preserved_strides(weight), at::kBFloat16).copy_(weight);
+  }
+
+  ConvolutionPass weight_pass(bool channels_last) const {
+    return {.pass = kernels::Pass::weight_gradient,
+            .dtype = trained.scalar_type(),
+            .flags = flags,
+            .channels_last = channels_last,
+            .rough = weight.scalar_type() == at::kBFloat16};
   }
 
   void check_dtypes(const char* op, int64_t channels) const {

@@ -1,7 +1,6 @@
 // A linear layer is a 1x1 convolution over a row of pixels.
 #include <ATen/TensorUtils.h>
 
-#include "ops/algorithm.h"
 #include "ops/layer.h"
 
 namespace mkldnn_ext {
@@ -40,10 +39,10 @@ Strides gradient_strides(const Tensor& t, const Tensor& weight) {
 class LinearBackward final : public KernelNode {
  public:
   LinearBackward(Geometry geometry, const Layer& layer)
-      : KernelNode("convolution", {layer.input, layer.weight, layer.bias}),
+      : KernelNode("convolution", {layer.input, layer.trained, layer.bias}),
         geometry_(std::move(geometry)),
         x_sizes_(layer.input.sizes()),
-        weight_dtype_(layer.weight.scalar_type()),
+        weight_pass_(layer.weight_pass(false)),
         bias_dtype_(layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat) {
     input_strides_ = gradient_strides(layer.input, layer.weight);
     save(layer.weight.requires_grad() ? layer.input : Tensor());
@@ -58,10 +57,9 @@ class LinearBackward final : public KernelNode {
                                        wanted(0) ? as_filters(saved[1]) : Operand{}};
     variable_list result(3);
     if (wanted(1)) {
-      result[1] = as_rows(convolve(geometry_, {Pass::weight_gradient, weight_dtype_, flags_, false}, operands),
-                          at::IntArrayRef(geometry_.weight).slice(0, 2));
+      result[1] = as_rows(convolve(geometry_, weight_pass_, operands), at::IntArrayRef(geometry_.weight).slice(0, 2));
     }
-    if (wanted(2)) result[2] = bias_gradient(operands[0].data, bias_dtype_);
+    if (wanted(2)) result[2] = bias_gradient({operands[0]}, bias_dtype_);
     if (wanted(0)) {
       Tensor rows =
           as_rows(convolve(geometry_, {Pass::input_gradient, grad.scalar_type(), flags_}, operands), x_sizes_);
@@ -79,12 +77,13 @@ class LinearBackward final : public KernelNode {
 
   const Geometry geometry_;
   const at::DimVector x_sizes_;
-  const at::ScalarType weight_dtype_, bias_dtype_;
+  const ConvolutionPass weight_pass_;
+  const at::ScalarType bias_dtype_;
 };
 
 Routed linear(Arguments a) {
   Layer layer(a);
-  const auto& [x, w, bias] = layer;
+  const auto& [x, w, bias, trained] = layer;
   if (!layer.has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
   if (w.dim() != 2 || x.dim() < 1 || x.size(-1) != w.size(1) || x.numel() == 0 || w.numel() == 0 ||
       !w.is_contiguous() || (bias.defined() && bias.sizes() != w.sizes().slice(0, 1))) {
@@ -92,7 +91,10 @@ Routed linear(Arguments a) {
   }
   const int64_t rows = x.numel() / w.size(1);
   const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
-  if (flags.onednn || (bf16 ? has_native_bf16() : rows < 64)) return "torch's matrix product is as fast";
+  const kernels::Machine machine = kernels::machine_for(kernels::table());
+  const bool emulated = bf16 && !machine.onednn_bf16;  // torch's own is then very slow
+  if (flags.onednn || (bf16 && machine.amx) || (!emulated && (rows < 64 || std::min(w.size(0), w.size(1)) == 1)))
+    return "torch's matrix product is as fast";
   layer.cast();
   if (!matrix_strides(x)) layer.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards
   layer.check_dtypes("linear", w.size(0));

@@ -48,16 +48,35 @@ Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const variable
   return {root_mean_square(grad), 1.0 * grad.numel() / size};
 }
 
-bool KernelNode::passes_unseen(size_t index, const Operand& operand) const {
-  auto* next = dynamic_cast<KernelNode*>(next_edge(index).function.get());
-  if (!next || !post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty() ||
+bool KernelNode::may_relieve(size_t index, const Tensor& input, const Operand& operand) const {
+  const auto& function = next_edge(index).function;
+  auto* next = dynamic_cast<KernelNode*>(function.get());
+  // Every other path to the node would hold a reference besides ours and the tensor's.
+  if (!next || autograd::impl::grad_fn_unsafe(input) != next || function.use_count() != 2) return false;
+  if (!post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty() ||
       !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
     return false;
   }
   const auto* plan = autograd::get_current_graph_task_exec_info();
   if (!plan || (plan->contains(next) && plan->at(next).captures_)) return false;
   const std::lock_guard lock(next->mutex_);
-  return next->activated_norm() == operand.affine;
+  return next->made(operand);
+}
+
+void KernelNode::relieve(size_t index) const {
+  auto& next = static_cast<KernelNode&>(*next_edge(index).function);
+  const std::lock_guard lock(next.relief_mutex_);
+  next.relieved_in_.push_back(autograd::get_current_graph_task_id());
+}
+
+bool KernelNode::is_relieved() const {
+  const std::lock_guard lock(relief_mutex_);
+  return std::ranges::count(relieved_in_, autograd::get_current_graph_task_id());
+}
+
+bool KernelNode::next_reads_formulas(size_t index) const {
+  const auto* next = dynamic_cast<const KernelNode*>(next_edge(index).function.get());
+  return next && next->reads_formulas();
 }
 
 Operand KernelNode::consume(Tensor& grad) { return memory_of(std::exchange(grad, {})).prepared(); }
@@ -130,6 +149,8 @@ variable_list KernelNode::apply(variable_list&& grads) {
 
   const Tensor kept = verifying(operator_name_) && !verifies_itself() ? grad : Tensor();
   variable_list result = gradients(std::move(grad), saved);
+  if (const std::lock_guard lock(relief_mutex_); !relieved_in_.empty())
+    std::erase(relieved_in_, autograd::get_current_graph_task_id());
   if (kept.defined()) {
     const variable_list expected = dense_gradients(kept.to(at::kDouble), saved);
     for (size_t i = 0; i < result.size(); i++) {

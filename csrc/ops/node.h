@@ -47,16 +47,25 @@ class KernelNode : public torch::autograd::Node {
 
   virtual bool verifies_itself() const { return false; }
 
-  // For an activation: the coefficients of the norm through which its backward pass will read its input.
-  virtual std::shared_ptr<const Affine> activated_norm() const { return nullptr; }
+  // Whether this node's output is `operand`, and its backward pass begins with what a convolution can fuse: the
+  // activation's derivative and the norm's sums.
+  virtual bool made(const Operand& /*operand*/) const { return false; }
+
+  // Whether the node can read a norm's input gradient as a formula.
+  virtual bool reads_formulas() const { return false; }
 
   // The terms that make up gradient `index`, which has `size` elements.
   virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const;
 
   bool wanted(size_t index) const { return task_should_compute_output(index); }
 
-  // Whether gradient `index` goes to the activation that made `operand`, and no hook or caller sees it on the way.
-  bool passes_unseen(size_t index, const Operand& operand) const;
+  // Whether gradient `index`, of the tensor `input`, is all that goes to the node which made `operand`, and no hook or
+  // caller sees it on the way. Then this node may do the work of that one, and has to call `relieve` if it did.
+  bool may_relieve(size_t index, const Tensor& input, const Operand& operand) const;
+  void relieve(size_t index) const;
+  bool is_relieved() const;  // in the current backward pass
+
+  bool next_reads_formulas(size_t index) const;
 
   // A saved tensor without its history; undefined if hooks hold it.
   Tensor peek(size_t index) const { return saved_[index].data.get_raw_data().value_or(Tensor()); }
@@ -88,6 +97,8 @@ class KernelNode : public torch::autograd::Node {
     at::ScalarType dtype;
   };
   std::vector<Saved> saved_;
+  std::vector<int> relieved_in_;  // graph tasks
+  mutable std::mutex relief_mutex_;
 };
 
 }  // namespace mkldnn_ext

@@ -6,6 +6,8 @@
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/instance_norm.h>
 
+#include "deferred/scope.h"
+#include "ops/factor.h"
 #include "ops/node.h"
 
 namespace mkldnn_ext {
@@ -18,7 +20,8 @@ struct Statistics {
   double eps;
   bool from_input;  // rather than running statistics
   std::vector<double> mean = {}, variance = {};
-  bool zeroes_constants = false;  // with eps 0, where the formula gives NaN
+  std::vector<double> own_mean = {};  // of each channel, if a group has several
+  bool zeroes_constants = false;      // with eps 0, where the formula gives NaN
 
   double inverse_deviation(int64_t i) const {
     return zeroes_constants && variance[i] + eps == 0 ? 0 : 1 / std::sqrt(variance[i] + eps);
@@ -41,21 +44,31 @@ Tensor dense_norm(Kind kind, const Statistics& s, std::array<Tensor, 5> given) {
   return at::instance_norm(x, weight, bias, mean, variance, s.from_input, 0, s.eps, false).flatten().view(x.sizes());
 }
 
+// Gives each of `count` entries, `step` apart, the moments of them all.
+void pool_moments(Statistics& s, int64_t first, int64_t count, int64_t step) {
+  double mean = 0, variance = 0;
+  for (int64_t i = 0; i < count; i++) mean += s.mean[first + i * step];
+  mean /= count;
+  for (int64_t i = 0; i < count; i++)
+    variance += s.variance[first + i * step] + std::pow(s.mean[first + i * step] - mean, 2);
+  for (int64_t i = 0; i < count; i++) s.mean[first + i * step] = mean, s.variance[first + i * step] = variance / count;
+}
+
 Statistics measure(Kind kind, const Tensor& x, const KnownMoments* known, int64_t group_size, double eps) {
   const bool per_sample = kind != Kind::batch;
   const int64_t sets = per_sample ? x.size(0) : 1, channels = x.size(1);
   Statistics s{sets, channels, group_size, 1.0 * (x.numel() / sets / channels) * group_size, eps, true};
-  kernels::Moments moments = known && sets == 1 ? known->moments : kernels::table().moments(image_of(x), per_sample);
+  const bool serves = known && std::ssize(known->moments.mean) >= sets * channels;
+  kernels::Moments moments = serves ? known->moments : kernels::table().moments(image_of(x), per_sample);
   s.zeroes_constants = kind != Kind::group;
   s.mean = std::move(moments.mean), s.variance = std::move(moments.variance);
-  for (int64_t first = 0; group_size > 1 && first < sets * channels; first += group_size) {
-    double mean = 0, variance = 0;
-    for (int64_t i = first; i < first + group_size; i++) mean += s.mean[i] / group_size;
-    for (int64_t i = first; i < first + group_size; i++)
-      variance += (s.variance[i] + std::pow(s.mean[i] - mean, 2)) / group_size;
-    std::fill_n(&s.mean[first], group_size, mean);
-    std::fill_n(&s.variance[first], group_size, variance);
+  if (std::ssize(s.mean) > sets * channels) {
+    for (int64_t c = 0; c < channels; c++) pool_moments(s, c, x.size(0), channels);
+    s.mean.resize(channels), s.variance.resize(channels);
   }
+  if (group_size > 1) s.own_mean = s.mean;
+  for (int64_t first = 0; group_size > 1 && first < sets * channels; first += group_size)
+    pool_moments(s, first, group_size, 1);
   return s;
 }
 
@@ -96,6 +109,10 @@ class NormBackward final : public KernelNode {
         strides_(std::move(strides)) {}
 
  private:
+  bool made(const Operand& operand) const override {
+    return operand.affine == affine_ && operand.act.kind == kernels::Act::none;
+  }
+
   variable_list gradients(Tensor given, const variable_list& saved) override {
     const Trace trace(operator_name_, "backward", "fused", saved[0]);
     auto sums = recipe_of(given).value_or(Recipe{}).known<GradientSums>();
@@ -145,14 +162,26 @@ class NormBackward final : public KernelNode {
     for (int64_t first = 0; first < s.sets * s.channels; first += s.channels) {
       for (int64_t c = 0; c < s.channels; c++) scaling->scale[first + c] = gain[c] * s.inverse_deviation(first + c);
     }
-    Tensor out = reuse_or_allocate(grad);
-    if (s.from_input) {
-      kernels::table().norm_input_gradient(image_of(grad.data), scaling->scale.data(),
-                                           Operand{x, through_moments}.source(), image_of(out));
-    } else {
-      Recipe{{grad.data, scaling}}.write({}, out);
+    // The result's own sums follow from those of the gradient.
+    std::vector<double> totals(sums ? sums->values.size() : 0);
+    for (int64_t i = 0; sums && i < s.sets * s.channels; i++) {
+      const int64_t at = (i / s.channels * kernels::kSums + kernels::kSumOut) * s.channels + i % s.channels;
+      totals[at] = scaling->scale[i] * sums->values[at];
+      if (!s.from_input) continue;
+      const double offset = (s.group_size > 1 ? s.own_mean : s.mean)[i] - through_moments->mean[i];
+      totals[at] += (offset * through_moments->scale[i] + through_moments->shift[i]) * s.count / s.group_size;
     }
-    result[0] = deferred({{std::move(out)}}, strides_);
+    const auto fact = sums ? std::make_shared<GradientSums>(nullptr, std::move(totals)) : nullptr;
+    const auto formula = [&] {
+      return s.from_input ? Recipe{{x, through_moments}, {grad.data, scaling}, fact} : Recipe{{grad.data, scaling}};
+    };
+    if (s.from_input && next_reads_formulas(0) && !input.borrowed && !grad.borrowed && may_defer()) {
+      result[0] = deferred(formula(), strides_);
+    } else {
+      Tensor out = reuse_or_allocate(grad);
+      kernels::table().apply(Factor(formula()).source(), {}, {}, image_of(out));
+      result[0] = deferred({{std::move(out)}, {}, fact}, strides_);
+    }
     return result;
   }
 
@@ -196,8 +225,10 @@ struct Norm {
     if (running_mean.defined() != running_variance.defined() || needs_history({running_mean, running_variance})) {
       return "the running statistics are unusual";
     }
-    if (input.dim() == 3 && !lies_channels_last(input, /*sliced=*/true) && !has_saved_tensor_hooks())
-      return "a sequence that is not channels-last";
+    if (kind != Kind::batch && input.numel() < 16 * input.size(0) * input.size(1)) return "a sample has few pixels";
+    if ((input.dim() == 3 || input.size(1) < 8) && !lies_channels_last(input, /*sliced=*/true) &&
+        !has_saved_tensor_hooks())
+      return "a sequence or few channels, and not channels-last";
     return nullptr;
   }
 
@@ -308,11 +339,11 @@ const RegisterRoutes registered{
 }  // namespace
 
 std::shared_ptr<GradientSums> sweep_with_sums(kernels::GradientSweep sweep, const Operand& norm) {
-  auto sums = std::make_shared<GradientSums>();
-  sums->affine = norm.affine;
   if (norm.affine) sweep.x = norm.source();
-  sweep.per_sample = sweep.x.sample_stride || sweep.gate.sample_stride;
-  sums->values.resize((sweep.per_sample ? sweep.grad.batch : 1) * kernels::kSums * sweep.grad.channels);
+  sweep.per_sample = sweep.x.sample_stride || sweep.input.sample_stride;
+  const int64_t sets = sweep.per_sample ? sweep.grad.batch : 1;
+  auto sums =
+      std::make_shared<GradientSums>(norm.affine, std::vector<double>(sets * kernels::kSums * sweep.grad.channels));
   sweep.sums = sums->values.data();
   kernels::table().gradient_sweep(sweep);
   return sums;

@@ -5,17 +5,19 @@
 
 namespace mkldnn_ext {
 
-// A fact about a convolution's result: its moments over the batch.
+// A fact about a convolution's result: its moments over each sample, or over the batch.
 struct KnownMoments : Fact {
+  explicit KnownMoments(kernels::Moments given) : moments(std::move(given)) {}
   kernels::Moments moments;
 };
 
-// A fact about a gradient: the per-channel sums that the backward of the norm with these coefficients begins with. The
-// activation gathers them while it writes the gradient, which saves the norm a pass over memory.
+// A fact about a gradient: its per-channel sums, with which the backward of the norm with these coefficients begins.
+// Whoever writes the gradient gathers them on the way. Without coefficients only kSumOut holds, which serves a bias.
 struct GradientSums : Fact {
+  GradientSums(std::shared_ptr<const Affine> norm, std::vector<double> sums)
+      : affine(std::move(norm)), values(std::move(sums)) {}
   std::shared_ptr<const Affine> affine;
-  std::vector<double> values;      // [set][kernels::kSums][channel]
-  bool before_activation = false;  // a convolution has already done the work of the activation's backward pass
+  std::vector<double> values;  // [set][kernels::kSums][channel]
 };
 
 // Runs the sweep over `sweep.grad`, and returns its sums. `norm` gives x and its mean, and may be empty.

@@ -11,30 +11,9 @@
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/mkldnn_convolution.h>
 
+#include "kernels/planner.h"
+
 namespace mkldnn_ext {
-
-// The rules here come from test/sweep_onednn.py, and keep well clear of what it finds in oneDNN 3.12.
-namespace {
-
-// With a stride, the channels-last kernels can corrupt the heap or give a wrong output. The contiguous ones do not.
-bool takes_channels_last(const Geometry& g) { return std::ranges::max(g.stride) == 1; }
-
-}  // namespace
-
-// With both a stride and a dilation the weight gradient can be wrong, in any order and dtype.
-bool onednn_takes(const Geometry& g) { return std::ranges::max(g.stride) == 1 || std::ranges::max(g.dilation) == 1; }
-
-// Results are wrong if the layer is dilated or a side is about as short as the kernel, and compiling a long depthwise
-// kernel never ends.
-bool onednn_takes_bf16(const Geometry& g) {
-  for (size_t d = 0; d < g.rank(); d++) {
-    const int64_t kernel = g.weight[d + 2];
-    if (g.dilation[d] > 1 || kernel > 7 || g.padding[d] >= kernel || g.stride[d] > std::max<int64_t>(kernel, 2))
-      return false;
-    if ((kernel > 1 || g.stride[d] > 1) && g.x[d + 2] <= std::max<int64_t>(kernel, 3)) return false;
-  }
-  return g.groups == 1 || g.weight[1] > 1;
-}
 
 // at::convolution would choose a backend, and for small batches it passes over oneDNN for kernels 9 times slower.
 Tensor onednn_convolution(const Geometry& geometry, kernels::Pass pass, Tensor x, Tensor y, Tensor weight,
@@ -42,7 +21,7 @@ Tensor onednn_convolution(const Geometry& geometry, kernels::Pass pass, Tensor x
   using kernels::Pass;
   Geometry g = geometry;
   const auto dtype = (x.defined() ? x : y).scalar_type();
-  const bool last = takes_channels_last(g);
+  const bool last = kernels::onednn_takes_channels_last(g.window());
   // The operand that is computed is read for its shape only.
   const auto shape = [&](at::IntArrayRef sizes) {
     return last ? pooled_channels_last(sizes, dtype) : pooled(sizes, dtype);

@@ -62,6 +62,25 @@ void verify_pool(const Operand& x, const kernels::Window& w, bool ceil_mode, con
   verify("max_pool", "indices", {x.data.to(at::kFloat)}, agree, agree * 0 + 1);
 }
 
+Tensor pool(const Tensor& input, const kernels::Window& w, at::IntArrayRef sizes, bool ceil_mode,
+            const Strides& strides) {
+  const Operand x = operand_of(input).prepared();
+  Tensor result = pooled_channels_last(sizes, input.scalar_type());
+  const Tensor taps = needs_history(input) ? pooled_channels_last(sizes, at::kBFloat16) : Tensor();
+  {
+    const Trace trace("max_pool", "forward", "fused", input);
+    kernels::table().max_pool(x.source(), w, image_of(result), image_of(taps));
+  }
+  if (verifying("max_pool")) verify_pool(x, w, ceil_mode, result, taps);
+  result = deferred({{std::move(result)}}, strides);
+  if (taps.defined()) {
+    const auto node = c10::make_intrusive<MaxPoolBackward>(input, w);
+    node->save(taps);
+    node->attach(result);
+  }
+  return result;
+}
+
 template <size_t Rank>
 Routed max_pool(Arguments a) {
   const Tensor& input = a[0].toTensor();
@@ -80,8 +99,7 @@ Routed max_pool(Arguments a) {
     }
   }
   const kernels::Window w{extent_of(lists[0]), extent_of(lists[1]), extent_of(lists[2], 0), extent_of(lists[3])};
-  if (kernels::volume(w.kernel) > 256 || kernels::volume(w.dilation) > 1)
-    return "the window is dilated or has over 256 taps";
+  if (kernels::volume(w.dilation) > 1) return "the window is dilated";
   at::DimVector sizes(input.sizes());
   for (size_t d = 0; d < Rank; d++) {
     if (lists[2][d] > lists[0][d] / 2) return "the padding is invalid";
@@ -90,19 +108,18 @@ Routed max_pool(Arguments a) {
     if (sizes[d + 2] < 1) return "the window is larger than the input";
   }
 
-  const Operand x = operand_of(input);
-  Tensor result = pooled_channels_last(sizes, input.scalar_type());
-  const Tensor taps = needs_history(input) ? pooled_channels_last(sizes, at::kBFloat16) : Tensor();
-  {
-    const Trace trace("max_pool", "forward", "fused", input);
-    kernels::table().max_pool(x.source(), w, image_of(result), image_of(taps));
-  }
-  if (verifying("max_pool")) verify_pool(x, w, a[5].toBool(), result, taps);
-  result = deferred({{std::move(result)}}, suggested_strides(sizes, input));
-  if (taps.defined()) {
-    const auto node = c10::make_intrusive<MaxPoolBackward>(input, w);
-    node->save(taps);
-    node->attach(result);
+  // A large window is taken axis by axis. From the last to the first, the same of equal values wins.
+  Tensor result = input;
+  if (kernels::volume(w.kernel) <= 2 * kernels::volume(w.stride) + 14 && kernels::volume(w.kernel) <= 256) {
+    result = pool(input, w, sizes, a[5].toBool(), suggested_strides(sizes, input));
+  } else {
+    at::DimVector part(input.sizes());
+    for (int d = 2; d >= 3 - static_cast<int>(Rank); d--) {
+      kernels::Window line;
+      line.kernel[d] = w.kernel[d], line.stride[d] = w.stride[d], line.padding[d] = w.padding[d];
+      part[d + Rank - 1] = sizes[d + Rank - 1];
+      result = pool(result, line, part, a[5].toBool(), suggested_strides(part, input));
+    }
   }
   return Rank == 3 && route_state.autocast ? result.to(at::kFloat) : result;  // as autocast does
 }

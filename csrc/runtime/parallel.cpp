@@ -1,53 +1,101 @@
 #include "runtime/parallel.h"
 
 #include <ATen/Parallel.h>
-#include <unistd.h>
+#include <c10/core/impl/alloc_cpu.h>
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <numeric>
 
+#include "runtime/model.h"
 #include "runtime/pool.h"
 
 namespace mkldnn_ext {
+namespace {
 
-int64_t thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+using Body = std::function<void(int64_t, float*)>;
 
-int64_t cache_floats() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kMostKeptFloats = 0;  // the sanitizer has to see every buffer's bounds
 #else
-  constexpr int64_t bytes = 0;
+constexpr int64_t kMostKeptFloats = 1 << 19;  // about one core's cache, beyond which keeping it gains nothing
 #endif
-  return std::clamp<int64_t>(bytes, 512 << 10, 2 << 20) / 4;
+
+// Each thread keeps its scratch, which so stays in its own cache and on its own NUMA node.
+float* kept_scratch() {
+  thread_local const std::unique_ptr<void, void (*)(void*)> memory(c10::alloc_cpu(kMostKeptFloats * sizeof(float)),
+                                                                   &c10::free_cpu);
+  return static_cast<float*>(memory.get());
 }
 
-int64_t threads_for(double cycles) {
-  constexpr double kCyclesPerWakeUp = 15000;
-  return static_cast<int64_t>(std::clamp(cycles / kCyclesPerWakeUp, 1.0, static_cast<double>(thread_count())));
-}
+// Each thread starts on a run of its own, so that consecutive layers find their data in its cache. The rest goes out
+// in ever shorter runs, which takes few atomic operations and ends evenly.
+class Dealer {
+ public:
+  Dealer(int64_t threads, int64_t tasks)
+      : threads_(threads),
+        tasks_(tasks),
+        first_(std::max<int64_t>(tasks / (2 * threads), 1)),
+        next_(first_ * threads) {}
 
-void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
-                    const std::function<void(int64_t, float*)>& body) {
-  threads = std::min(threads, tasks);
-  const int64_t share = round_up(scratch_floats, 32);
-  const Scratch scratch(threads * share);
-  // Each thread starts on a run of neighbouring tasks, which keeps its memory accesses sequential, and then helps the
-  // others to finish theirs.
-  struct alignas(64) Run {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Run> runs(threads);
-  for (int64_t i = 0; i < threads; i++) {
-    runs[i].next = tasks * i / threads;
-    runs[i].end = tasks * (i + 1) / threads;
+  std::pair<int64_t, int64_t> first_run(int64_t thread) const { return {thread * first_, (thread + 1) * first_}; }
+
+  std::pair<int64_t, int64_t> next_run() {
+    const int64_t left = tasks_ - next_.load(std::memory_order_relaxed);
+    if (left <= 0) return {0, 0};
+    const int64_t length = std::max<int64_t>(left / (2 * threads_), 1);
+    const int64_t first = next_.fetch_add(length, std::memory_order_relaxed);
+    return {first, std::min(first + length, tasks_)};
   }
-  at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t) {
-    for (int64_t i = 0; i < threads; i++) {
-      Run& run = runs[(thread + i) % threads];
-      for (int64_t task; (task = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) {
-        body(task, scratch.data() + thread * share);
-      }
+
+ private:
+  const int64_t threads_, tasks_, first_;
+  alignas(64) std::atomic<int64_t> next_;
+};
+
+thread_local int64_t modelled_threads = 0;
+thread_local std::vector<TimedRegion> timed_regions;
+
+void run_modelled(int64_t threads, int64_t tasks, float* scratch, const Body& body) {
+  std::vector<double> seconds(tasks);
+  auto start = std::chrono::steady_clock::now();
+  for (int64_t task = 0; task < tasks; task++) {
+    body(task, scratch);
+    const auto end = std::chrono::steady_clock::now();
+    seconds[task] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
+  }
+  timed_regions.push_back({threads, std::move(seconds)});
+}
+
+}  // namespace
+
+int64_t thread_count() {
+  return modelled_threads ? modelled_threads : at::in_parallel_region() ? 1 : at::get_num_threads();
+}
+
+int64_t threads_for(double cycles, int64_t available) {
+  // OpenMP's threads spin between regions, so waking them all takes a microsecond or two however many there are.
+  constexpr double kCyclesPerThread = 6000;
+  return static_cast<int64_t>(std::clamp(cycles / kCyclesPerThread, 1.0, static_cast<double>(available)));
+}
+
+void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, const Body& body) {
+  if (tasks == 0) return;
+  threads = std::min(threads, tasks);
+  const int64_t share = scratch_floats > kMostKeptFloats ? round_up(scratch_floats, 32) : 0;
+  const Scratch large((modelled_threads ? 1 : threads) * share);
+  const auto scratch_of = [&](int64_t thread) {
+    return share ? large.data() + thread * share : scratch_floats ? kept_scratch() : nullptr;
+  };
+  if (modelled_threads) return run_modelled(threads, tasks, scratch_of(0), body);
+  Dealer dealer(threads, tasks);
+  at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t end) {
+    float* const scratch = scratch_of(thread);
+    for (int64_t i = thread;; i++) {
+      const auto [first, last] = i < end ? dealer.first_run(i) : dealer.next_run();
+      if (first >= last) break;
+      for (int64_t task = first; task < last; task++) body(task, scratch);
     }
 #ifdef __x86_64__
     __builtin_ia32_sfence();  // publishes streaming stores
@@ -55,7 +103,24 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
   });
 }
 
+std::vector<TimedRegion> model_threads(int64_t threads) {
+  modelled_threads = threads;
+  return std::exchange(timed_regions, {});
+}
+
+double makespan(const TimedRegion& region) {
+  std::vector<double> busy(region.threads);
+  Dealer dealer(region.threads, region.seconds.size());
+  for (int64_t i = 0;; i++) {
+    const auto [first, end] = i < region.threads ? dealer.first_run(i) : dealer.next_run();
+    if (first >= end) return std::ranges::max(busy);
+    double& own = i < region.threads ? busy[i] : *std::ranges::min_element(busy);
+    own = std::accumulate(region.seconds.begin() + first, region.seconds.begin() + end, own);
+  }
+}
+
 Scratch::Scratch(int64_t floats) {
+  if (floats == 0) return;
   c10::DataPtr memory = pool::allocate(floats * sizeof(float));
   data_ = static_cast<float*>(memory.get());
   owner_ = memory.move_context();

@@ -15,26 +15,23 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // Threads that a kernel may count on: torch's setting, or 1 inside a parallel region.
 int64_t thread_count();
 
-// The floats that fit in one core's own cache.
-int64_t cache_floats();
+// Of `available` threads, those worth waking for about `cycles` of work.
+int64_t threads_for(double cycles, int64_t available = thread_count());
 
-// Threads worth waking for about `cycles` of work.
-int64_t threads_for(double cycles);
-
-// Calls body(task, scratch) for every task in [0, tasks). Threads claim tasks as they become free, so a result must
-// not depend on which thread ran a task. `scratch` is that thread's own 64-byte aligned, uninitialised buffer.
+// Calls body(task, scratch) for every task in [0, tasks). Threads claim runs of tasks as they become free, so a result
+// must not depend on which thread ran a task. `scratch` is that thread's own 64-byte aligned, uninitialised buffer.
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
                     const std::function<void(int64_t, float*)>& body);
 
 // Uninitialised floats from the buffer pool.
 class Scratch {
  public:
-  explicit Scratch(int64_t floats);
+  explicit Scratch(int64_t floats = 0);
   float* data() const { return data_; }
 
  private:
   std::unique_ptr<void, void (*)(void*)> owner_{nullptr, nullptr};
-  float* data_;
+  float* data_ = nullptr;
 };
 
 }  // namespace mkldnn_ext

@@ -30,6 +30,9 @@ class Trace {
         const char* reason = "");
   ~Trace();
 
+  // Counts the time that it took to choose the kernel as well.
+  void backdate(Clock::time_point start) { start_ = start; }
+
  private:
   at::RecordFunction profiled_{at::RecordScope::FUNCTION};
   std::optional<Call> call_;

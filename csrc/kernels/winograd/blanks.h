@@ -10,12 +10,12 @@ namespace mkldnn_ext::kernels::TIER {
 class Blanks {
  public:
   // For the forward pass, or with `backward` the input gradient, of one group.
-  Blanks(const Convolution& conv, bool backward)
+  Blanks(const Convolution& conv, bool backward, int64_t group)
       : window_(conv.window),
         backward_(backward),
-        from_(backward ? conv.y : conv.x),
-        to_(backward ? conv.x : conv.y),
-        bias_(conv.bias) {}
+        from_(slice(backward ? conv.y : conv.x, share((backward ? conv.y : conv.x).channels, conv.groups, group))),
+        to_(slice(backward ? conv.x : conv.y, share((backward ? conv.x : conv.y).channels, conv.groups, group))),
+        bias_(conv.bias ? conv.bias + group * to_.channels : nullptr) {}
 
   void restore() const {
     if (!may_exist()) return;
@@ -146,8 +146,8 @@ class Blanks {
 
   const Window& window_;
   const bool backward_;
-  const Source& from_;
-  const Image& to_;
+  const Source from_;
+  const Image to_;
   const float* const bias_;
 };
 

@@ -6,21 +6,17 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-ALWAYS_INLINE Vec exchange_lanes(Vec v, int d) {
-  Bits lanes{};
-  UNROLL for (int j = 0; j < kLanes; j++) lanes[j] = j ^ d;
-  return __builtin_shuffle(v, lanes);
-}
+ALWAYS_INLINE Vec exchange_lanes(Vec v, int d) { return __builtin_shuffle(v, lane_numbers() ^ d); }
 
 // Rewrites a panel of weights from [tap][c][k] to [tap][d][j], the weight from input lane j to output lane j ^ d; or
 // back. With `backward`, from output lane j to input lane j ^ d.
-inline void arrange_by_lanes(float* panel, int64_t taps, int64_t group, int64_t width, bool backward,
+inline void arrange_by_lanes(float* panel, int64_t taps, int64_t group, int64_t width, int64_t lanes, bool backward,
                              bool undo = false) {
   std::vector<float> given(group * width);
   for (int64_t t = 0; t < taps; t++, panel += group * width) {
     std::copy_n(panel, group * width, given.begin());
     for (int64_t d = 0; d < group; d++) {
-      for (int64_t j = 0; j < width; j++) {
+      for (int64_t j = 0; j < lanes; j++) {
         const int64_t k = backward ? j : j ^ d, plain = ((k ^ d) & (group - 1)) * width + k;
         undo ? panel[plain] = given[d * width + j] : panel[d * width + j] = given[plain];
       }
@@ -28,9 +24,9 @@ inline void arrange_by_lanes(float* panel, int64_t taps, int64_t group, int64_t 
   }
 }
 
-// c[c_rows[i] + j] = bias[j] + sum over s and d of a[a_rows[i] + s.a + (j ^ d)] * b[s.b + d * b_step + (j ^ d)]
+// values[i * kPanel + j] = sum over s and d of a[a_rows[i] + s.a + (j ^ d)] * b[s.b + d * b_step + (j ^ d)]
 template <int Group, int Rows>
-ALWAYS_INLINE void narrow_gather_rows(const Gemm& g, int64_t row, int64_t lane) {
+ALWAYS_INLINE void narrow_gather_rows(const Gemm& g, int64_t row, int64_t lane, float* values) {
   Vec sum[Rows][Group] = {};
   const float* a[Rows];
   UNROLL for (int i = 0; i < Rows; i++) a[i] = g.a + g.a_rows[row + i] + lane;
@@ -41,10 +37,9 @@ ALWAYS_INLINE void narrow_gather_rows(const Gemm& g, int64_t row, int64_t lane) 
     }
   }
   UNROLL for (int i = 0; i < Rows; i++) {
-    Vec total = g.bias ? load(g.bias + lane) : Vec{};
+    Vec total{};
     UNROLL for (int d = 0; d < Group; d++) total += exchange_lanes(sum[i][d], d);
-    float* const c = g.c + g.c_rows[row + i] + lane;
-    g.streams&& kLanes == 16 ? stream(c, total) : store(c, total);
+    store(values + i * kPanel + lane, total);
   }
 }
 
@@ -67,7 +62,7 @@ ALWAYS_INLINE void narrow_gradient_rows(const Gemm& g, int64_t row, int64_t lane
   UNROLL for (int i = 0; i < Rows; i++) {
     UNROLL for (int d = 0; d < Group; d++) {
       float* const c = g.c + g.c_rows[(row + i) * Group + d] + lane;
-      store(c, g.accumulate ? load(c) + sum[i][d] : sum[i][d]);
+      store(c, g.start ? load(c) + sum[i][d] : sum[i][d]);
     }
   }
 }
@@ -78,15 +73,18 @@ template <bool Gradient>
     constexpr int kGroup = 1 << log2(), kRows = std::min(6, 6 * kPanelVectors / kGroup);
     const int64_t total = Gradient ? g.rows / kGroup : g.rows;
     const int lines = g.ahead->lines_during(kRows * g.segment_count * g.length * (Gradient ? kGroup : 1));
-    for (int64_t lane = 0; lane < g.lanes; lane += kLanes) {
-      for (int64_t row = 0; row < total;) {
-        const int64_t rows = next_rows(total - row, kRows);
-        g.ahead->fetch(lines);
-        with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA {
-          Gradient ? narrow_gradient_rows<kGroup, n()>(g, row, lane) : narrow_gather_rows<kGroup, n()>(g, row, lane);
-        });
-        row += rows;
-      }
+    alignas(64) float values[kRows * kPanel];
+    for (int64_t row = 0; row < total;) {
+      const int64_t rows = next_rows(total - row, kRows);
+      with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA {
+        for (int64_t lane = 0; lane < g.lanes; lane += kLanes) {
+          g.ahead->fetch(lines);
+          Gradient ? narrow_gradient_rows<kGroup, n()>(g, row, lane)
+                   : narrow_gather_rows<kGroup, n()>(g, row, lane, values);
+        }
+      });
+      if (!Gradient) g.taker->take(values, g.c_rows + row, rows);
+      row += rows;
     }
   });
 }

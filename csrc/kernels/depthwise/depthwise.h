@@ -1,0 +1,158 @@
+// Depthwise convolution, whose time goes into moving memory. So both gradients come from one staged copy of grad_y: a
+// box of x gathers its own gradient from it, and adds what it gives to the weight's.
+#pragma once
+
+#include "kernels/depthwise/slides.h"
+#include "kernels/direct/walks.h"
+#include "kernels/packing.h"
+#include "kernels/weight_blocks.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+class Depthwise {
+ public:
+  Depthwise(const Convolution& conv, Pass pass, const Plan& plan)
+      : conv_(conv),
+        plan_(plan),
+        from_(pass == Pass::forward ? conv.x : conv.y),
+        to_(pass == Pass::forward ? conv.y : conv.x),
+        saved_x_(pass == Pass::weight_gradient ? conv.x : conv.saved_x),
+        gradient_(pass == Pass::weight_gradient ? conv.weights : conv.weight_gradient),
+        gather_(conv.window, to_.size, pass != Pass::forward) {
+    if (pass != Pass::weight_gradient) outlet_.emplace(conv, to_, boxes_.count(), plan.box.samples == 1);
+    for (const Walk& walk : walks_) list_slides(walk, slides_.emplace_back());
+  }
+
+  void run() {
+    if (outlet_) {
+      const int64_t panels = ceil_div(to_.channels, kPanel);
+      packed_ = Scratch(panels * panel_floats_);
+      parallel_tasks(threads_for(0.5 * panels * panel_floats_, plan_.threads), panels, 0, [&](int64_t p, float*) {
+        pack_panel(conv_.weights, taps_, piece(to_.channels, kPanel, p), {0, 1}, packed_.data() + p * panel_floats_,
+                   kPanel);
+      });
+    }
+    const int64_t blocks = ceil_div(to_.channels, plan_.result_block), panels = ceil_div(plan_.result_block, kPanel);
+    const int64_t floats = boxes_.staged_floats() + plan_.box.size[2] * kPanel;
+    if (!gradient_.data) {
+      parallel_tasks(plan_.threads, blocks * boxes_.count(), floats, [&](int64_t task, float* scratch) {
+        run_box(task / blocks, block(task % blocks), (task + 1) / blocks, block((task + 1) % blocks), scratch, nullptr);
+      });
+    } else {
+      reduce_weight_blocks(
+          plan_, {blocks, panels * panel_floats_, floats + result_boxes_.staged_floats() + panel_floats_, panels},
+          boxes_.count(),
+          [&](int64_t b, Range boxes, float* result, float* scratch) {
+            fill(result, 0, panels * panel_floats_);
+            for (int64_t i = boxes.first; i < boxes.end(); i++) run_box(i, block(b), i + 1, block(b), scratch, result);
+          },
+          [&](int64_t b, int64_t p, const float* result) {
+            const Range k = overlap(block(b), {block(b).first + p * kPanel, kPanel});
+            if (k.count) unpack_panel(result + p * panel_floats_, kPanel, kPanel, taps_, k, {0, 1}, gradient_);
+          });
+    }
+    if (outlet_) outlet_->finish();
+  }
+
+ private:
+  Range block(int64_t i) const { return piece(to_.channels, plan_.result_block, i); }
+
+  void list_slides(const Walk& walk, std::vector<Slide>& slides) const {
+    const auto& row = walk.phases[2]->taps;
+    const int64_t count = std::ssize(row), step = gather_.axes[2].step;
+    const bool adjacent = count > 1 && row[1].offset - row[0].offset == 1;
+    const int64_t classes = adjacent ? step : 1, most = adjacent ? even_size(ceil_div(count, step), kMostSlideTaps) : 1;
+    const Segment* segments = walk.segments.data();
+    for (const auto& depth : walk.phases[0]->taps) {
+      for (const auto& height : walk.phases[1]->taps) {
+        for (int64_t start = 0; start < count; start += most * classes) {
+          for (int64_t t = start; t < std::min(start + classes, count); t++) {
+            const int taps = std::min(most, ceil_div(count - t, classes));
+            const int64_t weight_step = taps > 1 ? segments[t + classes].b - segments[t].b : 0;
+            slides.push_back({segments[t].a, segments[t].b, weight_step, taps, {depth.offset, height.offset}});
+          }
+        }
+        segments += count;
+      }
+    }
+  }
+
+  // Leaves out the slides whose whole row is padding.
+  std::span<const Slide> inside_image(const std::vector<Slide>& slides, const Extent& at) const {
+    const auto is_inside = [&](const Slide& s) {
+      const int64_t depth = at[0] * gather_.axes[0].step + s.reach[0],
+                    height = at[1] * gather_.axes[1].step + s.reach[1];
+      return depth >= 0 && depth < from_.size[0] && height >= 0 && height < from_.size[1];
+    };
+    if (slides.empty() || (is_inside(slides.front()) && is_inside(slides.back()))) return slides;
+    thread_local std::vector<Slide> kept;
+    kept.clear();
+    std::ranges::copy_if(slides, std::back_inserter(kept), is_inside);
+    return kept;
+  }
+
+  void run_box(int64_t index, Range channels, int64_t next, Range next_channels, float* staged, float* result) const {
+    float *const values = staged + boxes_.staged_floats(), *const x = values + plan_.box.size[2] * kPanel;
+    float* const sums = x + result_boxes_.staged_floats();
+    const Box box = boxes_[index];
+    boxes_.stage(from_, box, channels, staged);
+    if (result) result_boxes_.stage(saved_x_, box, channels, x);
+    thread_local Lookahead ahead;
+    ahead.clear();
+    boxes_.look_ahead(from_, next, next_channels, ahead);
+    if (result || outlet_->fused)
+      result_boxes_.look_ahead(result ? saved_x_ : *outlet_->fused, next, next_channels, ahead);
+    ahead.pace(1.0 * box.points() * walks_.size() * ceil_div(channels.count, kLanes) * (!!result + !!outlet_));
+    const int lines = ahead.lines_during(8);
+    const Extent &step = gather_.result_step, &x_strides = result_boxes_.strides();
+
+    for (int64_t c = 0; c < channels.count; c += kPanel) {
+      const Range k = overlap(channels, {channels.first + c, kPanel});
+      std::optional<Sink> sink;
+      if (outlet_) sink.emplace(*outlet_, index, box.samples.first, k);
+      if (result) fill(sums, 0, panel_floats_);
+      boxes_.for_rows(box, [&](const Point& row) {
+        for (size_t w = 0; w < walks_.size(); w++) {
+          const auto& phases = walks_[w].phases;
+          const int64_t count = overlap(box.axis[2], phases[2]->points).count;
+          if (count == 0 || row.at[0] >= phases[0]->points.count || row.at[1] >= phases[1]->points.count) continue;
+          const std::span<const Slide> slides = inside_image(slides_[w], row.at);
+          const float* const input = staged + row.staged + c;
+          Extent at;
+          int64_t in_x = (row.sample - box.samples.first) * plan_.box.size[0] * step[0] * x_strides[0] + c;
+          for (int d = 0; d < 3; d++) {
+            at[d] = row.at[d] * step[d] + phases[d]->first;
+            in_x += (at[d] - box.axis[d].first * step[d]) * x_strides[d];
+          }
+          if (result)
+            correlate_row(input, boxes_.point_stride(2), count, x + in_x, step[2] * x_strides[2], slides, k.count, sums,
+                          ahead, lines);
+          if (!sink) continue;
+          slide_row(input, boxes_.point_stride(2), count, packed_.data() + k.first * taps_, slides, k.count, values,
+                    ahead, lines);
+          sink->take(values, (row.sample * volume(to_.size) + pixel_at(to_, at)) * to_.pitch, rows_.data(), count);
+        }
+      });
+      if (sink) sink->finish();
+      for (int64_t i = 0; result && i < panel_floats_; i += kLanes) add_to(result + c * taps_ + i, load(sums + i));
+    }
+  }
+
+  const Convolution& conv_;
+  const Plan& plan_;
+  const Source& from_;
+  const Image& to_;
+  const Source& saved_x_;
+  const Weights& gradient_;
+  const Gather gather_;
+  const int64_t taps_ = volume(conv_.window.kernel), panel_floats_ = taps_ * kPanel;
+  const Boxes boxes_{to_.batch, gather_.axes, plan_.box, staged_pitch(plan_.result_block)};
+  const Boxes result_boxes_{to_.batch, gather_.result_axes(), plan_.box, staged_pitch(plan_.result_block)};
+  const std::vector<Walk> walks_ = walks(gather_, conv_.window.kernel, boxes_.strides(), boxes_.low_offset(), kPanel);
+  const std::vector<int64_t> rows_ = multiples(plan_.box.size[2], gather_.result_step[2] * to_.pitch);
+  std::vector<std::vector<Slide>> slides_;
+  std::optional<Outlet> outlet_;
+  Scratch packed_;
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

@@ -1,0 +1,140 @@
+#include "kernels/estimate.h"
+
+#include "kernels/prices.h"
+
+namespace mkldnn_ext::kernels {
+
+double cycles_of(const Work& work, const Machine& machine) {
+  const Work& prices = machine.lanes == 16 ? kPricesAvx512 : kPricesAvx2;
+  double cycles = 0;
+#define MKLDNN_EXT_ADD(name) cycles += work.name * prices.name;
+  MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_ADD)
+#undef MKLDNN_EXT_ADD
+  return cycles;
+}
+
+void Estimate::add(const Work& work, double share) {
+#define MKLDNN_EXT_ADD(name) candidate_.work.name += work.name * share;
+  MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_ADD)
+#undef MKLDNN_EXT_ADD
+}
+
+void Estimate::move(Work& work, double bytes, double times) const {
+  constexpr double kSharedCache = 12 << 20;  // the bytes that one can count on
+  const double vectors = bytes / 4 / machine_.lanes, distant = std::clamp(bytes / kSharedCache - 0.5, 0.0, 1.0);
+  const double reads = 1 + (times - 1) * std::clamp(bytes / machine_.cache_floats - 1, 0.0, 1.0);
+  work.memory += vectors * reads * distant;
+  work.far += vectors * reads * (1 - distant);
+}
+
+void Estimate::stage(Work& work, const Side& side, double pixels, double rows, double pieces, int64_t channels) const {
+  const bool one_run = channels == side.channels && channels < machine_.lanes && !side.terms;
+  const double vectors = pixels * pieces * (one_run ? 1.0 * channels / machine_.lanes : machine_.vectors(channels));
+  work.staged += vectors, work.staged_rows += rows * pieces, work.normalized += vectors * side.terms;
+}
+
+void Estimate::write(Work& work, double pieces, int64_t channels) const {
+  work.written += to.pixels * pieces * machine_.vectors(channels), work.written_rows += to.pixels * pieces;
+}
+
+void Estimate::pack(Work& work, double vectors, double times) const {
+  (problem_.backward() && problem_.taps() == 1 ? work.copied : work.packed) += vectors * times;
+  move(work, 1.0 * problem_.y_channels * problem_.inputs() * problem_.taps() * (problem_.bf16 ? 2 : 4), times);
+}
+
+void Estimate::spill(Work& work, double floats, double vectors) const {
+  work.spilled += vectors * std::clamp(floats / machine_.cache_floats - 0.4, 0.0, 1.0);
+}
+
+int64_t Estimate::add_region(int64_t tasks, Work total, int64_t rounds) {
+  total.tasks += tasks * rounds;
+  const int64_t threads = std::min(tasks, threads_for(cycles_of(total, machine_) / rounds, machine_.threads));
+  // Tasks differ in length, so some thread always ends a part of one later than the mean.
+  const double turns = std::max<double>(ceil_div(tasks, threads), 1.0 * tasks / threads + 0.3 * (threads > 1));
+  add(total, turns / tasks);
+  candidate_.work.regions += rounds * (threads > 1);
+  return threads;
+}
+
+void Estimate::region(int64_t tasks, const Work& total) { add_region(tasks, total, 1); }
+
+void Estimate::main_region(int64_t tasks, const Work& total, int64_t rounds) {
+  candidate_.plan.tasks = tasks;
+  candidate_.plan.threads = std::max(candidate_.plan.threads, add_region(tasks, total, rounds));
+  // Other regions of the same plan may have more tasks.
+  if (candidate_.plan.threads == tasks)
+    candidate_.plan.threads = threads_for(cycles_of(total, machine_), machine_.threads);
+}
+
+void Estimate::make_plain(const Side& side) {
+  Work work;
+  stage(work, side, side.pixels, 0, 1, side.channels);
+  move(work, side.bytes), move(work, side.bytes);
+  region(ceil_div(side.bytes, 16384), work);
+}
+
+void Estimate::weight_regions(int64_t blocks, double floats, Work total) {
+  const int64_t parts = candidate_.plan.parts;
+  const double vectors = blocks * floats / machine_.lanes;
+  if (parts == 1) pack(total, vectors);
+  main_region(blocks * parts, total);
+  if (parts == 1) return;
+  Work sum{.reduced = parts * vectors}, store;
+  move(sum, 4 * parts * blocks * floats);
+  region(std::max<int64_t>(blocks * floats / 2048, 2 * machine_.threads), sum);
+  pack(store, vectors);
+  region(blocks * ceil_div(candidate_.plan.reduced_block, 16), store);
+}
+
+const Candidate& Estimate::finish(double handicap) {
+  candidate_.plan.cost = cycles_of(candidate_.work, machine_) * handicap;
+  return candidate_;
+}
+
+double cost_of_writing(double floats, int64_t terms, const Machine& machine) {
+  const int64_t pixels = ceil_div(floats, machine.panel());
+  const Problem image{Pass::forward, 1, machine.panel(), 1, 1, {1, 1, pixels}, {1, 1, 1}, {}, false, terms};
+  Estimate estimate(image, machine, {});
+  estimate.make_plain(estimate.x);
+  return estimate.finish().plan.cost;
+}
+
+std::vector<BoxSize> box_ladder(int64_t batch, const Axes& axes, int64_t least, int64_t most, double most_staged) {
+  std::vector<BoxSize> boxes;
+  for (int64_t points = least; points <= most; points *= 2) {
+    const BoxSize box = box_size(batch, axes, points);
+    if (!boxes.empty() && box.staged_pixels(axes) > most_staged) break;
+    if (boxes.empty() || box != boxes.back()) boxes.push_back(box);
+  }
+  return boxes;
+}
+
+std::vector<int64_t> size_ladder(int64_t total, int64_t least, int64_t most, int64_t unit) {
+  std::vector<int64_t> sizes;
+  for (int64_t size = least; sizes.empty() || (size <= most && sizes.back() < total); size *= 2) {
+    const int64_t even = even_size(total, size, unit);
+    if (sizes.empty() || even != sizes.back()) sizes.push_back(even);
+  }
+  return sizes;
+}
+
+std::vector<int64_t> part_counts(const Machine& machine, int64_t blocks, double block_floats, int64_t boxes) {
+  const int64_t threads = machine.threads;
+  const int64_t most = std::min<double>(boxes, kMostSharedFloats / (blocks * block_floats));
+  std::vector<int64_t> counts{1};
+  for (int64_t turns = 1; threads > 1 && turns <= 4 && blocks < 8 * threads; turns *= 2) {
+    const int64_t parts = std::min(most, std::max(turns * threads / blocks, turns == 4 ? int64_t{2} : 1));
+    if (parts > counts.back()) counts.push_back(parts);
+  }
+  return counts;
+}
+
+Staged::Staged(int64_t batch, const Axes& axes, const BoxSize& box) : pixels(batch * residues_of(axes)), rows(pixels) {
+  for (int d = 0; d < 3; d++) {
+    const int64_t cuts = ceil_div(axes[d].points, box.size[d]);
+    const double along = (axes[d].points - cuts) * axes[d].staged_step() + cuts * axes[d].staged(1);
+    pixels *= along, rows *= d < 2 ? along : cuts;
+  }
+}
+
+}  // namespace mkldnn_ext::kernels

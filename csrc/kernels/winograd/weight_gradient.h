@@ -1,0 +1,207 @@
+// Winograd's weight gradient. With V = B^T x and Z = A grad_y it is G^T (V^T Z), where each plane's product sums over
+// the tiles. A block of channels of x and of y needs those channels' V and Z. It makes them as it goes, unless the plan
+// shares them.
+#pragma once
+
+#include "kernels/weight_blocks.h"
+#include "kernels/winograd/filters.h"
+#include "kernels/winograd/plane_gemm.h"
+#include "kernels/winograd/quantize.h"
+#include "kernels/winograd/tiles.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// The planes of one operand, [plane][tile][branch][channel], for a box and a block of channels. With int16, pairs of
+// tiles fill the first half of a plane, and its last row holds the units.
+class GradientOperand {
+ public:
+  GradientOperand(Carried what, const Convolution& conv, const Plan& plan, const Tiling& tiling, int64_t fold)
+      : is_x_(what == Carried::input),
+        image_(is_x_ ? conv.x : conv.y),
+        sizes_(plan.product != Product::int16 ? nullptr
+               : is_x_                        ? conv.x_sizes
+                                              : conv.y_sizes),
+        block_(is_x_ ? plan.reduced_block : plan.result_block),
+        per_group_(image_.channels / conv.groups),
+        fold_(fold),
+        branches_(is_x_ ? tiling.branches() : 1),
+        planes_(tiling.planes()),
+        branch(round_up(block_ * fold, kLanes)),
+        pitch(staged_pitch(branches_ * branch)),
+        units(tiling.box.points() * pitch),
+        plane(odd_lines(units + (sizes_ ? pitch : 0))),
+        reader_(what, image_.batch, tiling, fold > 1 ? block_ : compact_pitch(block_, !is_x_ || sizes_), plane) {}
+
+  const Boxes& boxes() const { return reader_.boxes; }
+  int64_t blocks_per_group() const { return ceil_div(per_group_, block_); }
+  int64_t own_floats() const { return shared_.data() ? 0 : planes_ * plane; }
+
+  // Blocks are counted over all groups.
+  Range in_group(int64_t block) const { return piece(per_group_, block_, block % blocks_per_group()); }
+  Range channels(int64_t block) const {
+    return {block / blocks_per_group() * per_group_ + in_group(block).first, in_group(block).count};
+  }
+
+  void share(int64_t threads) {
+    const int64_t blocks = image_.channels / per_group_ * blocks_per_group();
+    Scratch all(blocks * boxes().count() * planes_ * plane);
+    parallel_tasks(threads, blocks * boxes().count(), boxes().staged_floats(), [&](int64_t task, float* staged) {
+      thread_local Lookahead ahead;
+      ahead.clear();
+      const int64_t block = task / boxes().count(), box = task % boxes().count();
+      ahead.pace(look_ahead(block, box + 1, ahead));
+      float* const own = planes_of(block, box, staged, all.data() + task * planes_ * plane, ahead);
+      for (int64_t i = 0; i < planes_; i++) finish(block, boxes()[box].points(), own + i * plane);
+    });
+    shared_ = std::move(all);
+  }
+
+  // Returns the work of making one box's planes.
+  double look_ahead(int64_t block, int64_t box, Lookahead& ahead) const {
+    if (shared_.data()) return 0;
+    boxes().look_ahead(image_, box, channels(block), ahead);
+    return reader_.work(boxes().most_points(), branch / kLanes);
+  }
+
+  // Each of these planes needs `finish` before it is multiplied.
+  float* planes_of(int64_t block, int64_t index, float* staged, float* own, Lookahead& ahead) const {
+    if (shared_.data()) return shared_.data() + (block * boxes().count() + index) * planes_ * plane;
+    const Box box = boxes()[index];
+    boxes().stage(image_, box, channels(block), staged);
+    reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
+    return own;
+  }
+
+  [[gnu::noinline]] void finish(int64_t block, int64_t tiles, float* values) const {
+    if (shared_.data() || !sizes_) return;
+    const Range c = channels(block);
+    for (int64_t b = 0; b < branches_; b++, values += branch) {
+      for (int64_t j = 0; j < c.count; j += kLanes)
+        store(values + units + j,
+              quantize_column(values + j, pitch, tiles, load(sizes_ + c.first + j), values + j, pitch));
+    }
+  }
+
+  void look_ahead_plane(const float* values, Lookahead& ahead) const {
+    ahead.add(values, (sizes_ ? units / 2 + pitch : units) * sizeof(float));
+    if (sizes_) ahead.add(values + units, pitch * sizeof(float));
+  }
+
+ private:
+  const bool is_x_;
+  const Source& image_;
+  const float* const sizes_;
+  const int64_t block_, per_group_, fold_, branches_, planes_;
+
+ public:
+  const int64_t branch, pitch, units, plane;  // distances
+
+ private:
+  const TileReader reader_;
+  Scratch shared_;
+};
+
+class WinogradWeightGradient {
+ public:
+  WinogradWeightGradient(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
+
+  void run() {
+    if (plan_.shares_input) x_.share(plan_.threads);
+    if (plan_.shares_gradient) y_.share(plan_.threads);
+    const int64_t staged = std::max(x_.boxes().staged_floats(), y_.boxes().staged_floats());
+    const int64_t pieces = ceil_div(plan_.reduced_block, kPieceChannels);
+    const WeightBlocks blocks{conv_.groups * y_.blocks_per_group() * x_.blocks_per_group(), panels_ * packed_floats_,
+                              planes_ * u_plane_ + x_.own_floats() + y_.own_floats() + staged, panels_ * pieces};
+    reduce_weight_blocks(
+        plan_, blocks, x_.boxes().count(),
+        [&](int64_t block, Range boxes, float* result, float* scratch) { sum(block, boxes, result, scratch); },
+        [&](int64_t block, int64_t i, const float* result) {
+          const Range k = panel(block, i / pieces), c = x_.in_group(x_block(block)),
+                      part = piece(c.count, kPieceChannels, i % pieces);
+          const int64_t width = round_up(k.count, kLanes);
+          if (k.count == 0 || part.count <= 0) return;
+          unpack_panel(result + i / pieces * packed_floats_ + part.first * width, width, c.count * width,
+                       volume(conv_.window.kernel), k, {c.first + part.first, part.count}, conv_.weights);
+        });
+  }
+
+ private:
+  int64_t y_block(int64_t block) const { return block / x_.blocks_per_group(); }
+  int64_t x_block(int64_t block) const {
+    return y_block(block) / y_.blocks_per_group() * x_.blocks_per_group() + block % x_.blocks_per_group();
+  }
+  Range panel(int64_t block, int64_t p) const {
+    const Range all = y_.channels(y_block(block));
+    return overlap(all, {all.first + p * width_, width_});
+  }
+
+  // `u` holds the sums, [plane][panel][branch][channel][width].
+  void sum(int64_t block, Range own_boxes, float* result, float* u) const {
+    float *const own_v = u + planes_ * u_plane_, *const own_z = own_v + x_.own_floats(),
+                 *const staged = own_z + y_.own_floats();
+    const int64_t of_x = x_block(block), of_y = y_block(block), channels = x_.channels(of_x).count,
+                  rows = channels * filters_.fold;
+    const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
+    const bool far = planes_ * u_plane_ + x_.own_floats() + y_.own_floats() > cache_floats();
+    const Segment whole{0, 0};
+    thread_local Lookahead later, soon;
+    for (int64_t index = own_boxes.first; index < own_boxes.end(); index++) {
+      const int64_t tiles = x_.boxes()[index].points(),
+                    length = plan_.product == Product::f32 ? tiles : ceil_div(tiles, 2);
+      later.clear();
+      const double reading = x_.look_ahead(of_x, index + 1, later) + y_.look_ahead(of_y, index + 1, later);
+      later.pace(reading + 1.0 * volume(tiling_.each(&TiledAxis::products)) * rows * length * vectors);
+      float *v = x_.planes_of(of_x, index, staged, own_v, later), *z = y_.planes_of(of_y, index, staged, own_z, later);
+      for (int64_t plane = 0; plane < planes_; plane++, v += x_.plane, z += y_.plane) {
+        const std::vector<int64_t>& branches = filters_.branches_of(plane);
+        float* const sums = u + plane * u_plane_;
+        if (index == own_boxes.first && std::ssize(branches) < tiling_.branches()) fill(sums, 0, u_plane_);
+        x_.finish(of_x, tiles, v), y_.finish(of_y, tiles, z);
+        soon.clear();
+        if (far || plan_.shares_input) x_.look_ahead_plane(v + x_.plane, soon);
+        if (far || plan_.shares_gradient) y_.look_ahead_plane(z + y_.plane, soon);
+        if (far) soon.add(sums + u_plane_, u_plane_ * sizeof(float));
+        soon.pace(1.0 * branches.size() * rows * length * vectors);
+        for (int64_t p = 0; panel(block, p).count; p++) {
+          const int64_t width = round_up(panel(block, p).count, kLanes);
+          for (const int64_t branch : branches) {
+            const float *const a = v + branch * x_.branch, *const b = z + p * width_;
+            plane_gemm<false>({a,
+                               x_.pitch,
+                               b,
+                               y_.pitch,
+                               sums + p * panel_floats_ + branch * rows * width,
+                               rows,
+                               width,
+                               length,
+                               {&whole, 1},
+                               index != own_boxes.first,
+                               {&soon, &later},
+                               plan_.product,
+                               a + x_.units,
+                               b + y_.units});
+          }
+        }
+      }
+    }
+    for (int64_t p = 0; panel(block, p).count; p++) {
+      const int64_t width = round_up(panel(block, p).count, kLanes);
+      filters_.from_planes(u + p * panel_floats_, u_plane_, rows * width, result + p * packed_floats_,
+                           channels * width);
+    }
+  }
+
+  const Convolution& conv_;
+  const Plan& plan_;
+  const Tiling tiling_ = tilings(Gather(conv_.window, conv_.y.size, false), plan_)[0];
+  const Filters filters_{conv_.window, tiling_, plan_.joins};
+  GradientOperand x_{Carried::input, conv_, plan_, tiling_, filters_.fold},
+      y_{Carried::gradient, conv_, plan_, tiling_, 1};
+  const int64_t planes_ = tiling_.planes(), panels_ = ceil_div(plan_.result_block, kPanel);
+  const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
+  const int64_t panel_floats_ = tiling_.branches() * plan_.reduced_block * filters_.fold * width_;
+  const int64_t u_plane_ = odd_lines(panels_ * panel_floats_);
+  const int64_t packed_floats_ = filters_.padded_taps() * plan_.reduced_block * width_;
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

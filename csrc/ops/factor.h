@@ -1,0 +1,44 @@
+// One of a convolution's three tensors, as a pass reads it.
+#pragma once
+
+#include "deferred/recipe.h"
+
+namespace mkldnn_ext {
+
+struct Factor : Operand {
+  Factor(Operand operand = {}) : Operand(std::move(operand)) {}
+
+  // A norm's input gradient, whose residual is only scaled.
+  explicit Factor(const Recipe& terms) : Operand(terms.main), addend(terms.residual) {}
+
+  Operand addend;
+
+  // The tensors that its formula reads; 0 for plain memory.
+  int64_t terms() const { return addend.affine ? 2 : affine ? 1 : 0; }
+
+  // Makes `data` readable by kernels.
+  void prepare();
+
+  kernels::Source source() const;
+  Tensor values(at::ScalarType dtype) const;
+
+  // For int16 products: a size for each channel, or null if the values are too wild for any. Measured once.
+  const float* sizes();
+
+ private:
+  std::shared_ptr<const std::vector<float>> sizes_;
+};
+
+// sum(y * conv(x, weight)) is linear in each of the three, and each pass is its derivative by one of them. So the
+// passes are each other's gradients, and a transposed convolution is an input gradient. Indexed by kernels::Pass: y, x,
+// weight.
+using ConvolutionOperands = std::array<Factor, 3>;
+
+// The weight has to be contiguous or channels-last.
+kernels::Weights weights_of(const Tensor& weight);
+
+// Whether the filters are masked, or are small whole numbers times a power of two. Users count on such filters to give
+// exact zeros and to ignore masked pixels altogether, which Winograd's transforms would not.
+bool has_exact_taps(const Tensor& weight);
+
+}  // namespace mkldnn_ext

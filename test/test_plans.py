@@ -1,0 +1,248 @@
+"""Every implementation that the planner lists, under many of its plans and for 1 to 256 threads."""
+
+import math
+import os
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import BF16, F32, LIMITS, assert_close, channels_last, planned, relative_error, rows_of
+from torch import nn
+
+import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import ops
+
+SEEDS = int(os.environ.get("PLANS", "40"))
+THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
+# A product that needs hardware has a stand-in on the narrower tiers.
+FEATURES = torch.cpu.get_capabilities()
+HAS = {
+    "f32": True,
+    "bf16": ops.tier() != "avx512" or FEATURES["avx512_bf16"],
+    "int16": ops.tier() != "avx512" or FEATURES["avx512_vnni"],
+}
+ENTRIES = [
+    *(
+        (method, "f32")
+        for method in ("direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN")
+    ),
+    *((method, "bf16") for method in ("direct", "clipped", "scatter") if HAS["bf16"]),
+    *([("Winograd", "int16")] if HAS["int16"] else []),
+]
+
+
+class Layer(NamedTuple):
+    x: list
+    weight: list
+    padding: list
+    stride: list
+    dilation: list
+    groups: int
+
+    def dense(self, x, weight):
+        return torch.convolution(
+            x, weight, None, self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+        )
+
+    def run(self, which, operands, bias=None, weight_last=False):
+        first, second = (t for i, t in enumerate(operands) if i != which)
+        return ops.convolve(which, first, second, bias, *self, first.dtype, True, which < 2 or weight_last, False)
+
+
+def random_layer(rng, method):
+    while True:
+        rank = rng.choice([1, 2, 2, 3])
+        kernel = [
+            rng.choice([[1, 2, 3, 5, 7, 16, 33], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3, 3]][rank - 1]) for _ in range(rank)
+        ]
+        stride = [rng.choice([1, 1, 1, 2, 2, 3, 4]) for _ in range(rank)]
+        dilation = [rng.choice([1, 1, 1, 1, 2, 5]) for _ in range(rank)]
+        padding = [rng.randint(0, k * d) // rng.choice([1, 2]) for k, d in zip(kernel, dilation, strict=True)]
+        size = [rng.randint(1, [300, 30, 11][rank - 1]) for _ in range(rank)]
+        groups = rng.choice([1, 1, 1, 2, 3, 10])
+        inputs, outputs = (rng.choice([1, 2, 3, 4, 8, 13, 16, 24, 40, 64, 70, 128, 150, 300]) for _ in range(2))
+        if method == "depthwise":
+            groups, inputs, outputs = rng.choice([2, 8, 16, 37, 64, 150]), 1, 1
+        elif method == "sparse":
+            kernel, stride, padding, groups, outputs = [1] * rank, [1] * rank, [0] * rank, 1, rng.choice([128, 384])
+        elif groups > 1 and rng.random() < 0.3:
+            inputs = outputs = rng.choice([2, 4, 8])
+        x = [rng.choice([1, 2, 3, 9]), inputs * groups, *size]
+        fits = all(s + 2 * p > (k - 1) * d for s, p, k, d in zip(size, padding, kernel, dilation, strict=True))
+        pixels = math.prod(s + 2 * p for s, p in zip(size, padding, strict=True)) * x[0]
+        if fits and pixels * math.prod(kernel) * inputs * outputs * groups < 1e8:
+            return Layer(x, [outputs * groups, inputs, *kernel], padding, stride, dilation, groups)
+
+
+def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands: None):
+    """y, x and the weight, and in float64 what the pass that computes each gives."""
+    x, weight = torch.randn(layer.x) * scales[1], torch.randn(layer.weight) * scales[2]
+    y = torch.randn(layer.dense(x.to("meta"), weight.to("meta")).shape) * scales[0]
+    shape(y, x, weight)
+    operands = [t.to(dtype) for t in (y, x, weight)]
+    grad, x, weight = (t.double().requires_grad_() for t in operands)
+    result = layer.dense(x, weight)
+    return operands, [result, *torch.autograd.grad(result, [x, weight], grad)]
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES)
+def test_each_entry_matches_float64(method, product):
+    passes = set()
+    for seed in range(SEEDS):
+        rng = random.Random(f"{method} {product} {seed}")
+        layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        operands, expected = operands_and_results(layer, dtype)
+        operands = [channels_last(t) if rng.random() < 0.5 else t for t in operands]
+        for which in [0, 1, 2] * 3:
+            bias = torch.randn(expected[which].shape[1]) if which < 2 and rng.random() < 0.5 else None
+            want = expected[which] if bias is None else (expected[which].movedim(1, -1) + bias).movedim(-1, 1)
+            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS)):
+                got = layer.run(which, operands, bias, rng.random() < 0.5)
+                plan = ops.plan(which, *layer, dtype)[0]
+            assert_close(got, want, what=f"seed {seed}, pass {which} of {layer} by {plan}")
+            if plan.startswith(f"{method} {product}"):
+                passes.add(which)
+    partial = {("scatter", product): {1}, ("sparse", "f32"): {0, 2}, ("clipped", "bf16"): {0, 1}}
+    assert passes == partial.get((method, product), {0, 1, 2})
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES)
+def test_each_entry_with_what_is_fused_into_it(method, product):
+    """verify() compares each operator with float64, which a whole network's gradients are too touchy for."""
+    fused = set()
+    for seed in range(SEEDS // 3):
+        rng = random.Random(f"fused {method} {product} {seed}")
+        layer, dtype = random_layer(rng, method), rng.choice([F32, BF16]) if product == "f32" else BF16
+        rank, inputs, outputs = len(layer.stride), layer.x[1], layer.weight[0]
+        conv, batch_norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
+        norms = [
+            rng.choice([batch_norm(c), batch_norm(c), nn.GroupNorm(1, c), nn.Identity()]) for c in (inputs, outputs)
+        ]
+        activation = rng.choice([nn.ReLU(True), nn.SiLU(), nn.LeakyReLU(0.2, True), nn.Hardswish(), nn.Identity()])
+        middle = conv(inputs, outputs, layer.weight[2:], layer.stride, layer.padding, layer.dilation, layer.groups)
+        model = ext.to_mkldnn(nn.Sequential(conv(2, inputs, 1), norms[0], activation, middle, norms[1]), dtype)
+        x = torch.randn(max(layer.x[0], 4), 2, *layer.x[2:], requires_grad=True)
+        with planned(method, product, rng.randrange(50), rng.choice(THREADS)), ext.verify(), ext.report() as report:
+            y = model(x)
+            y.backward(torch.randn_like(y))
+        fused |= {row.implementation for row in report.rows}
+    assert "in convolution" in fused
+
+
+LAYERS = [
+    Layer([16, 64, 56, 56], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1),
+    Layer([16, 512, 7, 7], [512, 512, 3, 3], [1, 1], [1, 1], [1, 1], 1),
+    Layer([16, 1024, 14, 14], [256, 1024, 1, 1], [0, 0], [1, 1], [1, 1], 1),
+    Layer([16, 144, 56, 56], [144, 1, 3, 3], [1, 1], [1, 1], [1, 1], 144),
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_tasks_follow_the_threads_and_results_repeat(layer):
+    operands = [
+        channels_last(torch.randn(size)) for size in ([16, layer.weight[0], *layer.x[2:]], layer.x, layer.weight)
+    ]
+    for which in range(3):
+        for threads in (1, 16, 64, 256):
+            with planned(threads=threads):
+                first = layer.run(which, operands)
+                plan = dict(field.split("=") for field in ops.plan(which, *layer, F32)[0].split() if "=" in field)
+            assert int(plan["tasks"]) >= min(threads * 3 // 4, 48) and int(plan["threads"]) <= threads
+        assert torch.equal(layer.run(which, operands), layer.run(which, operands))
+        assert relative_error(first, layer.run(which, operands)) < LIMITS[F32]
+
+
+def by_channels(y, x, weight):
+    for t in (y, x):
+        t *= torch.logspace(-3, 3, t.shape[1]).view(-1, 1, 1)
+
+
+def by_channels_and_weights(y, x, weight):
+    by_channels(y, x, weight)
+    weight /= torch.logspace(-3, 3, x.shape[1]).view(-1, 1, 1)
+
+
+def with_outlier(y, x, weight):
+    x[0, 3, 5, 5], y[1, 2, 4, 4] = 1e6, -1e6
+
+
+def sparse(y, x, weight):
+    x[:, :8] *= torch.rand(x[:, :8].shape) < 1e-3
+    x[:, 8:12] = y[:, :4] = 0
+
+
+def zeros(y, x, weight):
+    x.zero_(), y.zero_()
+
+
+def at_the_limit(y, x, weight):
+    for t in (y, x, weight):
+        t.copy_(1.99 - torch.rand(t.shape) / 8)
+
+
+def tiny_gradients(y, x, weight):
+    y *= 1e-30
+
+
+@pytest.mark.parametrize(("method", "product"), [e for e in ENTRIES if e[1] != "f32" and e[0] != "scatter"])
+@pytest.mark.parametrize(
+    "shape", [by_channels, by_channels_and_weights, with_outlier, sparse, zeros, at_the_limit, tiny_gradients]
+)
+def test_16_bit_products_keep_each_channel(method, product, shape):
+    layer = Layer([4, 256, 14, 14], [64, 256, 3, 3], [1, 1], [1, 1], [1, 1], 1)
+    operands, expected = operands_and_results(layer, BF16, shape=shape)
+    for which in range(3):
+        with planned(method, product):
+            got = layer.run(which, operands)
+        for dim in (0, 1) if which == 2 else (1,):
+            for c, (a, b) in enumerate(zip(got.unbind(dim), expected[which].unbind(dim), strict=True)):
+                assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES)
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_what_is_not_finite_comes_through(method, product, value):
+    inputs, groups = (16, 16) if method == "depthwise" else (16, 1)
+    layer = Layer([2, inputs, 12, 12], [16, inputs // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
+    if method == "sparse":
+        layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    for poisoned in range(3):
+
+        def poison(*operands, index=poisoned):
+            operands[1].relu_()
+            operands[index][1, 0, -1, -1] = value
+
+        operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
+        for which in {0, 1, 2} - {poisoned}:
+            with planned(method, product):
+                got = layer.run(which, operands)
+            lost = ~expected[which].isfinite()
+            assert lost.any() and not got[lost].isfinite().any()
+
+
+def test_taps_that_meet_only_padding_get_a_gradient_of_zero():
+    layer = Layer([3, 20, 2, 1], [20, 20, 7, 5], [3, 4], [1, 1], [1, 2], 1)
+    operands, expected = operands_and_results(layer, F32)
+    for which in range(3):
+        got = layer.run(which, operands)
+        assert_close(got, expected[which])
+        assert torch.equal(got == 0, expected[which] == 0)
+
+
+def test_an_activation_with_two_readers_does_its_own_backward():
+    def forward(x, weight, twice):
+        y = F.silu(F.batch_norm(F.conv2d(x, weight), None, None, training=True))
+        return F.conv2d(y, weight) + (y if twice else 0)
+
+    x, weight = torch.randn(4, 16, 20, 20), torch.randn(16, 16, 1, 1)
+    for twice in (False, True):
+        module = nn.Module()
+        module.forward = forward
+        leaves = [t.requires_grad_() for t in (x.clone(), x.double())]
+        with ext.report() as report:
+            ext.to_mkldnn(module)(leaves[0], weight.requires_grad_(), twice).square().sum().backward()
+        forward(leaves[1], weight.double(), twice).square().sum().backward()
+        assert_close(leaves[0].grad, leaves[1].grad)
+        assert (("backward", "in convolution") in rows_of(report, "silu")) != twice
