@@ -55,9 +55,7 @@ def main() -> None:
 
     machine = environment()
     title = f"{machine['cpu']}, {machine['tier']}, {machine['threads']} threads, torch {machine['torch']}"
-    print(
-        f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Against tuned | Memory |"
-    )
+    print(f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Against tuned | Memory |")
     print("|---|---|" + "--:|" * 6)
     table: Table = {}
     for name in {"others": OTHERS, "families": FAMILIES}.get(args.names[0], args.names):

@@ -212,7 +212,8 @@ def test_what_is_not_finite_comes_through(method, product, value):
 
         def poison(*operands, index=poisoned):
             operands[1].relu_()
-            operands[index][1, 0, -1, -1] = value
+            middle = operands[index].shape[-1] // 2  # a tap that never meets the padding
+            operands[index][1, 0, middle, middle] = value
 
         operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
         for which in {0, 1, 2} - {poisoned}:
@@ -220,6 +221,16 @@ def test_what_is_not_finite_comes_through(method, product, value):
                 got = layer.run(which, operands)
             lost = ~expected[which].isfinite()
             assert lost.any() and not got[lost].isfinite().any()
+
+
+@pytest.mark.parametrize("zeros", [0.0, 0.9])
+def test_zeros_are_skipped_where_there_are_many(zeros):
+    layer = Layer([4, 256, 14, 14], [256, 256, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    operands, expected = operands_and_results(layer, F32, shape=lambda y, x, w: x.mul_(torch.rand(x.shape) >= zeros))
+    with ext.report() as report:
+        for which in (0, 2):
+            assert_close(layer.run(which, operands), expected[which])
+    assert all((row.implementation == "sparse") == (zeros > 0) for row in report.rows)
 
 
 def test_taps_that_meet_only_padding_get_a_gradient_of_zero():

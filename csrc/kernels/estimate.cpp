@@ -49,8 +49,10 @@ void Estimate::spill(Work& work, double floats, double vectors) const {
 int64_t Estimate::add_region(int64_t tasks, Work total, int64_t rounds) {
   total.tasks += tasks * rounds;
   const int64_t threads = std::min(tasks, threads_for(cycles_of(total, machine_) / rounds, machine_.threads));
-  // Tasks differ in length, so some thread always ends a part of one later than the mean.
-  const double turns = std::max<double>(ceil_div(tasks, threads), 1.0 * tasks / threads + 0.3 * (threads > 1));
+  // Tasks differ in length, and the first finds cold caches. So some thread always ends a part of one later than the
+  // mean.
+  const double turns =
+      std::max<double>(ceil_div(tasks, threads), 1.0 * tasks / threads + 0.8 * (threads - 1) / threads);
   add(total, turns / tasks);
   candidate_.work.regions += rounds * (threads > 1);
   return threads;
@@ -122,8 +124,8 @@ std::vector<int64_t> part_counts(const Machine& machine, int64_t blocks, double 
   const int64_t threads = machine.threads;
   const int64_t most = std::min<double>(boxes, kMostSharedFloats / (blocks * block_floats));
   std::vector<int64_t> counts{1};
-  for (int64_t turns = 1; threads > 1 && turns <= 4 && blocks < 8 * threads; turns *= 2) {
-    const int64_t parts = std::min(most, std::max(turns * threads / blocks, turns == 4 ? int64_t{2} : 1));
+  for (int64_t turns = 1; threads > 1 && turns <= 8 && blocks < 8 * threads; turns *= 2) {
+    const int64_t parts = std::min(most, std::max(turns * threads / blocks, turns >= 4 ? int64_t{2} : 1));
     if (parts > counts.back()) counts.push_back(parts);
   }
   return counts;

@@ -11,7 +11,7 @@ class Lookahead {
   void clear() {
     spans_.clear();
     next_ = lines_ = 0;
-    at_ = end_ = 0;
+    at_ = end_ = 0, rate_ = 0;
   }
 
   // `count` pieces of `bytes`, each `step` bytes after the one before.

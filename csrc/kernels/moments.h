@@ -37,7 +37,9 @@ class MomentSums {
   }
 
   // Adds what another has seen of its channels from `first` on.
-  void add(const MomentSums& other, int64_t first) { add(&other.totals_[first], other.channels_, other.rows_); }
+  void add(const MomentSums& other, int64_t first) {
+    if (other.rows_ > 0) add(&other.totals_[first], other.channels_, other.rows_);
+  }
 
   void write(Moments& moments, int64_t first) const {
     for (int64_t c = 0; c < channels_; c++) {

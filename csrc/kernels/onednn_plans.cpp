@@ -39,7 +39,7 @@ void offer_onednn(const Problem& p, const Machine& m, const Offer& offer) {
   e.pack(work, 2 * p.taps() * p.groups * width);
   e.main_region(16 * m.threads, work);
   e.serial({.onednn_calls = 1});
-  offer(e.finish());
+  offer(e.finish(/*handicap=*/1.3));  // its time is the hardest to foresee
 }
 
 }  // namespace mkldnn_ext::kernels

@@ -34,7 +34,7 @@ struct Problem {
   int64_t x_terms = 0, y_terms = 0;
   bool winograd = true, rescaled = true;  // are allowed; the second stands for int16
   bool onednn = false;                    // is asked for
-  bool x_rectified = false;               // so about half of it is zero
+  int64_t x_eighths = 8;                  // of its values that are not zero
 
   int64_t inputs() const { return x_channels / groups; }
   int64_t outputs() const { return y_channels / groups; }

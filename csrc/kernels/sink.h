@@ -38,34 +38,44 @@ class Outlet {
   // Hands the sums to the convolution's caller.
   void finish() const {
     if (boxes_.empty()) return;
-    const int64_t channels = to.channels, slices = ceil_div(channels, kSlice);
-    if (measures) conv_.moments->mean.resize(sets_ * channels), conv_.moments->variance.resize(sets_ * channels);
-    if (fused) conv_.fused->sums.resize(sets_ * kSums * channels);
+    const int64_t channels = to.channels, slices = ceil_div(channels, kSlice),
+                  sets = fused && !fused->sample_stride ? 1 : sets_;
+    const auto set_of = [&](int64_t box) { return sets > 1 ? boxes_[box].sample : 0; };
     std::vector<int64_t> order(boxes_.size());
     std::iota(order.begin(), order.end(), 0);
-    const auto set_of = [&](int64_t box) { return sets_ > 1 ? boxes_[box].sample : 0; };
     if (!std::ranges::is_sorted(order, {}, set_of)) std::ranges::stable_sort(order, {}, set_of);
-    parallel_tasks(threads_for(2.0 * boxes_.size() * channels), sets_ * slices, 0, [&](int64_t task, float*) {
-      const int64_t set = task / slices;
-      const Range own = piece(channels, kSlice, task % slices);
-      MomentSums moments(measures ? own.count : 0);
-      for (const int64_t box : std::ranges::equal_range(order, set, {}, set_of)) {
+
+    // Each slice of each set is added up in parts, if it has many boxes and there are threads to spare.
+    const int64_t threads = threads_for(6.0 * boxes_.size() * channels), totals = sets * slices;
+    const int64_t parts = std::max<int64_t>(std::min(ceil_div(threads, totals), std::ssize(boxes_) / sets / 16), 1);
+    std::vector<std::optional<Totals>> partial(totals * parts);
+    const auto write = [&](int64_t index, float*) {
+      const int64_t set = index / slices;
+      const Range own = piece(channels, kSlice, index % slices);
+      Totals& all = *partial[index * parts];
+      for (int64_t part = 1; part < parts; part++) all.add(*partial[index * parts + part]);
+      if (measures) all.moments.write(*conv_.moments, set * channels + own.first);
+      for (int64_t i = 0; fused && i < kSumSlopeGradient; i++)
+        std::copy_n(all.sums[i], own.count, &conv_.fused->sums[(set * kSums + i) * channels + own.first]);
+    };
+    if (measures) conv_.moments->mean.resize(sets * channels), conv_.moments->variance.resize(sets * channels);
+    if (fused) conv_.fused->sums.resize(sets * kSums * channels);
+    parallel_tasks(threads, totals * parts, 0, [&](int64_t task, float*) {
+      const Range own = piece(channels, kSlice, task / parts % slices);
+      const auto boxes = std::ranges::equal_range(order, task / parts / slices, {}, set_of);
+      const Range run = share(boxes.size(), parts, task % parts);
+      Totals& total = partial[task].emplace(MomentSums(measures ? own.count : 0));
+      for (const int64_t box : std::span(boxes).subspan(run.first, run.count)) {
         if (boxes_[box].rows == 0) continue;
         const float* sums = sums_of(box) + own.first;
-        if (measures) moments.add(sums, pitch_, boxes_[box].rows);
+        if (measures) total.moments.add(sums, pitch_, boxes_[box].rows);
         for (int64_t i = 0; fused && i < kSumSlopeGradient; i++) {
-          double* const totals = &conv_.fused->sums[(set * kSums + i) * channels + own.first];
-          for (int64_t c = 0; c < own.count; c++) totals[c] += sums[i * pitch_ + c];
+          for (int64_t c = 0; c < own.count; c++) total.sums[i][c] += sums[i * pitch_ + c];
         }
       }
-      if (measures) moments.write(*conv_.moments, set * channels + own.first);
+      if (parts == 1) write(task, nullptr);
     });
-    if (!fused || fused->sample_stride) return;
-    std::vector<double>& sums = conv_.fused->sums;
-    for (int64_t set = 1; set < sets_; set++) {
-      for (int64_t i = 0; i < kSumSlopeGradient * channels; i++) sums[i] += sums[set * kSums * channels + i];
-    }
-    sums.resize(kSums * channels);
+    if (parts > 1) parallel_tasks(threads_for(200.0 * totals * parts), totals, 0, write);
   }
 
   const Image& to;
@@ -79,6 +89,16 @@ class Outlet {
   static constexpr int64_t kSlice = 32;  // channels that one task adds up
   struct Filled {
     int64_t sample = 0, rows = 0;
+  };
+
+  struct Totals {
+    MomentSums moments;
+    double sums[kSumSlopeGradient][kSlice] = {};
+
+    void add(const Totals& other) {
+      moments.add(other.moments, 0);
+      for (int i = 0; i < kSumSlopeGradient; i++) std::ranges::transform(sums[i], other.sums[i], sums[i], std::plus());
+    }
   };
 
   float* sums_of(int64_t box) const { return sums_.data() + box * 3 * pitch_; }

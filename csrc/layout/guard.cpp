@@ -1,5 +1,6 @@
 #include "layout/guard.h"
 
+#include <ATen/WrapDimUtilsMulti.h>
 #include <torch/library.h>
 
 #include "deferred/forced_view.h"
@@ -165,7 +166,36 @@ class ThroughNotes {
     const auto scattered = [](const Tensor& t) { return has_note(t) && !values_of(t).is_contiguous(); };
     if (rule_.reading.kind == Reading::rows && std::ranges::any_of(tensors_, scattered)) return false;
     visit_all(arguments_, memory);
+    const std::string& name = rule_.name.name;
+    const bool has_dims = arguments_.size() == 4 && arguments_[1].isIntList() && !arguments_[1].toListRef().empty();
+    if ((name == "aten::sum" || name == "aten::mean") && has_dims && tensors_[0].dim() > 2)
+      return reduce_in_memory_order();
     return finish_contiguous();
+  }
+
+  // A reduction is vectorised only if its result is ordered like its input.
+  bool reduce_in_memory_order() {
+    const Tensor values = arguments_[0].toTensor();
+    const auto reduced = at::dim_list_to_bitset(arguments_[1].toDimVector(), values.dim());
+    const bool keeps = arguments_[2].toBool();
+    at::DimVector order(values.dim()), sizes, strides, dims;
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return values.stride(d); });
+    for (const int64_t d : order) {
+      if (reduced[d]) dims.push_back(sizes.size());
+      sizes.push_back(values.size(d)), strides.push_back(values.stride(d));
+    }
+    arguments_[0] = restrided(values, sizes, strides, values.storage_offset()), arguments_[1] = at::IntArrayRef(dims),
+    arguments_[2] = true;
+    op_.redispatchBoxed(keys_, &stack_);
+    const Tensor result = std::move(stack_.back()).toTensor();
+    sizes.clear(), strides.clear();
+    for (int64_t d = 0; d < values.dim(); d++) {
+      const int64_t place = std::ranges::find(order, d) - order.begin();
+      if (keeps || !reduced[d]) sizes.push_back(result.size(place)), strides.push_back(result.stride(place));
+    }
+    stack_.back() = presented(restrided(result, sizes, strides, 0), contiguous_strides(sizes));
+    return true;
   }
 
   bool image() {

@@ -54,23 +54,6 @@ const char* Algorithm::name() const {
   return name_of(direct ? Method::direct : plan.method);
 }
 
-Trimmed::Trimmed(const Geometry& g, Flags flags) : geometry(g) {
-  for (size_t d = 0; d < g.rank(); d++) {
-    const int64_t before = std::max<int64_t>(g.padding[d] - (g.y[d + 2] - 1) * g.stride[d], 0) / g.dilation[d];
-    const int64_t end = std::min(g.weight[d + 2], ceil_div(g.padding[d] + g.x[d + 2], g.dilation[d]));
-    first.push_back(std::min(before, end - 1));
-    geometry.weight[d + 2] = end - first[d], geometry.padding[d] -= first[d] * g.dilation[d];
-  }
-  if (flags.onednn || 4 * c10::multiply_integers(geometry.weight) > 3 * c10::multiply_integers(g.weight))
-    geometry = g, first.clear();
-}
-
-Tensor Trimmed::live_part(Tensor weight) const {
-  const Undisturbed undisturbed;
-  for (size_t d = 0; d < first.size(); d++) weight = weight.narrow(d + 2, first[d], geometry.weight[d + 2]);
-  return weight;
-}
-
 kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
   kernels::Problem p{pass.pass,
                      g.x[0],
@@ -90,7 +73,7 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
     p.bf16 &= i == static_cast<int>(pass.pass) || operands[i].data.scalar_type() == at::kBFloat16;
   if (pass.pass != Pass::forward) p.y_terms = operands[0].terms();
   if (pass.pass != Pass::input_gradient) p.x_terms = operands[1].terms();
-  p.x_rectified = p.x_terms && operands[1].act.kind == kernels::Act::clamp && operands[1].act.low == 0;
+  if (p.x_terms && operands[1].act.kind == kernels::Act::clamp && operands[1].act.low == 0) p.x_eighths = 4;
   p.winograd = pass.flags.winograd, p.onednn = pass.flags.onednn;
   return p;
 }
@@ -98,6 +81,11 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
 Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands& operands) {
   Algorithm a{{}, problem_of(g, pass, operands)};
   kernels::Choice& choice = a;
+  // Zeros matter only in a 1x1 layer that is large enough to repay the look.
+  if (const kernels::Problem& p = a.problem; p.window.is_pointwise() && !p.backward() && p.groups == 1 &&
+                                             p.y_channels >= 64 &&
+                                             1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7)
+    a.problem.x_eighths = std::ceil(8 * operands[1].density() - 0.25);
   choice = kernels::choose(a.problem);
   if (a.plan.method == Method::winograd && pass.pass != Pass::weight_gradient && has_exact_taps(operands[2].data)) {
     a.problem.winograd = false, a.reason = "the filters are masked or whole numbers";

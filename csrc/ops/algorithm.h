@@ -3,6 +3,7 @@
 
 #include "kernels/planner.h"
 #include "ops/convolution.h"
+#include "ops/trimmed.h"
 
 namespace mkldnn_ext {
 
@@ -11,15 +12,6 @@ struct Algorithm : kernels::Choice {
   const char* reason = "";  // why not a faster one
 
   const char* name() const;  // in report()
-};
-
-// The layer without the taps at the ends of its kernel that meet only padding, if those are many.
-struct Trimmed {
-  Geometry geometry;
-  at::DimVector first;  // tap that is kept; empty if all are
-
-  Trimmed(const Geometry& whole, Flags flags);
-  Tensor live_part(Tensor weight) const;
 };
 
 kernels::Problem problem_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);

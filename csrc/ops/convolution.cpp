@@ -88,8 +88,8 @@ Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionO
   const auto shown = tensors_read(operands, pass.pass);
   if (pass.pass != Pass::forward) operands[0].prepare();
   if (pass.pass != Pass::input_gradient) operands[1].prepare();
-  Tensor weight = pass.pass == Pass::weight_gradient ? Tensor() : trimmed.live_part(operands[2].data);
-  if (weight.defined() && !is_channels_last(weight)) weight = as_contiguous(weight);
+  Tensor weight = pass.pass == Pass::weight_gradient ? Tensor() : operands[2].data;
+  if (weight.defined()) weight = trimmed.live_part(is_channels_last(weight) ? weight : as_contiguous(weight));
   const Override live_weight(operands[2].data, std::move(weight));
   const Algorithm algorithm = choose_algorithm(g, pass, operands);
   Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shown, algorithm.reason);
@@ -98,9 +98,8 @@ Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionO
                       ? Recipe{{run_onednn(g, pass, algorithm.plan, operands, bias)}}
                       : run_kernel(g, pass, algorithm, operands, bias);
   if (pass.pass != Pass::weight_gradient || trimmed.first.empty()) return result;
-  const Undisturbed undisturbed;
-  const Tensor gradient = allocate(whole, pass).zero_();
-  trimmed.live_part(gradient).copy_(result.main.data);
+  const Tensor gradient = allocate(whole, pass);
+  trimmed.restore(result.main.data, gradient);
   return {{gradient}};
 }
 

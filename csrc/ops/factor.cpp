@@ -46,6 +46,17 @@ Tensor Factor::values(at::ScalarType dtype) const {
   return Recipe{*this, addend}.dense().to(dtype);
 }
 
+double Factor::density() const {
+  kernels::Source x = source();
+  const int64_t pixels = x.sample_stride ? kernels::volume(x.size) : x.pixels();
+  const int64_t step = pixels / 13 | 1, count = pixels / step;  // odd, so as not to stay in one column
+  x.batch = 1, x.size = {1, 1, count}, x.pitch *= step, x.addend_pitch *= step,
+  x.channels = std::min<int64_t>(x.channels, 128);
+  std::vector<float> values(count * x.channels);
+  kernels::table().apply(x, {}, {}, {values.data(), kernels::Dtype::f32, 1, x.size, x.channels, x.channels});
+  return 1 - 1.0 * std::ranges::count(values, 0.f) / values.size();
+}
+
 const float* Factor::sizes() {
   if (!sizes_) sizes_ = std::make_shared<std::vector<float>>(channel_sizes(source()));
   return sizes_->empty() ? nullptr : sizes_->data();

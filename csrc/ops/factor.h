@@ -22,6 +22,9 @@ struct Factor : Operand {
   kernels::Source source() const;
   Tensor values(at::ScalarType dtype) const;
 
+  // The share of the values that are not zero, judged by a few pixels.
+  double density() const;
+
   // For int16 products: a size for each channel, or null if the values are too wild for any. Measured once.
   const float* sizes();
 

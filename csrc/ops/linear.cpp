@@ -93,7 +93,8 @@ Routed linear(Arguments a) {
   const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
   const kernels::Machine machine = kernels::machine_for(kernels::table());
   const bool emulated = bf16 && !machine.onednn_bf16;  // torch's own is then very slow
-  if (flags.onednn || (bf16 && machine.amx) || (!emulated && (rows < 64 || std::min(w.size(0), w.size(1)) == 1)))
+  if (flags.onednn || (bf16 && machine.amx) ||
+      (!emulated && ((rows < 64 && w.numel() < 1 << 19) || std::min(w.size(0), w.size(1)) == 1)))
     return "torch's matrix product is as fast";
   layer.cast();
   if (!matrix_strides(x)) layer.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards

@@ -10,7 +10,7 @@ void offer_sparse(const Problem& p, const Machine& m, const Offer& offer) {
   if (p.backward() || !one_row || p.groups > 1 || p.y_channels % width) return;
   const Axes axes = window_axes({}, p.y_size);
   const double pixels = p.batch * p.y_size[2], weights = p.x_channels * m.vectors(p.y_channels);
-  const double products = pixels * weights * (p.x_rectified ? 0.5 : 1);
+  const double products = pixels * weights * p.x_eighths / 8;
   for (const int64_t block : size_ladder(p.y_channels, width, 2048, width)) {
     const int64_t y_cuts = ceil_div(p.y_channels, block);
     if (p.pass == Pass::forward) {

@@ -75,7 +75,7 @@ class WinogradGather {
     return {conv_.weights, block / blocks_ * results_};
   }
 
-  int64_t row_floats() const { return tiling_.branches() * vectors_ * kLanes; }
+  int64_t row_floats() const { return branches_ * vectors_ * kLanes; }
   int64_t reading_floats() const {
     return reader_.boxes.staged_floats() + (quantized() ? (planes_ + 1) * odd_lines(row_floats()) : 0);
   }
@@ -88,16 +88,16 @@ class WinogradGather {
     if (!quantized()) return reader_.read(staged, box, count, v, {count * v_vector_, kLanes, v_vector_}, ahead);
     float *const equalizers = staged + reader_.boxes.staged_floats(), *const rows =
                                                                           equalizers + odd_lines(row_floats());
-    for (int64_t i = 0; i < tiling_.branches() * length; i += kLanes)
+    for (int64_t i = 0; i < branches_ * length; i += kLanes)
       store(equalizers + i, equalizer(load(sizes_ + c.first + i % length)));
     reader_.boxes.for_points(box, [&](int64_t tile, const Point& point) {
       reader_.read(staged + point.staged, 1, count, rows, {length, 0, kLanes}, ahead);
-      quantize_rows(rows, odd_lines(row_floats()), planes_, tiling_.branches() * length, equalizers, largest_,
+      quantize_rows(rows, odd_lines(row_floats()), planes_, branches_ * length, equalizers, largest_,
                     v + tile * kLanes / 2, v_plane_, v_vector_, v + v_units_ + tile);
     });
   }
 
-  int64_t column_floats() const { return odd_lines(tiling_.branches() * plan_.reduced_block * kLanes); }
+  int64_t column_floats() const { return odd_lines(branches_ * plan_.reduced_block * kLanes); }
   int64_t packing_floats() const {
     if (!quantized()) return filters_.padded_taps() * piece_channels_ * width_;
     return filters_.padded_taps() * plan_.reduced_block * kLanes + planes_ * column_floats();
@@ -131,7 +131,7 @@ class WinogradGather {
     for (int64_t plane = 0; plane < planes_; plane++) {
       float* const to = u + plane * u_plane_ + own.first;
       store(to + u_units_,
-            quantize_column(columns + plane * column_floats(), kLanes, tiling_.branches() * c.count, most, to, width));
+            quantize_column(columns + plane * column_floats(), kLanes, branches_ * c.count, most, to, width));
     }
   }
 
@@ -167,29 +167,25 @@ class WinogradGather {
         const float* const u = shared_u ? shared_u + (i * panels_ + p) * planes_ * u_plane_ : own_u;
         float* const products = m + (chunks_ > 1 ? p : 0) * planes_ * m_plane_;
         const int64_t width = round_up(k.count, kLanes);
-        for (int64_t plane = 0; plane < planes_; plane++) {
-          const float *const a = v + plane * v_plane_, *const b = u + plane * u_plane_;
-          segments.clear();
-          for (const int64_t branch : filters_.branches_of(plane))
-            segments.push_back({branch * vectors(c) * v_vector_, branch * length * width});
-          soon.clear();
-          if (u_is_far_) soon.add(b + u_plane_, u_plane_ * sizeof(float));
-          if (v_is_far_ || (plan_.shares_input && p == 0)) soon.add(a + v_plane_, v_plane_ * sizeof(float));
-          soon.pace(1.0 * tiles * length * segments.size() * width / kLanes);
-          plane_gemm<true>({a,
-                            v_vector_,
-                            b,
-                            width,
-                            products + plane * m_plane_,
-                            tiles,
-                            k.count,
-                            length,
-                            segments,
-                            i > 0,
-                            {&soon, &later},
-                            plan_.product,
-                            a + v_units_,
-                            b + u_units_});
+        const bool fetches_v = v_is_far_ || (plan_.shares_input && p == 0);
+        soon.clear();
+        PlaneGemm g{v,      v_vector_, u,     width,           products,      tiles, k.count,
+                    length, {},        i > 0, {&soon, &later}, plan_.product, {},    {}};
+        for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
+          if (plane == 0 || branches_ > 1) {
+            segments.clear();
+            for (const int64_t branch : filters_.branches_of(plane))
+              segments.push_back({branch * vectors(c) * v_vector_, branch * length * width});
+            g.segments = segments;
+          }
+          if (u_is_far_ || fetches_v) {
+            soon.clear();
+            if (u_is_far_) soon.add(g.b + u_plane_, u_plane_ * sizeof(float));
+            if (fetches_v) soon.add(g.a + v_plane_, v_plane_ * sizeof(float));
+            soon.pace(1.0 * tiles * length * segments.size() * width / kLanes);
+          }
+          g.row_scales = g.a + v_units_, g.lane_scales = g.b + u_units_;
+          plane_gemm<true>(g);
         }
         if (next) continue;
         Sink sink(outlet_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);
@@ -209,6 +205,7 @@ class WinogradGather {
   const float* const sizes_ = backward_ ? conv_.y_sizes : conv_.x_sizes;
   const Filters filters_{conv_.window, tiling_, plan_.joins};
   const int64_t planes_ = tiling_.planes(), products_ = volume(tiling_.each(&TiledAxis::products));
+  const int64_t branches_ = tiling_.branches();
 
   // A group's channels, and the pieces that they are cut into.
   const int64_t reduced_ = from_.channels / conv_.groups, results_ = outlet_.to.channels / conv_.groups;
@@ -220,8 +217,8 @@ class WinogradGather {
 
   // Layouts.
   const int64_t v_vector_ = odd_lines(tiling_.box.points() * block_words(plan_.product));
-  const int64_t v_units_ = tiling_.branches() * vectors_ * v_vector_;
-  const int64_t u_units_ = tiling_.branches() * words(plan_.reduced_block) * width_;
+  const int64_t v_units_ = branches_ * vectors_ * v_vector_;
+  const int64_t u_units_ = branches_ * words(plan_.reduced_block) * width_;
   const int64_t v_plane_ = odd_lines(v_units_ + (quantized() ? tiling_.box.points() : 0));
   const int64_t u_plane_ = odd_lines(u_units_ + (quantized() ? width_ : 0)),
                 m_plane_ = odd_lines(tiling_.box.points() * width_);
