@@ -60,8 +60,8 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
     rng = random.Random(seed)
     layer = x, weight, padding, stride, dilation, groups = random_layer(rng)
     dtype, which = rng.choice([torch.float32, torch.float32, torch.bfloat16]), rng.randrange(3)
-    shapes = (torch.empty(size, device="meta") for size in (x, weight))
-    y = torch.convolution(*shapes, None, stride, padding, dilation, False, [0], groups).shape
+    image, filters = (torch.empty(size, device="meta") for size in (x, weight))
+    y = torch.convolution(image, filters, None, stride, padding, dilation, False, [0], groups).shape
     operands = [torch.rand(size[0], *size[2:], size[1]).to(dtype).movedim(-1, 1) for size in (y, x)]
     operands.append(torch.rand(weight).to(dtype))
     del operands[which]
@@ -74,7 +74,8 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
         return time.perf_counter() - start
 
     products = ["f32"] if dtype == torch.float32 else ["f32", "bf16", "int16"]
-    plans, cheapest = {}, math.inf
+    plans: dict[str, tuple[tuple[str, str, int], dict[str, float]]] = {}
+    cheapest = math.inf
     wishes = [(m, p, rank) for rank in (0, 3, 10, 30) for m in METHODS for p in products]
     for method, product, rank in [("", "", 0), *wishes]:
         if rank and not any(plan.startswith(f"{method} {product}") for plan in plans):
@@ -139,7 +140,7 @@ def main() -> None:
     samples = json.loads(args.samples.read_text()) if args.samples and args.samples.exists() else []
     evict, end, seed = torch.zeros(torch.get_num_threads() << 19), time.monotonic() + args.seconds, len(samples)
     while time.monotonic() < end:
-        samples += measure(seed := seed + 1, evict)
+        samples.extend(measure(seed := seed + 1, evict))
     if args.samples:
         args.samples.write_text(json.dumps(samples))
 

@@ -1,4 +1,4 @@
-"""Looks for layers that conversion slows down: forward and backward of random convolutions, beside stock at its best."""
+"""Looks for layers that conversion slows down: random convolutions, forward and backward, beside tuned stock."""
 
 import argparse
 import copy

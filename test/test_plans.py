@@ -122,7 +122,9 @@ def test_each_entry_with_what_is_fused_into_it(method, product):
         ]
         activation = rng.choice([nn.ReLU(True), nn.SiLU(), nn.LeakyReLU(0.2, True), nn.Hardswish(), nn.Identity()])
         middle = conv(inputs, outputs, layer.weight[2:], layer.stride, layer.padding, layer.dilation, layer.groups)
-        model = ext.to_mkldnn(nn.Sequential(conv(2, inputs, 1), norms[0], activation, middle, norms[1]), dtype)
+        tail = [batch_norm(outputs) for _ in range(4)]  # the first few norms of a backward pass write their gradients
+        layers = conv(2, inputs, 1), norms[0], activation, middle, norms[1], conv(outputs, outputs, 1), *tail
+        model = ext.to_mkldnn(nn.Sequential(*layers), dtype)
         x = torch.randn(max(layer.x[0], 4), 2, *layer.x[2:], requires_grad=True)
         with planned(method, product, rng.randrange(50), rng.choice(THREADS)), ext.verify(), ext.report() as report:
             y = model(x)

@@ -24,8 +24,9 @@ def call_converted(
     ) and _needs_stock_nodes(module)
     if native.is_routing():
         return native.call_routed(forward, args, kwargs, True) if stock_nodes else forward(*args, **kwargs)
-    if any(tensor.is_mkldnn for tensor in _tensors_in((*args, *kwargs.values()))):
-        return native.call_routed(_run_on_mkldnn, (forward, args, kwargs), {}, stock_nodes)
+    for tensor in _tensors_in((*args, *kwargs.values())):
+        if tensor.is_mkldnn:
+            return native.call_routed(_run_on_mkldnn, (forward, args, kwargs), {}, stock_nodes)
     output = native.call_routed(forward, args, kwargs, stock_nodes)
     for tensor in _tensors_in((output,)):
         if has_route_key(tensor):
@@ -39,8 +40,13 @@ def _needs_stock_nodes(module: nn.Module) -> bool:
 
 
 def _tensors_in(values: tuple[Any, ...]) -> list[Tensor]:
-    found = [[value] if isinstance(value, Tensor) else pytree.tree_leaves(value) for value in values]
-    return [leaf for leaves in found for leaf in leaves if isinstance(leaf, Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        else:
+            found += [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    return found
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -115,9 +115,11 @@ class RoutedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__
-        if not torch.compiler.is_compiling() and (caller := sys._getframe(1)).f_code in _CALLS:
+        # A copy of the module's `__dict__` shares this object and the hooks. Frames are slow to read.
+        may_be_copied = not torch.compiler.is_compiling() and sys.getrefcount(module._forward_hooks) > 2
+        if may_be_copied and (caller := sys._getframe(1)).f_code in _CALLS:
             called = caller.f_locals["self"]
-            if called is not module and called._forward_hooks is module._forward_hooks:  # a copy of its `__dict__`
+            if called is not module and called._forward_hooks is module._forward_hooks:
                 module = _rebind(called)
         return call_converted(module, self.replaced or functools.partial(type(module).forward, module), args, kwargs)
 

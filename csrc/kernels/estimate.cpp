@@ -31,6 +31,7 @@ void Estimate::stage(Work& work, const Side& side, double pixels, double rows, d
   const bool one_run = channels == side.channels && channels < machine_.lanes && !side.terms;
   const double vectors = pixels * pieces * (one_run ? 1.0 * channels / machine_.lanes : machine_.vectors(channels));
   work.staged += vectors, work.staged_rows += rows * pieces, work.normalized += vectors * side.terms;
+  if (channels < side.channels) work.written_rows += pixels * pieces;  // each pixel is a run of its own
 }
 
 void Estimate::write(Work& work, double pieces, int64_t channels) const {
@@ -122,7 +123,10 @@ std::vector<int64_t> size_ladder(int64_t total, int64_t least, int64_t most, int
 
 std::vector<int64_t> part_counts(const Machine& machine, int64_t blocks, double block_floats, int64_t boxes) {
   const int64_t threads = machine.threads;
-  const int64_t most = std::min<double>(boxes, kMostSharedFloats / (blocks * block_floats));
+  // One turn for each thread may take much memory, and further ones only about what the caches hold.
+  const double all = blocks * block_floats;
+  const double cheap = std::max<double>(ceil_div(threads, blocks), threads * machine.cache_floats / all);
+  const int64_t most = std::min({1.0 * boxes, kMostSharedFloats / all, cheap});
   std::vector<int64_t> counts{1};
   for (int64_t turns = 1; threads > 1 && turns <= 8 && blocks < 8 * threads; turns *= 2) {
     const int64_t parts = std::min(most, std::max(turns * threads / blocks, turns >= 4 ? int64_t{2} : 1));

@@ -35,6 +35,12 @@ class Outlet {
   // Whether a microkernel can do without a Sink.
   bool is_plain() const { return to.dtype == Dtype::f32 && !fused && !measures; }
 
+  // Lists what writing box number `index` will touch. A store that misses the cache holds up the core as a load does.
+  void look_ahead(const Boxes& boxes, int64_t index, Range channels, Lookahead& ahead) const {
+    if (fused) boxes.look_ahead(*fused, index, channels, ahead);
+    if (!streamed) boxes.look_ahead({to}, index, channels, ahead);
+  }
+
   // Hands the sums to the convolution's caller.
   void finish() const {
     if (boxes_.empty()) return;

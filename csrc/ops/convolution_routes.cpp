@@ -162,6 +162,11 @@ Routed convolution(Layer layer, const Parameters& p, int64_t rank = 0) {
   for (size_t d = 0; p.output_padding && d < g.rank(); d++) {
     if ((*p.output_padding)[d % p.output_padding->size()] >= g.stride[d]) return "output_padding reaches the stride";
   }
+  const bool f32 =
+      !route_state.autocast && layer.input.scalar_type() == at::kFloat && layer.weight.scalar_type() == at::kFloat;
+  if (f32 && !flags.onednn && !p.output_padding && g.groups == 1 && g.window().is_pointwise() &&
+      layer.input.numel() == g.x[1] && layer.weight.numel() >= 1 << 19)
+    return "torch's product of a matrix and a vector is as fast";
   layer.cast();
   return run(layer, g, p.output_padding.has_value());
 }

@@ -149,8 +149,11 @@ class RowsBackward final : public KernelNode {
  private:
   variable_list gradients(Tensor grad, const variable_list& saved) override {
     const Trace trace(operator_name_, "backward", "fused", grad);
+    // Memory that NumPy has seen is not resizable.
+    const bool is_ours =
+        !has_note(grad) && grad.storage().use_count() == 1 && grad.use_count() == 1 && grad.storage().resizable();
     const Operand rows = as_rows(grad), x = as_rows(saved[0]);
-    const Tensor out = pooled(rows.data.sizes(), rows.data.scalar_type());
+    const Tensor out = is_ours ? rows.data : pooled(rows.data.sizes(), rows.data.scalar_type());
     kernels::table().gradient_sweep({image_of(rows.data), Operand{x.data, nullptr, act_}.source(), image_of(out), {}});
     return {presented(restrided(out, grad.sizes(), contiguous_strides(grad.sizes()), 0),
                       pointwise_strides({grad, saved[0]}))};

@@ -93,8 +93,9 @@ Routed linear(Arguments a) {
   const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
   const kernels::Machine machine = kernels::machine_for(kernels::table());
   const bool emulated = bf16 && !machine.onednn_bf16;  // torch's own is then very slow
-  if (flags.onednn || (bf16 && machine.amx) ||
-      (!emulated && ((rows < 64 && w.numel() < 1 << 19) || std::min(w.size(0), w.size(1)) == 1)))
+  // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
+  const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
+  if (flags.onednn || (bf16 && machine.amx) || (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
     return "torch's matrix product is as fast";
   layer.cast();
   if (!matrix_strides(x)) layer.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards

@@ -5,6 +5,7 @@
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/instance_norm.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "deferred/scope.h"
 #include "ops/factor.h"
@@ -94,6 +95,15 @@ std::vector<float> values_or(const Tensor& tensor, int64_t channels, float missi
   return tensor.defined() ? channel_values(tensor, channels) : std::vector<float>(channels, missing);
 }
 
+// The bytes that norms have read so far in this backward pass, which have been freed since. A gradient that is left as
+// a formula holds on to its x, and until then that would add to the step's peak.
+size_t bytes_passed(size_t own) {
+  thread_local int task = -1;
+  thread_local size_t bytes = 0;
+  if (const int current = torch::autograd::get_current_graph_task_id(); current != task) task = current, bytes = 0;
+  return std::exchange(bytes, bytes + own);
+}
+
 // Inputs: x, weight, bias. Saved: x, the weight, and the running statistics if they were used. As in torch, it is
 // their values at the time of the backward pass that count.
 class NormBackward final : public KernelNode {
@@ -171,11 +181,12 @@ class NormBackward final : public KernelNode {
       const double offset = (s.group_size > 1 ? s.own_mean : s.mean)[i] - through_moments->mean[i];
       totals[at] += (offset * through_moments->scale[i] + through_moments->shift[i]) * s.count / s.group_size;
     }
+    const bool has_room = bytes_passed(x.nbytes()) > 3 * x.nbytes();
     const auto fact = sums ? std::make_shared<GradientSums>(nullptr, std::move(totals)) : nullptr;
     const auto formula = [&] {
       return s.from_input ? Recipe{{x, through_moments}, {grad.data, scaling}, fact} : Recipe{{grad.data, scaling}};
     };
-    if (s.from_input && next_reads_formulas(0) && !input.borrowed && !grad.borrowed && may_defer()) {
+    if (s.from_input && next_reads_formulas(0) && !input.borrowed && !grad.borrowed && may_defer() && has_room) {
       result[0] = deferred(formula(), strides_);
     } else {
       Tensor out = reuse_or_allocate(grad);
@@ -226,9 +237,10 @@ struct Norm {
       return "the running statistics are unusual";
     }
     if (kind != Kind::batch && input.numel() < 16 * input.size(0) * input.size(1)) return "a sample has few pixels";
-    if ((input.dim() == 3 || input.size(1) < 8) && !lies_channels_last(input, /*sliced=*/true) &&
-        !has_saved_tensor_hooks())
-      return "a sequence or few channels, and not channels-last";
+    // A recipe cannot be left over a user's memory, so there a change of order would gain nothing.
+    const bool reorder_pays = input.dim() != 3 && input.size(1) >= 8 && (has_note(input) || !in_model());
+    if (!reorder_pays && !lies_channels_last(input, /*sliced=*/true) && !has_saved_tensor_hooks())
+      return "not channels-last";
     return nullptr;
   }
 

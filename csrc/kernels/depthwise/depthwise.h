@@ -33,7 +33,7 @@ class Depthwise {
       });
     }
     const int64_t blocks = ceil_div(to_.channels, plan_.result_block), panels = ceil_div(plan_.result_block, kPanel);
-    const int64_t floats = boxes_.staged_floats() + plan_.box.size[2] * kPanel;
+    const int64_t floats = boxes_.staged_floats() + kRunPixels * kPanel;
     if (!gradient_.data) {
       parallel_tasks(plan_.threads, blocks * boxes_.count(), floats, [&](int64_t task, float* scratch) {
         run_box(task / blocks, block(task % blocks), (task + 1) / blocks, block((task + 1) % blocks), scratch, nullptr);
@@ -55,6 +55,8 @@ class Depthwise {
   }
 
  private:
+  static constexpr int64_t kRunPixels = 56;  // whose results stay in the first cache; whole groups of 8 or of 7
+
   Range block(int64_t i) const { return piece(to_.channels, plan_.result_block, i); }
 
   void list_slides(const Walk& walk, std::vector<Slide>& slides) const {
@@ -92,7 +94,7 @@ class Depthwise {
   }
 
   void run_box(int64_t index, Range channels, int64_t next, Range next_channels, float* staged, float* result) const {
-    float *const values = staged + boxes_.staged_floats(), *const x = values + plan_.box.size[2] * kPanel;
+    float *const values = staged + boxes_.staged_floats(), *const x = values + kRunPixels * kPanel;
     float* const sums = x + result_boxes_.staged_floats();
     const Box box = boxes_[index];
     boxes_.stage(from_, box, channels, staged);
@@ -100,8 +102,8 @@ class Depthwise {
     thread_local Lookahead ahead;
     ahead.clear();
     boxes_.look_ahead(from_, next, next_channels, ahead);
-    if (result || outlet_->fused)
-      result_boxes_.look_ahead(result ? saved_x_ : *outlet_->fused, next, next_channels, ahead);
+    if (result && !(outlet_ && outlet_->fused)) result_boxes_.look_ahead(saved_x_, next, next_channels, ahead);
+    if (outlet_) outlet_->look_ahead(result_boxes_, next, next_channels, ahead);
     ahead.pace(1.0 * box.points() * walks_.size() * ceil_div(channels.count, kLanes) * (!!result + !!outlet_));
     const int lines = ahead.lines_during(8);
     const Extent &step = gather_.result_step, &x_strides = result_boxes_.strides();
@@ -124,13 +126,18 @@ class Depthwise {
             at[d] = row.at[d] * step[d] + phases[d]->first;
             in_x += (at[d] - box.axis[d].first * step[d]) * x_strides[d];
           }
-          if (result)
-            correlate_row(input, boxes_.point_stride(2), count, x + in_x, step[2] * x_strides[2], slides, k.count, sums,
-                          ahead, lines);
-          if (!sink) continue;
-          slide_row(input, boxes_.point_stride(2), count, packed_.data() + k.first * taps_, slides, k.count, values,
-                    ahead, lines);
-          sink->take(values, (row.sample * volume(to_.size) + pixel_at(to_, at)) * to_.pitch, rows_.data(), count);
+          const int64_t base = (row.sample * volume(to_.size) + pixel_at(to_, at)) * to_.pitch;
+          const int64_t input_step = boxes_.point_stride(2), x_step = step[2] * x_strides[2];
+          for_blocks({0, count}, kRunPixels, [&](Range run) {
+            const float* const first = input + run.first * input_step;
+            if (result)
+              correlate_row(first, input_step, run.count, x + in_x + run.first * x_step, x_step, slides, k.count, sums,
+                            ahead, lines);
+            if (!sink) return;
+            slide_row(first, input_step, run.count, packed_.data() + k.first * taps_, slides, k.count, values, ahead,
+                      lines);
+            sink->take(values, base, &rows_[run.first], run.count);
+          });
         }
       });
       if (sink) sink->finish();

@@ -120,7 +120,7 @@ class DirectGather {
     next_task.clear();
     const Range next = panels_of(task + 1);
     boxes_.look_ahead(plain_ ? plain_->image() : from_, (task + 1) / blocks_, panels_.reads(next), next_task);
-    if (outlet_.fused) result_boxes_.look_ahead(*outlet_.fused, (task + 1) / blocks_, panels_.writes(next), next_task);
+    if (!outlet_.is_plain()) outlet_.look_ahead(result_boxes_, (task + 1) / blocks_, panels_.writes(next), next_task);
     const double chunk_work = 1.0 * box.points() * chunk_floats_ / kLanes;
     next_task.pace(chunk_work * chunks_ * own.count);
 

@@ -151,7 +151,7 @@ class WinogradGather {
       if (const auto [weights, first_row] = weights_of(block); !shared_u && next)
         look_ahead(weights, volume(conv_.window.kernel), {first_row + results_of(block).first, written.count},
                    chunk(next), later);
-      if (outlet_.fused && !next) writer_.boxes.look_ahead(*outlet_.fused, index + 1, written, later);
+      if (!next) outlet_.look_ahead(writer_.boxes, index + 1, written, later);
       later.pace(1.0 * products_ * tiles * length * ceil_div(written.count, kLanes) +
                  (plan_.shares_input ? 0 : reader_.work(tiles, vectors(c))));
       const float* v = own_v;
