@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, Block, like_stock, mkldnn, rows_of, trained
+from helpers import IMAGE, Block, assert_close, like_stock, mkldnn, routed, rows_of, trained
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -124,3 +124,18 @@ def test_a_convolution_does_an_activations_backward_only_if_nobody_looks(hooked)
         like_stock(trained(), Block(body), limit=2e-5)
     assert rows_of(report, "relu") == {("forward", "fused"), ("backward", "fused" if hooked else "in convolution")}
     assert not rows_of(report, "norm"), "the norm's values were written out"
+
+
+def test_a_retained_gradient_follows_a_write_to_the_mkldnn_output():
+    kept = []
+
+    def forward(x):
+        kept.append(x.sin())
+        kept[-1].retain_grad()
+        return kept[-1]
+
+    x = torch.randn(2, 3, 4, 4)
+    for model, given in ((forward, x.clone()), (routed(forward), mkldnn(x))):
+        y = model(given.requires_grad_()).mul_(0.5)
+        (y.to_dense().square().sum() + kept[-1].sum()).backward()
+    assert_close(kept[1].grad, kept[0].grad)

@@ -81,7 +81,7 @@ MODEL = """
 from torch import nn
 print("loading")
 def make():
-    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Mish(), nn.Dropout())
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Softplus(), nn.Dropout())
 """
 
 
@@ -92,7 +92,7 @@ def test_bench(tmp_path):
     found = json.loads(result.stdout)
     assert list(found["contenders"]) == ["contiguous", "channels_last", "ours"]
     assert found["gradients"]["agree"] and found["gradients"]["difference"] < 2e-5
-    assert "mish" in {row["operator"] for row in found["fallbacks"]}
+    assert "softplus" in {row["operator"] for row in found["fallbacks"]}
 
 
 @pytest.mark.parametrize(

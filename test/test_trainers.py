@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from helpers import BF16, F32, ROOT, TIERS, run_python, small_network
+from helpers import BF16, F32, ROOT, TIERS, rows_of, run_python, small_network
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -58,7 +58,7 @@ def test_lightning(dtype, precision, tmp_path):
     )
     with ext.report() as report:
         trainer.fit(model, DataLoader(TensorDataset(images, labels), 12))
-    assert "Winograd" in str(report)
+    assert rows_of(report, "convolution") & {("weight gradient", "Winograd"), ("weight gradient", "direct")}
     assert torch.equal(model.network(images).argmax(1), labels)
 
 

@@ -71,6 +71,7 @@ void Estimate::main_region(int64_t tasks, const Work& total, int64_t rounds) {
 
 void Estimate::make_plain(const Side& side) {
   Work work;
+  hold(side.pixels * side.channels);
   stage(work, side, side.pixels, 0, 1, side.channels);
   move(work, side.bytes), move(work, side.bytes);
   region(ceil_div(side.bytes, 16384), work);
@@ -82,6 +83,7 @@ void Estimate::weight_regions(int64_t blocks, double floats, Work total) {
   if (parts == 1) pack(total, vectors);
   main_region(blocks * parts, total);
   if (parts == 1) return;
+  hold(parts * blocks * floats);
   Work sum{.reduced = parts * vectors}, store;
   move(sum, 4 * parts * blocks * floats);
   region(std::max<int64_t>(blocks * floats / 2048, 2 * machine_.threads), sum);
@@ -90,7 +92,8 @@ void Estimate::weight_regions(int64_t blocks, double floats, Work total) {
 }
 
 const Candidate& Estimate::finish(double handicap) {
-  candidate_.plan.cost = cycles_of(candidate_.work, machine_) * handicap;
+  candidate_.plan.cost =
+      cycles_of(candidate_.work, machine_) * handicap * (1 + 0.03 * held_ / (machine_.threads * machine_.cache_floats));
   return candidate_;
 }
 
@@ -99,7 +102,7 @@ double cost_of_writing(double floats, int64_t terms, const Machine& machine) {
   const Problem image{Pass::forward, 1, machine.panel(), 1, 1, {1, 1, pixels}, {1, 1, 1}, {}, false, terms};
   Estimate estimate(image, machine, {});
   estimate.make_plain(estimate.x);
-  return estimate.finish().plan.cost;
+  return cycles_of(estimate.finish().work, machine);
 }
 
 std::vector<BoxSize> box_ladder(int64_t batch, const Axes& axes, int64_t least, int64_t most, double most_staged) {

@@ -74,6 +74,9 @@ class Estimate {
   // The main region of a weight gradient of `blocks` with `floats` each, and what reduce_weight_blocks does after it.
   void weight_regions(int64_t blocks, double floats, Work total);
 
+  // Memory that the pass holds for all threads. It adds to a step's peak, so it has to pay for itself.
+  void hold(double floats) { held_ += floats; }
+
   const Candidate& finish(double handicap = 1);
 
  private:
@@ -83,6 +86,7 @@ class Estimate {
   const Problem& problem_;
   const Machine& machine_;
   Candidate candidate_;
+  double held_ = 0;
 };
 
 // Distinct boxes of `least`, twice as many, ... points. The first is always there, and the others stage at most

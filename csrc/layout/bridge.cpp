@@ -215,9 +215,9 @@ void publish(const Tensor& root, const Tensor& dense, bool new_history) {
       const auto node = c10::make_intrusive<OverwrittenBackward>();
       node->set_next_edges(autograd::collect_next_edges(owner->original, dense));
       autograd::impl::rebase_history(owner->original, {node, node->add_input_metadata(owner->original)});
-    } else {
-      owner->original.reset();
+      return renew_history(root, owner->original);  // whose retained gradient has to include the handle's
     }
+    owner->original.reset();
   }
   renew_history(root, dense);
 }

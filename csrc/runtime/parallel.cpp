@@ -19,7 +19,7 @@ using Body = std::function<void(int64_t, float*)>;
 #ifdef __SANITIZE_ADDRESS__
 constexpr int64_t kMostKeptFloats = 0;  // the sanitizer has to see every buffer's bounds
 #else
-constexpr int64_t kMostKeptFloats = 1 << 19;  // about one core's cache, beyond which keeping it gains nothing
+constexpr int64_t kMostKeptFloats = 1 << 18;  // about one core's cache, beyond which keeping it gains nothing
 #endif
 
 // Each thread keeps its scratch, which so stays in its own cache and on its own NUMA node.

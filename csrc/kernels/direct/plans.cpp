@@ -105,6 +105,7 @@ void offer_gather(const Problem& p, const Machine& m, const Panels& panels, Meth
           e.pack(shares ? packing : work, weights, shares ? 1 : count);
           (shares ? packing : work).paired += (per_word - 1) * weights * (shares ? 1 : count);
           if (shares) e.region(panels.count() * chunks, packing), e.move(work, 4 * weights * m.lanes / per_word, count);
+          e.hold(shares * weights * m.lanes / per_word);
           e.main_region(count * blocks, work);
           e.serial({.listed_taps = (walks.listed + 30 * walks.count) * std::min<int64_t>(chunks, 2)});
           offer(e.finish());

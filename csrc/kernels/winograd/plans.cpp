@@ -171,7 +171,9 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
             plan.box = box, plan.result_block = block, plan.reduced_block = chunk;
             plan.shares_weights = shares_weights, plan.shares_input = shares_input;
             const int64_t all_blocks = p.groups * blocks;
-            if (shares_weights) plan.parts = ceil_div(all_blocks, std::max(1.0, kMostSharedFloats / 2 / block_u));
+            if (shares_weights)
+              plan.parts = ceil_div(all_blocks,
+                                    std::max(1.0, std::min(kMostSharedFloats / 2, 2.0 * m.threads * cache) / block_u));
             Estimate e(p, m, plan);
             Work work, reading, filtering;
             Work &read = shares_input ? reading : work, &filter = shares_weights ? filtering : work;
@@ -195,12 +197,14 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
                         t.phases);
             if (shares_weights) {
               const double all = weights / t.per_word();
+              e.hold(ceil_div(all_blocks, plan.parts) * block_u);
               e.move(filtering, 4 * all * m.lanes / plan.parts / t.phases, plan.parts * t.phases);
               work.far += all * (m.threads + (count - 1) * std::clamp((v + sums + block_u) / cache - 0.6, 0.0, 1.0));
               e.region(all_blocks * chunks * panels * std::max<int64_t>(chunk / 16, 1), filtering);
             }
             if (shares_input) {
               const double bytes = 4 * v * chunks * count * p.groups;
+              e.hold(bytes / 4);
               e.move(reading, bytes, t.phases), e.move(work, bytes, blocks * t.phases);
               e.region(count * chunks * p.groups, reading);
             }
@@ -265,6 +269,7 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
               e.move(making_v, 4 * all_v), e.move(work, 4 * all_v, y_cuts), e.region(count * x_reads, making_v);
             if (shares_z)
               e.move(making_z, 4 * all_z), e.move(work, 4 * all_z, x_cuts), e.region(count * y_reads, making_z);
+            e.hold(shares_v * all_v + shares_z * all_z);
             e.weight_regions(blocks, floats, work);
             e.serial({.tilings = t.planes * t.branches + 100.0});
             offer(e.finish(t.handicap()));
