@@ -214,6 +214,9 @@ void publish(const Tensor& root, const Tensor& dense, bool new_history) {
     if (owner->original.sizes() == dense.sizes() && shares_values(owner->original, dense)) {
       const auto node = c10::make_intrusive<OverwrittenBackward>();
       node->set_next_edges(autograd::collect_next_edges(owner->original, dense));
+      // A view renews its node only if its version looks stale, and asking for its edge has just brought it up to date.
+      if (auto* view = autograd::impl::get_view_autograd_meta(owner->original); view && view->has_bw_view())
+        view->set_attr_version(view->get_attr_version() - 1);
       autograd::impl::rebase_history(owner->original, {node, node->add_input_metadata(owner->original)});
       return renew_history(root, owner->original);  // whose retained gradient has to include the handle's
     }
