@@ -109,7 +109,12 @@ std::vector<BoxSize> box_ladder(int64_t batch, const Axes& axes, int64_t least, 
   std::vector<BoxSize> boxes;
   for (int64_t points = least; points <= most; points *= 2) {
     const BoxSize box = box_size(batch, axes, points);
-    if (!boxes.empty() && box.staged_pixels(axes) > most_staged) break;
+    if (box.staged_pixels(axes) > most_staged) {
+      if (!boxes.empty()) break;
+      // A huge stride has a box stage far more between its windows than in them.
+      const BoxSize single = box_size(batch, axes, 1);
+      if (box.staged_pixels(axes) > 4 * points * single.staged_pixels(axes)) return {single};
+    }
     if (boxes.empty() || box != boxes.back()) boxes.push_back(box);
   }
   return boxes;
