@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from contest import Workload, make_step
 from networks import HEADLINE
 
-from torch_mkldnn_ext._contest import Workload, make_step
 from torch_mkldnn_ext._native import ops
 
 

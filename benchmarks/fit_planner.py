@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from contest import keep_pages
 
-from torch_mkldnn_ext._contest import keep_pages
 from torch_mkldnn_ext._native import ops
 
 PRICES = Path(__file__).parents[1] / "csrc" / "kernels" / "prices.h"

@@ -15,12 +15,12 @@ import time
 from pathlib import Path
 
 import torch
+from contest import Workload, make_step
 from networks import HEADLINE
 from timing import fastest
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._check import environment
-from torch_mkldnn_ext._contest import Workload, make_step
 
 BACKWARD_READS = 2  # the gradient and one saved tensor
 

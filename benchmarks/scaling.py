@@ -2,9 +2,8 @@
 
 import argparse
 
+from contest import Workload, compete
 from networks import HEADLINE
-
-from torch_mkldnn_ext._contest import Workload, compete
 
 
 def main() -> None:

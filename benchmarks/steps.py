@@ -5,11 +5,11 @@ import dataclasses
 import json
 from pathlib import Path
 
+from contest import CONTENDERS, TUNED, Result, Workload, best_stock, compete
 from families import FAMILIES
 from networks import HEADLINE, IMAGES, OTHERS
 
 from torch_mkldnn_ext._check import environment
-from torch_mkldnn_ext._contest import CONTENDERS, TUNED, Result, Workload, best_stock, compete
 
 Table = dict[str, dict[str, Result]]
 

@@ -13,15 +13,17 @@
 #include "layout/vanishing.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
+#include "runtime/report.h"
 
 namespace mkldnn_ext {
 namespace {
 
-// call_routed(function, args, kwargs, stock_nodes). Routing is turned on and off here and not in Python, where an
-// interrupt could fall between the two.
+// call_routed(function, args, kwargs, stock_nodes, module number or None). Routing is turned on and off here and not in
+// Python, where an interrupt could fall between the two.
 PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  if (count != 4 || !PyTuple_Check(given[1]) || !PyDict_Check(given[2]))
-    return PyErr_Format(PyExc_TypeError, "call_routed takes a function, a tuple, a dict and a bool");
+  if (count != 5 || !PyTuple_Check(given[1]) || !PyDict_Check(given[2]))
+    return PyErr_Format(PyExc_TypeError, "call_routed takes a function, a tuple, a dict, a bool and a number");
+  const Override named(running_module, PyLong_Check(given[4]) ? PyLong_AsLong(given[4]) : running_module);
   RouteState state = route_state;
   state.stock_nodes |= given[3] == Py_True;
   if (!in_model()) state.outer_saved_tensor_hooks = at::SavedTensorDefaultHooks::get_tls_state().stack.size();

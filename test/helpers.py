@@ -251,3 +251,8 @@ def run_python(code, *args, **env):
     result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def command_line(*args, cwd=None):
+    command = [sys.executable, "-m", "torch_mkldnn_ext", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=900)

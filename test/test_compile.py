@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import BF16, Lambda, assert_close, small_network, step
+from helpers import BF16, IMAGE, Lambda, assert_close, channels_last, rows_of, small_network, step
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -24,7 +24,7 @@ def test_inductor_keeps_our_kernels(dynamic):
     model = small_network()[:7]  # Inductor specialises adaptive pooling to the size
     reference, compiled = (
         copy.deepcopy(model).double(),
-        torch.compile(ext.to_mkldnn(model), fullgraph=True, dynamic=dynamic),
+        torch.compile(ext.to_mkldnn(model), fullgraph=True, dynamic=dynamic, options={"fallback_random": True}),
     )
     for i, size in enumerate([(4, 3, 16, 16), (6, 3, 24, 24) if dynamic else (4, 3, 16, 16)]):
         x = torch.randn(size)
@@ -33,6 +33,7 @@ def test_inductor_keeps_our_kernels(dynamic):
         for result, want in zip(got, step(reference, x.double()), strict=True):
             assert_close(result, want, 2e-5)
         assert {(name, "Winograd") for name in ("forward", "input gradient", "weight gradient")} <= convolutions(report)
+        assert not rows_of(report, "batch_norm")
 
 
 def varied():
@@ -61,7 +62,8 @@ def test_flags_reach_compiled_code():
         assert convolutions(report) == {("forward", expected)}
 
 
-def test_graph_breaks():
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_graph_breaks(backend):
     def forward(m, x):
         y = m.first(x)
         torch._dynamo.graph_break()
@@ -70,5 +72,51 @@ def test_graph_breaks():
     model = Lambda(forward, first=nn.Conv2d(3, 4, 1), second=nn.Conv2d(2, 3, 3))
     x = torch.randn(2, 3, 8, 8)
     expected = step(copy.deepcopy(model).double(), x.double())
-    for result, want in zip(step(torch.compile(ext.to_mkldnn(model), backend="aot_eager"), x), expected, strict=True):
+    for result, want in zip(step(torch.compile(ext.to_mkldnn(model), backend=backend), x), expected, strict=True):
         assert_close(result, want, 2e-5)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("precision", ["f32", "bf16 weights", "autocast"])
+def test_a_graph_of_convolutions_is_fused_as_in_eager_mode(precision, dynamic):
+    model = ext.to_mkldnn(small_network(), BF16 if precision == "bf16 weights" else torch.float32)
+    eager, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, dynamic=dynamic)
+    for batch in (4, 6):
+        x = torch.randn(batch, 3, 16, 16)
+        with torch.autocast("cpu", enabled=precision == "autocast"):
+            with ext.report() as report:
+                got = step(compiled, x)
+            expected = step(eager, x)
+        assert {("forward", "fused"), ("backward", "fused")} <= rows_of(report, "batch_norm")
+        for result, want in zip([*got, *model.buffers()], [*expected, *eager.buffers()], strict=True):
+            assert torch.equal(result, want)
+
+
+def test_a_graph_of_matrix_products_goes_to_inductor():
+    layers = nn.Conv2d(3, 8, 4, 4), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(128, 512)
+    model, x = nn.Sequential(*layers), torch.randn(4, 3, 16, 16)
+    expected = copy.deepcopy(model).double()(x.double())
+    with ext.report() as report, torch.no_grad():
+        assert_close(torch.compile(ext.to_mkldnn(model), fullgraph=True)(x), expected, 2e-5)
+    assert {row.operator for row in report.rows} == {"convolution"}
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_channels_last_input_can_be_viewed(backend):
+    model = Lambda(lambda m, x: m.conv(x).view(2, -1), conv=nn.Conv2d(3, 8, 3))
+    x = torch.randn(2, 3, 8, 8)
+    expected = copy.deepcopy(model).double()(x.double())
+    assert_close(torch.compile(ext.to_mkldnn(model), backend=backend)(channels_last(x)), expected, 2e-5)
+
+
+def test_inductor_reads_a_deferred_input():
+    def head(y):
+        return y.view(2, -1) @ y.view(2, -1).t() + y.sum((1, 2, 3))
+
+    x = torch.randn(IMAGE)
+    model = Lambda(lambda m, x: m.head(m.norm(m.conv(x))), conv=nn.Conv2d(16, 16, 3), norm=nn.BatchNorm2d(16))
+    model.head = head
+    expected = copy.deepcopy(model).double()(x.double())
+    model.head = torch.compile(head)
+    with torch.no_grad():
+        assert_close(ext.to_mkldnn(model)(x), expected, 2e-5)

@@ -1,9 +1,14 @@
 """report(), verify() and the profiler."""
 
+import re
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import mkldnn, routed, run_python
+from helpers import IMAGE, Lambda, mkldnn, routed, run_python
+from PIL import Image
+from torch import nn
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._native import ops
@@ -53,6 +58,56 @@ def test_reports_nest():
         with ext.report() as inner:
             train()
     assert sum(row.calls for row in outer.rows) == 2 * sum(row.calls for row in inner.rows)
+
+
+@torch.library.custom_op("test_diagnostics::slow", mutates_args=())
+def slow(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.3)
+    return x.clone()
+
+
+def test_the_summary_names_the_largest_loss():
+    model = ext.to_mkldnn(Lambda(lambda m, x: slow(m.conv(x)), conv=nn.Conv2d(16, 16, 3)))
+    with ext.report() as report, torch.no_grad():
+        model(torch.randn(IMAGE))
+    shares, loss, *_ = str(report).splitlines()
+    kernels, fallbacks, order, elsewhere = map(int, re.findall(r"(\d+)%", shares))
+    assert abs(kernels + fallbacks + order + elsewhere - 100) <= 2 and fallbacks > 0
+    assert loss.startswith("The largest loss is slow, a fallback (no kernel of ours)")
+    times = report.by_module()
+    assert times["Lambda"].fallback_seconds >= 0.3 and times["Lambda.conv"].fallback_seconds == 0
+    assert times["Lambda"].order_seconds > 0 and times["Lambda.conv"].order_seconds > 0
+
+
+@pytest.mark.parametrize(
+    ("convert", "dtype", "why"),
+    [(False, torch.float32, "no converted module ran"), (True, torch.float64, "conv2d .the dtype is not float32")],
+)
+def test_the_summary_says_why_nothing_was_accelerated(convert, dtype, why):
+    model = nn.Conv2d(16, 16, 3)
+    model = (ext.to_mkldnn(model) if convert else model).to(dtype)
+    with ext.report() as report:
+        model(torch.randn(IMAGE, dtype=dtype)).sum().backward()
+    assert re.match(f"Nothing was accelerated: .*{why}", str(report))
+
+
+def test_backward_counts_towards_the_module_that_ran_forward(tmp_path):
+    models = [ext.to_mkldnn(nn.Sequential(nn.Sequential(nn.Conv2d(16, 16, 1), nn.Softplus()))) for _ in range(2)]
+    with ext.report():
+        loss = models[1](models[0](torch.randn(IMAGE))).sum()
+        with ext.report() as report:
+            loss.backward()
+    times = report.by_module()
+    for root in ("Sequential", "Sequential#2"):
+        assert times[f"{root}.0.0"].kernel_seconds > 0 == times[f"{root}.0.0"].fallback_seconds
+        assert times[f"{root}.0.1"].fallback_seconds > 0 == times[f"{root}.0.1"].kernel_seconds
+    shallow = report.by_module(depth=1)
+    assert shallow.keys() - {"(outside modules)"} == {"Sequential.0", "Sequential#2.0"}
+    assert sum(part.seconds for part in shallow.values()) == pytest.approx(sum(row.seconds for row in report.rows))
+    assert "Sequential#2.0.1" in str(times)
+    report.chart(tmp_path / "chart.png")
+    colours = {colour for _, colour in Image.open(tmp_path / "chart.png").convert("RGB").getcolors(1 << 20)}
+    assert {(0x1F, 0x6F, 0xB5), (0xE0, 0xA4, 0x58)} <= colours
 
 
 def test_the_profiler_shows_kernels_by_name():

@@ -3,27 +3,25 @@
 import inspect
 import json
 import re
-import subprocess
-import sys
 
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT, command_line, run_python
 
 import torch_mkldnn_ext as ext
 
 SIGNATURES = {
+    "bench": "(model, *inputs, loss=None)",
+    "disable": "()",
     "empty_cache": "()",
+    "enable": "()",
     "flags": "(*, winograd=None, fusion=None, onednn=None)",
+    "is_converted": "(module)",
     "master_weights": "(optimizer)",
     "report": "()",
     "to_dense": "(model)",
     "to_mkldnn": "(model, dtype=torch.float32)",
     "verify": "(exclude=())",
 }
-
-
-def command_line(*args, cwd=None):
-    return subprocess.run([sys.executable, "-m", "torch_mkldnn_ext", *args], capture_output=True, text=True, cwd=cwd)
 
 
 def test_public_signatures_are_pinned():
@@ -75,35 +73,3 @@ def test_check_fails_on_wrong_numbers():
             runpy.run_module("torch_mkldnn_ext", run_name="__main__")
     """
     assert "The self-test FAILED" in run_python(code, "check")
-
-
-MODEL = """
-from torch import nn
-print("loading")
-def make():
-    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Softplus(), nn.Dropout())
-"""
-
-
-def test_bench(tmp_path):
-    (tmp_path / "mine.py").write_text(MODEL)
-    result = command_line("bench", "mine:make", "--input=2,3,32,32", "--rounds=1", "--json", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
-    assert list(found["contenders"]) == ["contiguous", "channels_last", "ours"]
-    assert found["gradients"]["agree"] and found["gradients"]["difference"] < 2e-5
-    assert "softplus" in {row["operator"] for row in found["fallbacks"]}
-
-
-@pytest.mark.parametrize(
-    ("factory", "size", "message"),
-    [
-        ("mine:other", "2,3,8,8", "cannot find"),
-        ("mine:make", "2,x", "positive integer"),
-        ("mine:make", "2,5,8,8", "channels"),
-    ],
-)
-def test_bench_names_bad_input(factory, size, message, tmp_path):
-    (tmp_path / "mine.py").write_text(MODEL)
-    result = command_line("bench", factory, f"--input={size}", cwd=tmp_path)
-    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr

@@ -1,79 +1,155 @@
-"""`python -m torch_mkldnn_ext bench`: what conversion does for a user's own model."""
+"""`bench`: what conversion does for a user's own model."""
 
 import contextlib
 import dataclasses
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._check import environment
-from ._contest import STOCK, Workload, best_stock, compete, make_step
-from ._convert import to_mkldnn
-from ._diagnostics import report, verify
+from ._convert import check_model, to_mkldnn
+from ._enable import disable, enable
+from ._report.display import table
+from ._scope import is_enabled
+from ._trial import Loss, Trial, mean_squares, same_random_numbers, stock_copy
 
-# In a deep network, rounding moves a few values across ReLU's kink, which changes f32 gradients by up to a percent or
-# two. In bf16 it changes them by far more, on stock too, so there only the check of each operator decides.
-_F32_LIMIT = 0.05
-
-
-def _gradient(workload: Workload, convert: bool) -> Tensor:
-    model, x = workload.build()
-    with verify() if convert else contextlib.nullcontext():
-        workload.loss(to_mkldnn(model) if convert else model, x).backward()
-    return torch.cat([p.grad.to_dense().double().flatten() for p in model.parameters() if p.grad is not None])
+_ROUNDS = 3
+_SHORTEST_TURN = 0.1  # seconds; a short step is repeated, since it needs warm caches
 
 
-def _compare_gradients(workload: Workload) -> dict[str, Any]:
-    small = dataclasses.replace(workload, shape=(min(workload.shape[0], 4), *workload.shape[1:]))  # float64 is slow
-    expected = _gradient(small, convert=False)
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """Errors are relative L2 distances from stock's results. All figures are NaN if there is a `failure`."""
+
+    seconds: float = math.nan
+    first_seconds: float = math.nan
+    megabytes: float = math.nan
+    output_error: float = math.nan
+    gradient_error: float = math.nan
+    failure: str = ""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """The result of `bench`. It prints as a table."""
+
+    stock: Outcome
+    converted: Outcome
+    bf16: Outcome
+
+    def __repr__(self) -> str:
+        return describe(vars(self), self.stock)
+
+
+def describe(outcomes: dict[str, Outcome], stock: Outcome) -> str:
+    lines = [["", "ms", "speed", "MB", "memory", "output error", "gradient error"]]
+    for name, o in outcomes.items():
+        if not o.failure:
+            time = f"{o.seconds * 1e3:.2f}", f"{stock.seconds / o.seconds:.2f}x"
+            memory = f"{o.megabytes:.1f}", f"{o.megabytes / stock.megabytes:.2f}x"
+            errors = ("" if math.isnan(error) else f"{error:.1e}" for error in (o.output_error, o.gradient_error))
+            lines.append([name, *time, *memory, *errors])
+    machine = environment()
+    title = f"One step on {machine['cpu']} ({machine['tier']}, {machine['threads']} threads)"
+    failures = [f"{name} failed: {o.failure}" for name, o in outcomes.items() if o.failure]
+    return "\n".join([title, table(lines, "<>>>>>>"), *failures])
+
+
+def _error(got: list[Tensor], expected: list[Tensor]) -> float:
+    if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
+        return math.inf
+    difference = size = 0.0
+    for a, b in zip(got, expected, strict=True):
+        same = (a == b) | (a.isnan() & b.isnan())
+        difference += float((a.double() - b.double()).masked_fill(same, 0).nan_to_num(math.inf).square().sum())
+        size += float(b.double().nan_to_num(0, 0, 0).square().sum())
+    return math.sqrt(difference / max(size, 1e-300))
+
+
+@contextlib.contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Makes stock stock, and keeps a loss that reads the user's own parameters from adding to their gradients."""
+    enabled, gradients = is_enabled(), [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
-        difference = float((_gradient(small, convert=True) - expected).norm() / expected.norm().clamp_min(1e-30))
-    except RuntimeError as failure:
-        return {"agree": False, "difference": None, "detail": str(failure)}
-    detail = f"each operator matches float64, and the whole gradient differs from stock's by {difference:.1e}"
-    return {"agree": workload.bf16 or difference <= _F32_LIMIT, "difference": difference, "detail": detail}
+        disable()
+        for parameter, _ in gradients:
+            parameter.grad = None
+        with same_random_numbers():
+            yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        if enabled:
+            enable()
 
 
-def _fallbacks(workload: Workload) -> list[dict[str, Any]]:
-    step = make_step(workload, "ours")
-    step()
-    with report() as recorded:
-        step()
-    return [dataclasses.asdict(row) for row in recorded.rows if row.implementation in ("dense fallback", "oneDNN")]
+def materialized(model: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
+    """A stock copy whose lazy modules have their parameters."""
+    result = stock_copy(model)
+    if any(map(nn.parameter.is_lazy, [*result.parameters(), *result.buffers()])):
+        with torch.no_grad():
+            result(*Trial(nn.Identity(), inputs, mean_squares).fresh_inputs())
+    return result
 
 
-def bench(workload: Workload, rounds: int) -> dict[str, Any]:
-    gradients = _compare_gradients(workload)
-    try:
-        results = compete(workload, (*STOCK, "ours"), rounds)
-    except RuntimeError as failure:
-        if "view size is not compatible" not in str(failure):
-            raise
-        results = compete(workload, ("contiguous", "ours"), rounds)  # stock cannot run this model channels-last
-    ours, stock = results["ours"], best_stock(results)
-    return {
-        "environment": environment(),
-        "contenders": {name: dataclasses.asdict(result) for name, result in results.items()},
-        "speedup": stock.seconds / ours.seconds,
-        "memory_ratio": ours.megabytes / stock.megabytes,
-        "gradients": gradients,
-        "fallbacks": _fallbacks(workload),
-        "passed": gradients["agree"],
-    }
+def compare(
+    trials: dict[str, Trial], optional: set[str], rounds: int, progress: Callable[[str], None] = lambda text: None
+) -> dict[str, Outcome]:
+    """The first trial is the reference. They take turns, so that noise slows all alike, and the fastest step counts."""
+    outcomes, errors, expected = {}, {}, None
+    for name, trial in trials.items():
+        progress(f"first step of {name}")
+        try:
+            results = trial.results()
+        except (RuntimeError, TypeError) as failure:
+            if name not in optional:
+                raise
+            outcomes[name] = Outcome(failure=str(failure).partition("\n")[0])
+            continue
+        expected = expected or results
+        # In another order of memory, dropout draws other masks.
+        errors[name] = (math.nan,) * 2 if trial.channels_last else tuple(map(_error, results, expected))
+    for number in range(1, rounds + 1):
+        progress(f"round {number} of {rounds}")
+        for name in errors:
+            trial, before = trials[name], len(trials[name].times)
+            while sum(trial.times[before:]) < _SHORTEST_TURN:
+                trial.step()
+    progress("memory")
+    for name, (output_error, gradient_error) in errors.items():
+        first, *others = trials[name].times
+        outcomes[name] = Outcome(min(others), first, trials[name].megabytes(), output_error, gradient_error)
+    return {name: outcomes[name] for name in trials}
 
 
-def describe(result: dict[str, Any]) -> str:
-    machine, gradients = result["environment"], result["gradients"]
-    lines = [f"One training step on {machine['cpu']} ({machine['tier']}, {machine['threads']} threads)"]
-    lines += [f"  {n:15}{r['seconds'] * 1e3:9.1f} ms{r['megabytes']:8.0f} MB" for n, r in result["contenders"].items()]
-    lines.append(f"Against the faster stock run: speed {result['speedup']:.2f}x, memory {result['memory_ratio']:.2f}x")
-    lines.append(f"Gradients {'agree' if gradients['agree'] else 'DISAGREE'}: {gradients['detail']}")
-    totals: dict[tuple[str, str], float] = {}
-    for row in result["fallbacks"]:
-        key = row["operator"], f"{row['implementation']}: {row['reason']}"
-        totals[key] = totals.get(key, 0) + row["seconds"]
-    lines.append("Fell back:" if totals else "Nothing fell back.")
-    for (operator, reason), seconds in sorted(totals.items(), key=lambda item: -item[1]):
-        lines.append(f"  {operator:24}{seconds * 1e3:9.2f} ms  {reason}")
-    return "\n".join(lines)
+def stock_trials(model: nn.Module, inputs: tuple[Any, ...], loss: Loss, bf16: bool) -> dict[str, Trial]:
+    trials = {"contiguous": Trial(stock_copy(model), inputs, loss, bf16)}
+    return trials | {"channels_last": Trial(stock_copy(model), inputs, loss, bf16, channels_last=True)}
+
+
+def best_stock(outcomes: dict[str, Outcome]) -> Outcome:
+    ran = [outcomes[name] for name in ("contiguous", "channels_last") if not outcomes[name].failure]
+    return min(ran, key=lambda outcome: outcome.seconds)
+
+
+def bench(model: nn.Module, *inputs: Any, loss: Loss | None = None) -> Comparison:
+    """Time a training step of `model(*inputs)`: stock, converted, and converted under bf16 autocast.
+
+    `loss` takes the model's output; by default it adds up the mean square of each floating-point tensor there. Stock is
+    the faster of its two memory formats. The model, the inputs and the random generators are left as they were.
+    """
+    check_model("bench", model)
+    if loss is not None and not callable(loss):
+        raise TypeError(f"bench: loss must be a function of the model's output, got {type(loss).__name__}")
+    loss = mean_squares if loss is None else loss
+    with undisturbed(model):
+        model = materialized(model, inputs)
+        trials = stock_trials(model, inputs, loss, bf16=False)
+        for name in ("converted", "bf16"):
+            trials[name] = Trial(to_mkldnn(stock_copy(model)), inputs, loss, bf16=name == "bf16")
+        outcomes = compare(trials, {"channels_last", "bf16"}, _ROUNDS)
+    stock = dataclasses.replace(best_stock(outcomes), output_error=0.0, gradient_error=0.0)
+    return Comparison(stock, outcomes["converted"], outcomes["bf16"])

@@ -9,7 +9,8 @@ from torch.nn.modules import module as torch_modules
 from torch.utils import _pytree as pytree
 
 from ._compile import call_traced
-from ._native import has_route_key, native, ops
+from ._native import native, ops, untag
+from ._report import note_module_call, open_reports
 
 
 def call_converted(
@@ -22,16 +23,17 @@ def call_converted(
     stock_nodes = (
         module._is_full_backward_hook is False or torch_modules._global_is_full_backward_hook is False
     ) and _needs_stock_nodes(module)
-    if native.is_routing():
-        return native.call_routed(forward, args, kwargs, True) if stock_nodes else forward(*args, **kwargs)
-    for tensor in _tensors_in((*args, *kwargs.values())):
+    nested, number = native.is_routing(), None
+    if open_reports:
+        number = note_module_call(module, outermost=not nested)
+    if nested:
+        plain = not stock_nodes and number is None
+        return forward(*args, **kwargs) if plain else native.call_routed(forward, args, kwargs, stock_nodes, number)
+    for tensor in tensors_in((*args, *kwargs.values())):
         if tensor.is_mkldnn:
-            return native.call_routed(_run_on_mkldnn, (forward, args, kwargs), {}, stock_nodes)
-    output = native.call_routed(forward, args, kwargs, stock_nodes)
-    for tensor in _tensors_in((output,)):
-        if has_route_key(tensor):
-            with torch._C.DisableTorchFunction():
-                ops.untag(tensor)
+            return native.call_routed(_run_on_mkldnn, (forward, args, kwargs), {}, stock_nodes, number)
+    output = native.call_routed(forward, args, kwargs, stock_nodes, number)
+    untag(tensors_in((output,)))
     return output
 
 
@@ -39,7 +41,7 @@ def _needs_stock_nodes(module: nn.Module) -> bool:
     return bool(module._get_backward_hooks()[1]) and type(module) not in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def _tensors_in(values: tuple[Any, ...]) -> list[Tensor]:
+def tensors_in(values: tuple[Any, ...]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""`python -m torch_mkldnn_ext check`: what is installed, and whether it computes the right numbers."""
+"""What is installed, and whether it computes the right numbers."""
 
 import copy
 import platform
@@ -67,11 +67,3 @@ def check() -> dict[str, Any]:
                 passed, detail = False, str(failure)
             tests.append({"name": f"{name}, {str(dtype).removeprefix('torch.')}", "passed": passed, "detail": detail})
     return {"environment": environment(), "tests": tests, "passed": all(test["passed"] for test in tests)}
-
-
-def describe(result: dict[str, Any]) -> str:
-    lines = [
-        f"{key:18}{' '.join(value) if key == 'features' else value}" for key, value in result["environment"].items()
-    ]
-    lines += ["", *(f"{'ok' if t['passed'] else 'FAILED':8}{t['name']:32}{t['detail']}" for t in result["tests"])]
-    return "\n".join([*lines, "", "The self-test passed." if result["passed"] else "The self-test FAILED."])

@@ -21,7 +21,7 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
     It then takes dense or MKLDNN input and answers in the same layout. Convolution and linear layers get `dtype`
     (float32 or bfloat16), norms get float32, and other parameters are left alone.
     """
-    _check_model("to_mkldnn", model)
+    check_model("to_mkldnn", model)
     if dtype not in _DTYPES:
         raise ValueError(f"to_mkldnn: dtype must be torch.float32 or torch.bfloat16, got {dtype!r}")
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
@@ -55,7 +55,7 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
 
 def to_dense(model: _Model) -> _Model:
     """Undo `to_mkldnn` in place, parameter dtypes included, and return the model."""
-    _check_model("to_dense", model)
+    check_model("to_dense", model)
     forwards = {m: forward for m in _convertible(model).values() if (forward := routed_forward(m))}
     for module, forward in forwards.items():
         if module.forward is not forward:
@@ -73,7 +73,14 @@ def to_dense(model: _Model) -> _Model:
     return model
 
 
-def _check_model(function: str, model: object) -> None:
+def is_converted(module: nn.Module) -> bool:
+    """Whether `to_mkldnn` was applied to `module`, or to a model that held it then. `enable` does not count."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"is_converted: module must be a torch.nn.Module, got {type(module).__name__}")
+    return routed_forward(module) is not None
+
+
+def check_model(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         hint = f"; for a tensor, call its .{function}()" if isinstance(model, Tensor) else ""
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}{hint}")

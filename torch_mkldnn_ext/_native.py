@@ -60,6 +60,14 @@ def has_route_key(tensor: torch.Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(KEYS[0])
 
 
+def untag(tensors: list[torch.Tensor]) -> None:
+    """For what a model returns: it leaves as stock's tensor."""
+    for tensor in tensors:
+        if has_route_key(tensor):
+            with torch._C.DisableTorchFunction():
+                ops.untag(tensor)
+
+
 def empty_cache() -> None:
     """Return the buffer pool's unused memory to the operating system."""
     ops.empty_cache()

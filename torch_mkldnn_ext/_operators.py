@@ -15,6 +15,10 @@ from ._native import ops
 Sizes = Sequence[int]
 
 
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def _convolve_fake(
     which: int,
     first: Tensor,
@@ -48,15 +52,17 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _convolve_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad = grad if grad.layout == torch.strided else grad.to_dense()
+    if ctx.which != 2 and torch.compiler.is_compiling():
+        grad = channels_last(grad)  # so that the compiler writes it in the order in which the kernel reads
     operands = list(ctx.saved_tensors)
     operands.insert(ctx.which, grad)
     gradients: list[Tensor | None] = [None, None, None]
     for position, which in enumerate(i for i in range(3) if i != ctx.which):
         if ctx.needs_input_grad[1 + position]:
-            dtype, channels_last = ctx.formats[position]
+            dtype, reordered = ctx.formats[position]
             others = operands[:which] + operands[which + 1 :]
             gradients[position] = ops.convolve(
-                which, *others, None, *ctx.geometry, dtype, ctx.winograd, channels_last, ctx.onednn
+                which, *others, None, *ctx.geometry, dtype, ctx.winograd, reordered, ctx.onednn
             )
     if ctx.needs_input_grad[3]:
         gradients[2] = grad.sum([0, *range(2, grad.dim())], dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""`flags`, and the return to a converted model's routing when a checkpoint recomputes."""
+"""What is routed and how: `flags`, and the return to a converted model's routing when a checkpoint recomputes."""
 
 import contextlib
 import threading
@@ -18,6 +18,12 @@ class _Flags(threading.local):
 
 
 state = _Flags()
+torch_call = torch.nn.Module._call_impl
+
+
+def is_enabled() -> bool:
+    """Whether `enable` is in force."""
+    return torch.nn.Module._call_impl is not torch_call
 
 
 def _set_flags(values: dict[str, bool]) -> None:
@@ -53,7 +59,7 @@ class _RoutedUnpack:
 
     def __call__(self, packed: Any) -> Any:
         with flags(**self.flags):
-            return native.call_routed(self.unpack, (packed,), {}, False)
+            return native.call_routed(self.unpack, (packed,), {}, False, None)
 
 
 def _adopt_saved_tensor_hooks() -> None:

@@ -43,7 +43,7 @@ class StagingStorage final : public GuardedStorage {
   bool settle() override {
     const std::lock_guard lock(mutex_);
     const Trace trace("view", "forward", "copy", source_, "the strides allow no such view");
-    count_layout_copy(memory_);
+    const LayoutCopy counted(memory_);
     if (!copy_back()) {
       copy_values(values_of(source_), memory_);
       if (before_.defined()) copy_values(memory_, before_);

@@ -84,8 +84,8 @@ void copy_values(const Tensor& from, const Tensor& to) {
 
 Tensor reordered(const Tensor& tensor, at::IntArrayRef strides) {
   Tensor copy = pooled(tensor.sizes(), strides, tensor.scalar_type());
+  const LayoutCopy counted(copy);
   copy_values(tensor, copy);
-  count_layout_copy(copy);
   return copy;
 }
 

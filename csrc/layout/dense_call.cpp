@@ -97,7 +97,8 @@ void report_backward(autograd::Node* node, uint64_t first, const Call& call,
     return;
   auto before = std::make_unique<StartClock>();
   auto after = std::make_unique<StopClock>();
-  after->call = {call.name, "backward", call.shapes, call.implementation, call.reason};
+  after->call = call;
+  after->call.pass = "backward";
   after->start = before->start;
   node->add_pre_hook(std::move(before));
   node->add_post_hook(std::move(after));
@@ -188,9 +189,8 @@ void call_dense(DenseCall call, Stack& stack) {
         if (t.layout() == at::kStrided || t.is_nested()) return t;
         if (call.rule.writes(i)) sparse_target = t;
         call.remaining.reset();
-        Tensor dense = densified(t);
-        count_layout_copy(dense);
-        return dense;
+        const LayoutCopy counted(t);
+        return densified(t);
       });
     }
   }

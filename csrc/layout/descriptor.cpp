@@ -104,13 +104,13 @@ Tensor placeholder_like(const Tensor& dense) {
 
 Tensor copy_to_stock(const Tensor& dense) {
   const Undisturbed undisturbed;
-  count_layout_copy(dense);
+  const LayoutCopy counted(dense);
   return at::native::dense_to_mkldnn(dense);
 }
 
 Tensor copy_from_stock(const Tensor& mkldnn) {
   const Undisturbed undisturbed;
-  count_layout_copy(mkldnn);
+  const LayoutCopy counted(mkldnn);
   return at::native::mkldnn_to_dense(mkldnn);
 }
 

@@ -67,7 +67,8 @@ class Crossing {
                                        : like.toScalarType();
     const Trace trace("to_dense", "forward", "copy", self());
     const Tensor dense = unwrap(self());
-    if (!has_note(dense)) count_layout_copy(dense);
+    std::optional<LayoutCopy> counted;
+    if (!has_note(dense)) counted.emplace(dense);
     finish(dense.to(dtype, false, /*copy=*/!is_stock_owned(self()), at::MemoryFormat::Contiguous).contiguous());
   }
 
@@ -218,7 +219,7 @@ Tensor to_mkldnn(const Tensor& self, std::optional<at::ScalarType> requested) {
       has_mkldnn_dtype(self) && has_mkldnn_dtype(copy) && (self.is_floating_point() || copy.dtype() == self.dtype()),
       "to_mkldnn: the dtype must be float32, bfloat16 or float16, or else stay uint8 or int8; got ", self.scalar_type(),
       " to ", copy.scalar_type());
-  count_layout_copy(copy);
+  const LayoutCopy counted(copy);
   return wrap(copy.copy_(self));
 }
 

@@ -132,6 +132,7 @@ variable_list KernelNode::apply(variable_list&& grads) {
   if (!grads[0].defined()) return variable_list(num_outputs());
   const variable_list saved = unpack();
   const Override same_flags(flags, flags_);
+  const Override same_module(running_module, module_);
   const Unrouted unrouted;
   Tensor grad = densified(std::exchange(grads[0], {}));
   const auto unusual = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };

@@ -96,6 +96,7 @@ class KernelNode : public torch::autograd::Node {
     at::DimVector sizes;
     at::ScalarType dtype;
   };
+  const int64_t module_ = running_module;
   std::vector<Saved> saved_;
   std::vector<int> relieved_in_;  // graph tasks
   mutable std::mutex relief_mutex_;

@@ -10,24 +10,31 @@ namespace mkldnn_ext {
 namespace {
 
 struct Totals {
-  int64_t calls = 0, nanoseconds = 0, bytes = 0;
+  int64_t calls = 0, nanoseconds = 0, bytes = 0, copy_nanoseconds = 0;
 };
 
 std::atomic<bool> enabled{false};
 std::mutex mutex;
-std::map<std::array<std::string, 5>, Totals> totals;
-thread_local int64_t copied_bytes = 0;
+std::map<std::pair<int64_t, std::array<std::string, 5>>, Totals> totals;
+thread_local Totals copies;  // that no call has claimed yet
+thread_local std::chrono::nanoseconds recorded{0};
 
-// Returns and forgets all rows so far, flattened: five strings and three numbers to a row.
+int64_t take_time_since(Clock::time_point start) {
+  const auto elapsed = Clock::now() - start;
+  recorded += elapsed;
+  return elapsed.count();
+}
+
+// Returns and forgets all rows so far, flattened: five strings and five numbers to a row.
 std::tuple<std::vector<std::string>, std::vector<int64_t>> drain_report(bool keep_reporting) {
   const std::lock_guard lock(mutex);
   enabled = keep_reporting;
-  copied_bytes = 0;
+  copies = {};
   std::vector<std::string> labels;
   std::vector<int64_t> numbers;
   for (const auto& [key, row] : std::exchange(totals, {})) {
-    labels.insert(labels.end(), key.begin(), key.end());
-    numbers.insert(numbers.end(), {row.calls, row.nanoseconds, row.bytes});
+    labels.insert(labels.end(), key.second.begin(), key.second.end());
+    numbers.insert(numbers.end(), {key.first, row.calls, row.nanoseconds, row.bytes, row.copy_nanoseconds});
   }
   return {labels, numbers};
 }
@@ -36,18 +43,28 @@ std::tuple<std::vector<std::string>, std::vector<int64_t>> drain_report(bool kee
 
 bool reporting() { return enabled.load(std::memory_order_relaxed); }
 
-void count_layout_copy(const at::Tensor& copy) {
-  if (reporting()) copied_bytes += copy.numel() * copy.element_size();
-}
+Clock::time_point Clock::now() { return std::chrono::steady_clock::now().time_since_epoch() - recorded; }
 
 void record(const Call& call, Clock::time_point start) {
   if (!reporting()) return;
-  const std::chrono::nanoseconds elapsed = Clock::now() - start;
+  const int64_t nanoseconds = take_time_since(start);
+  const Totals claimed = std::exchange(copies, {});
   const std::lock_guard lock(mutex);
-  Totals& row = totals[{call.name, call.pass, call.shapes, call.implementation, call.reason}];
+  Totals& row = totals[{call.module, {call.name, call.pass, call.shapes, call.implementation, call.reason}}];
   row.calls++;
-  row.nanoseconds += elapsed.count();
-  row.bytes += std::exchange(copied_bytes, 0);
+  row.nanoseconds += nanoseconds + claimed.copy_nanoseconds;
+  row.bytes += claimed.bytes;
+  row.copy_nanoseconds += claimed.copy_nanoseconds;
+}
+
+LayoutCopy::LayoutCopy(const at::Tensor& copied) {
+  if (!reporting()) return;
+  copies.bytes += copied.numel() * copied.element_size();
+  start_ = Clock::now();
+}
+
+LayoutCopy::~LayoutCopy() {
+  if (start_) copies.copy_nanoseconds += take_time_since(*start_);
 }
 
 std::string describe(at::ArrayRef<at::Tensor> tensors) {

@@ -10,16 +10,32 @@ namespace mkldnn_ext {
 
 bool reporting();
 
-// Counts bytes moved only to change layout, towards the call that this thread finishes next.
-void count_layout_copy(const at::Tensor& copy);
+// The number that Python has given to the module whose operators this thread runs, forward or backward.
+inline thread_local int64_t running_module = 0;
+
+// Leaves out the time that this thread has recorded, so that a call inside another counts once.
+struct Clock {
+  using time_point = std::chrono::nanoseconds;
+  static time_point now();
+};
 
 struct Call {
   std::string name;
   const char* pass;  // "forward", "backward", "input gradient", ...
   std::string shapes, implementation, reason;
+  int64_t module = running_module;
 };
-using Clock = std::chrono::steady_clock;
 void record(const Call& call, Clock::time_point start);
+
+// Spans a copy that only changes layout. Its bytes and time count towards the call that this thread finishes next.
+class LayoutCopy {
+ public:
+  explicit LayoutCopy(const at::Tensor& copied);
+  ~LayoutCopy();
+
+ private:
+  std::optional<Clock::time_point> start_;
+};
 
 std::string describe(at::ArrayRef<at::Tensor> tensors);
 
@@ -36,7 +52,7 @@ class Trace {
  private:
   at::RecordFunction profiled_{at::RecordScope::FUNCTION};
   std::optional<Call> call_;
-  Clock::time_point start_;
+  Clock::time_point start_{};
 };
 
 }  // namespace mkldnn_ext

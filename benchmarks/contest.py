@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ._convert import to_mkldnn
+from torch_mkldnn_ext import to_mkldnn
 
 STOCK = ("contiguous", "channels_last")
 TUNED = tuple(f"{name}_tuned" for name in STOCK)  # with a malloc that keeps its pages

@@ -1,0 +1,25 @@
+"""Print versions and CPU features, and run a numerical self-test."""
+
+import argparse
+import json
+from typing import Any
+
+from .._check import check
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _describe(result: dict[str, Any]) -> str:
+    lines = [
+        f"{key:18}{' '.join(value) if key == 'features' else value}" for key, value in result["environment"].items()
+    ]
+    lines += ["", *(f"{'ok' if t['passed'] else 'FAILED':8}{t['name']:32}{t['detail']}" for t in result["tests"])]
+    return "\n".join([*lines, "", "The self-test passed." if result["passed"] else "The self-test FAILED."])
+
+
+def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
+    result = check()
+    print(json.dumps(result, indent=2) if args.json else _describe(result))
+    return 0 if result["passed"] else 1

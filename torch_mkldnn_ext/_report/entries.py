@@ -1,0 +1,66 @@
+"""What a report holds, and its totals."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+_Key = TypeVar("_Key", bound=Hashable)
+FALLBACKS = ("dense fallback", "oneDNN")
+
+
+@dataclasses.dataclass
+class Row:
+    operator: str
+    direction: str
+    shapes: str
+    implementation: str
+    reason: str  # why no faster implementation ran
+    calls: int = 0
+    seconds: float = 0.0
+    bytes_copied: int = 0  # only to change layout
+
+
+@dataclasses.dataclass
+class Entry(Row):
+    """One module's part of a row."""
+
+    module: str = ""
+    copy_seconds: float = 0.0  # of `seconds`
+
+
+@dataclasses.dataclass
+class Split:
+    """Time, by where it went."""
+
+    kernel_seconds: float = 0.0
+    fallback_seconds: float = 0.0
+    order_seconds: float = 0.0  # in changes of the order of memory
+
+    @property
+    def seconds(self) -> float:
+        return self.kernel_seconds + self.fallback_seconds + self.order_seconds
+
+
+def split(entries: Iterable[Entry]) -> Split:
+    result = Split()
+    for entry in entries:
+        copying = entry.seconds if entry.implementation == "copy" else entry.copy_seconds
+        result.order_seconds += copying
+        if entry.implementation in FALLBACKS:
+            result.fallback_seconds += entry.seconds - copying
+        else:
+            result.kernel_seconds += entry.seconds - copying
+    return result
+
+
+def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
+    """The slowest group comes first."""
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return dict(sorted(groups.items(), key=lambda item: -sum(entry.seconds for entry in item[1])))
+
+
+def splits(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, Split]:
+    return {name: split(group) for name, group in grouped(entries, key).items()}
