@@ -1,12 +1,13 @@
 # Each target first makes the virtual environment, installs torch and builds the extension, as far as needed.
 TORCH ?= 2.13.0
+TORCHVISION ?= 0.28.0
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs plans sweep-onednn sweep-shapes bench lint format sanitize always
+.PHONY: build demo test programs plans sweep-onednn sweep-shapes bench trainers lint format sanitize always
 
 build: build/installed
 
@@ -33,6 +34,11 @@ sweep-shapes: build
 
 bench: build
 	$(PYTHON) benchmarks/steps.py $(ARGS)
+
+# Without their own requirements, which would replace torch; the extra has those that the jobs need.
+trainers: build $(VENV)/extras-test $(VENV)/extras-trainers
+	$(PIP) --no-deps torchvision==$(TORCHVISION) diffusers==0.43.0 ultralytics==8.4.190 ultralytics-thop==2.2.3
+	$(PYTHON) benchmarks/trainers.py $(ARGS)
 
 lint: $(VENV)/extras-lint $(VENV)/extras-test
 	ruff check .

@@ -1,0 +1,20 @@
+"""What the jobs share: synthetic data, and a line for each step. No job knows of torch_mkldnn_ext."""
+
+import time
+
+import torch
+import torch.nn.functional as F
+import torchvision_schemas  # noqa: F401
+
+STEPS = 8
+
+
+def log_step(loss: torch.Tensor) -> None:
+    print(f"\nstep {time.perf_counter()} {loss.detach().sum().item()}", flush=True)
+
+
+def blobs(count: int, channels: int, *size: int) -> torch.Tensor:
+    """Smooth random images or volumes, with some noise."""
+    coarse = torch.randn(count, channels, *[6] * len(size))
+    smooth: torch.Tensor = F.interpolate(coarse, size, mode="bilinear" if len(size) == 2 else "trilinear")
+    return smooth + torch.randn_like(smooth) / 10
