@@ -7,4 +7,4 @@ import torch_mkldnn_ext  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed also records a stack trace for each kind of GPU

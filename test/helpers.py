@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import itertools
 import os
+import random
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -164,6 +167,13 @@ def like_stock(use, model, limit=LIMITS[F32], strides=True):
         assert not strides or steps[0] == steps[1], f"result {i}: {got.stride()} for {want.stride()}"
         assert_close(got, want, limit, f"result {i}")
     return results[1]
+
+
+def sample_inputs(op, dtype, requires_grad):
+    """Up to 200 of an OpInfo's samples. Its own method walks the stack for each, which takes longer than the tests."""
+    random.seed(0)
+    np.random.seed(0)
+    return list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, requires_grad), 200))
 
 
 def rows_of(report, operator):

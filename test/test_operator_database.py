@@ -1,10 +1,8 @@
 """Every differentiable operator in torch's own database, on MKLDNN input, against the same call on dense input."""
 
-import itertools
-
 import pytest
 import torch
-from helpers import BF16, F32, dense64, mkldnn, mkldnn_channels_last
+from helpers import BF16, F32, dense64, mkldnn, mkldnn_channels_last, sample_inputs
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -26,7 +24,7 @@ def each(ops):
 
 
 def samples(op, dtype):
-    found = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=True), 200))
+    found = sample_inputs(op, dtype, requires_grad=True)
     return found[:: max(1, len(found) // SAMPLES)][:SAMPLES]
 
 
@@ -44,7 +42,7 @@ def run(function, sample, convert, convert_others=torch.clone):
 
     first, args, kwargs = copies(sample.input, convert), *copies((sample.args, sample.kwargs), convert_others)
     leaves = [t for t in tree_leaves((first, args, kwargs)) if torch.is_tensor(t) and t.requires_grad]
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     output = tree_map_only(torch.Tensor, lambda t: t.to_dense(), function(first, *args, **kwargs))
     results = [t for t in tree_leaves(sample.output_process_fn_grad(output)) if torch.is_tensor(t)]
     losses = [

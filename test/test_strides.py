@@ -6,7 +6,20 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import F32, IMAGE, Block, Lambda, channels_last, deferred, is_deferred, like_stock, mkldnn, routed, trained
+from helpers import (
+    F32,
+    IMAGE,
+    Block,
+    Lambda,
+    channels_last,
+    deferred,
+    is_deferred,
+    like_stock,
+    mkldnn,
+    routed,
+    sample_inputs,
+    trained,
+)
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -118,7 +131,7 @@ def test_layers_and_their_gradients(name):
 
 def image_samples(op):
     """A few samples with three to five dimensions, or with a shape that can be given some."""
-    found = itertools.islice(op.sample_inputs("cpu", F32, requires_grad=op.supports_autograd), 200)
+    found = sample_inputs(op, F32, op.supports_autograd)
     images = [s for s in found if any(map(is_image, tree_leaves((s.input, s.args))))]
     return images[:: max(1, len(images) // 3)][:3]
 
@@ -147,7 +160,7 @@ def test_every_operator_on_deferred_input(op):
     views = (lambda t: t, lambda t: t.transpose(0, -1))
     samples = image_samples(op)
     if type(op).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo"):
-        first = next(iter(op.sample_inputs("cpu", F32, requires_grad=op.supports_autograd)))
+        first = sample_inputs(op, F32, op.supports_autograd)[0]
         grown = [torch.rand(2, 3, 4, 5) + 0.1 if torch.is_tensor(t) else t for t in (first.input, *first.args)]
         first.input, first.args = grown[0].requires_grad_(op.supports_autograd), tuple(grown[1:])
         samples = [first]
@@ -178,11 +191,11 @@ def test_every_operator_on_deferred_input(op):
             ]
 
         try:
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             expected = Lambda(forward)()
         except RuntimeError:
             continue  # stock wants another order
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         got = ext.to_mkldnn(Lambda(forward))()
         torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True, check_stride=True)
 
@@ -221,7 +234,7 @@ def test_what_python_holds_is_plain_when_forward_ends():
 def test_an_mkldnn_tensor_draws_random_numbers_as_a_contiguous_one():
     x, results = torch.randn(IMAGE), []
     for given in (x, mkldnn(x)):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         results.append(F.dropout(deferred(given)).to_dense())
     assert torch.equal(*results)
 
