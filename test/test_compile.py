@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import BF16, IMAGE, Lambda, assert_close, channels_last, rows_of, small_network, step
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_mkldnn_ext as ext
 
@@ -107,6 +108,18 @@ def test_channels_last_input_can_be_viewed(backend):
     x = torch.randn(2, 3, 8, 8)
     expected = copy.deepcopy(model).double()(x.double())
     assert_close(torch.compile(ext.to_mkldnn(model), backend=backend)(channels_last(x)), expected, 2e-5)
+
+
+def test_a_checkpoint_keeps_our_convolutions():
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.SiLU(), nn.ConvTranspose2d(8, 4, 2, 2), nn.Flatten())
+    model = Lambda(lambda m, x: checkpoint(m.layers, x, use_reentrant=False), layers=layers)
+    x = torch.randn(2, 3, 8, 8)
+    expected = step(copy.deepcopy(model).double(), x.double())
+    with ext.report() as report:
+        got = step(torch.compile(ext.to_mkldnn(model), fullgraph=True, backend="aot_eager"), x)
+    for result, want in zip(got, expected, strict=True):
+        assert_close(result, want, 2e-5)
+    assert sum(row.calls for row in report.rows if row.direction == "weight gradient") == 2
 
 
 def test_inductor_reads_a_deferred_input():

@@ -51,14 +51,19 @@ class _Precision(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _claimed(result: Tensor) -> Tensor:
+    """For the result of the convolution that was traced last."""
+    if not result.is_cpu:
+        return result
+    if torch.compiler.is_dynamo_compiling() and type(result) is Tensor:
+        claim_convolution(state.winograd, state.onednn)
+    return result.contiguous()  # so that any view traces; a compiler drops the copy where it can
+
+
 class _Routing(_Precision):
     def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        if (func not in CONVOLUTIONS and func not in TRANSPOSED) or not result.is_cpu:
-            return result
-        if torch.compiler.is_dynamo_compiling():
-            claim_convolution(state.winograd, state.onednn)
-        return result.contiguous()  # so that any view traces; a compiler drops the copy where it can
+        return _claimed(result) if func in CONVOLUTIONS or func in TRANSPOSED else result
 
 
 def _in_higher_order_operator() -> bool:
@@ -82,6 +87,8 @@ def call_traced(module: nn.Module, forward: Callable[..., Any], args: Sequence[A
         return forward(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling() and _in_higher_order_operator():
         rounds = isinstance(module, WEIGHTED) and module.weight.dtype == torch.bfloat16
-        return forward(*_rounded(args), **_rounded(kwargs)) if rounds else forward(*args, **kwargs)
+        result = forward(*_rounded(args), **_rounded(kwargs)) if rounds else forward(*args, **kwargs)
+        is_stock_layer = isinstance(module, nn.modules.conv._ConvNd) and type(module).__module__ == nn.Conv2d.__module__
+        return _claimed(result) if is_stock_layer and not exporting else result
     with _Precision() if exporting else _Routing():
         return forward(*args, **kwargs)

@@ -4,6 +4,7 @@ Inductor's norms and activations take several times as long as ours, which hide 
 that is mostly convolutions runs as a converted model does. Any other goes to the user's backend, with our convolutions.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -83,6 +84,7 @@ def claim_convolution(winograd: bool, onednn: bool) -> None:
 
     output: Any = InstructionTranslator.current_tx().output
     traced = (node for node in reversed(output.current_tracer.graph.nodes) if node.target in CONVOLUTIONS + TRANSPOSED)
-    next(traced).meta[_FLAGS] = winograd, onednn
+    for node in itertools.islice(traced, 1):
+        node.meta[_FLAGS] = winograd, onednn
     if not isinstance(output.compiler_fn, _Backend):
         output.compiler_fn = _Backend(output.compiler_fn)

@@ -91,6 +91,6 @@ def lowered(function: Callable[..., Tensor], flags: Flags) -> Callable[..., Tens
     def convolution(*args: Any, **kwargs: Any) -> Tensor:
         ours = _conv if function in CONVOLUTIONS else _conv_transpose
         result = ours(flags, *args, **kwargs) if _has_kernel(*args, **kwargs) else None
-        return function(*args, **kwargs) if result is None else result
+        return function(*args, **kwargs) if result is None else result.contiguous()
 
     return convolution
