@@ -25,7 +25,7 @@ from torch_mkldnn_ext import to_mkldnn
 
 STOCK = ("contiguous", "channels_last")
 TUNED = tuple(f"{name}_tuned" for name in STOCK)  # with a malloc that keeps its pages
-CONTENDERS = (*STOCK, *TUNED, "compile", "ours", "ours_mkldnn_input", "ours_compile", "ours_f32")
+CONTENDERS = (*STOCK, *TUNED, "compile_tuned", "ours", "ours_mkldnn_input", "ours_compile", "ours_f32")
 _WARM_UP = 2
 
 
@@ -71,7 +71,7 @@ def make_step(workload: Workload, contender: str) -> Callable[[], None]:
         for parameter in model.parameters():
             if parameter.dim() == x.dim():
                 parameter.data = parameter.data.to(memory_format=order)
-    forward = torch.compile(model) if contender.endswith("compile") else model
+    forward = torch.compile(model) if "compile" in contender else model
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
 
     def step() -> None:
@@ -100,7 +100,7 @@ _prepared: list[tuple[Callable[[], None], float]] = []  # in a contender's proce
 
 def _prepare(workload: Workload, contender: str) -> None:
     sys.stdout = sys.stderr  # what a model prints must not end up in the results
-    if contender in TUNED:
+    if contender.endswith("_tuned"):
         keep_pages()
     _prepared.append((make_step(workload, contender), _peak_megabytes()))
 

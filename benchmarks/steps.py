@@ -20,12 +20,13 @@ def draw(table: Table, title: str, path: Path) -> None:
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     speed, memory = figure.subplots(1, 2)
     styles = {"contiguous": "#c9ccd1", "channels_last": "#a3a8b0", "channels_last_tuned": "#70767f"}
-    styles |= {"compile": "#e0a458", "ours": "#1f6fb5"}
+    styles |= {"compile_tuned": "#e0a458", "ours": "#1f6fb5"}
     shown = [name for name in styles if name in next(iter(table.values()))]
     for i, name in enumerate(shown):
         places = [row + (i - (len(shown) - 1) / 2) * 0.18 for row in range(len(table))]
         pairs = [(results[name], best_stock(results)) for results in table.values()]
-        label = {"ours": "torch_mkldnn_ext", "compile": "torch.compile"}.get(name, f"stock {name}")
+        label = {"ours": "torch_mkldnn_ext", "compile_tuned": "torch.compile, tuned"}.get(name, f"stock {name}")
+        label = label.replace("_tuned", ", tuned")
         bars = speed.bar(
             places, [stock.seconds / own.seconds for own, stock in pairs], 0.17, color=styles[name], label=label
         )

@@ -28,12 +28,8 @@ std::optional<Strides> matrix_strides(const Tensor& t) {
   return at::detail::computeStride(t.sizes(), t.strides(), at::DimVector{t.numel() / t.size(-1), t.size(-1)});
 }
 
-// Stock lays out the gradient of a matrix as the matrix is, if that is column by column. It folds more dimensions into
-// a matrix only for the sake of the weight's gradient.
-Strides gradient_strides(const Tensor& t, const Tensor& weight) {
-  const bool by_columns = matrix_strides(t) == Strides{1, t.numel() / t.size(-1)};
-  return by_columns && (t.dim() == 2 || weight.requires_grad()) ? Strides(t.strides()) : contiguous_strides(t.sizes());
-}
+// Stock lays out the gradient of such a matrix as the matrix is.
+bool lies_by_columns(const Tensor& t) { return matrix_strides(t) == Strides{1, t.numel() / t.size(-1)}; }
 
 // Inputs: x, weight, bias. Saved: x and the weight, each only if the other's gradient needs it.
 class LinearBackward final : public KernelNode {
@@ -44,7 +40,7 @@ class LinearBackward final : public KernelNode {
         x_sizes_(layer.input.sizes()),
         weight_pass_(layer.weight_pass(false)),
         bias_dtype_(layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat) {
-    input_strides_ = gradient_strides(layer.input, layer.weight);
+    input_strides_ = lies_by_columns(layer.input) ? Strides(layer.input.strides()) : contiguous_strides(x_sizes_);
     save(layer.weight.requires_grad() ? layer.input : Tensor());
     save(layer.input.requires_grad() ? layer.weight : Tensor());
   }
@@ -97,6 +93,9 @@ Routed linear(Arguments a) {
   const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
   if (flags.onednn || (bf16 && machine.amx) || (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
     return "torch's matrix product is as fast";
+  // Whether stock folds these dimensions into a matrix, and so the gradient's strides, differs between its versions.
+  if (x.dim() > 2 && !x.is_contiguous() && lies_by_columns(x) && needs_history(x) && !w.requires_grad())
+    return "the weight is frozen and the input is transposed";
   layer.cast();
   if (!matrix_strides(x)) layer.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards
   layer.check_dtypes("linear", w.size(0));
