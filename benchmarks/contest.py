@@ -35,6 +35,7 @@ class Workload:
     shape: tuple[int, ...]
     bf16: bool = False  # under autocast
     inference: bool = False
+    learning_rate: float = 1e-4
 
     def build(self) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(0)
@@ -72,7 +73,7 @@ def make_step(workload: Workload, contender: str) -> Callable[[], None]:
             if parameter.dim() == x.dim():
                 parameter.data = parameter.data.to(memory_format=order)
     forward = torch.compile(model) if "compile" in contender else model
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=workload.learning_rate, momentum=0.9, fused=True)
 
     def step() -> None:
         optimizer.zero_grad()

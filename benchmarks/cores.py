@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 from contest import Workload, make_step
-from networks import HEADLINE
+from networks import HEADLINE, OTHERS
 
 from torch_mkldnn_ext._native import ops
 
@@ -39,7 +39,8 @@ def makespan(timings: list[Timing]) -> float:
 
 def model(name: str, counts: list[int], rounds: int) -> dict[str, float]:
     """The speed-up of the parallel regions at each count, and the share of a one-thread step outside them."""
-    step = make_step(Workload(f"networks:{name}", HEADLINE[name]), "ours")
+    # Plans depend on the share of zeros, so the weights have to stay as they are.
+    step = make_step(Workload(f"networks:{name}", (HEADLINE | OTHERS)[name], learning_rate=0), "ours")
     runs = [{threads: timed(step, threads) for threads in (1, *counts)} for _ in range(1 + rounds)][1:]
     spans = {threads: makespan([run[threads] for run in runs]) for threads in (1, *counts)}
     serial = min(1 - sum(map(sum, run[1].tasks)) / run[1].step for run in runs)

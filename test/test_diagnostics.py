@@ -21,6 +21,7 @@ def everything(x, weight, gain):
     y = F.gelu(F.hardswish(F.silu(F.group_norm(y, 4))))
     y = y * y.mean((2, 3), keepdim=True).sigmoid()
     y = F.mish(F.elu(F.interpolate(F.avg_pool2d(y, 2), scale_factor=2.0)))
+    y = F.layer_norm(y.movedim(1, -1), y.shape[1:2]).movedim(-1, 1)
     y = F.max_pool2d(F.pad(torch.cat([y, y * 2], 1), (1, 1)), 2)
     return F.conv2d(y[:, :32], weight, stride=3).erf()
 
@@ -118,7 +119,7 @@ def test_the_profiler_shows_kernels_by_name():
 
 
 FUSED = "batch_norm instance_norm group_norm relu hardtanh leaky_relu prelu silu hardswish gelu"
-FUSED += " add mul mean max_pool cat pad elu mish avg_pool upsample"
+FUSED += " add mul mean max_pool cat pad elu mish avg_pool upsample layer_norm"
 RESULTS = [f"{name} {what}" for name in FUSED.split() for what in ("forward", "gradient 0")]
 RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]
 

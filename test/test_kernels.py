@@ -332,6 +332,45 @@ def test_statistics_survive_a_large_mean(rng, seed):
     check_function(norm, mkldnn(torch.randn(3, 10, 40, 50) + 1e4), torch.rand(10) + 0.5)
 
 
+@pytest.mark.parametrize("seed", range(32))
+def test_layer_norm(rng):
+    shape, (x_dtype, w_dtype) = rng.choice([[8], [13], [40], [3, 11], [64], [777], [4096]]), rng.choice(MIXES)
+    size = [3, 22 + 11000 // torch.Size(shape).numel() + rng.randrange(40), *shape]
+    x = torch.randn(size, dtype=x_dtype) + rng.choice([0, 1e4 if x_dtype == F32 else 3])
+    given = {name: torch.randn(shape, dtype=w_dtype) for name in ("weight", "bias") if rng.random() < 0.7}
+
+    def norm(x, *parameters):
+        return F.layer_norm(x, shape, **dict(zip(given, parameters, strict=True)))
+
+    with ext.report() as report:
+        check_function(norm, any_layout(rng, x), *given.values(), run=routed(norm))
+    assert rows_of(report, "layer_norm") == {("forward", "fused"), ("backward", "fused")}
+
+
+def test_layer_norm_keeps_nan_in_its_row():
+    x = torch.randn(3000, 13)
+    x[1], x[2, 12], x[4, 0] = 7, torch.nan, torch.inf
+
+    def use(model):
+        y = model(x.requires_grad_())
+        return [t.nan_to_num(99) for t in (y, *torch.autograd.grad(y, x, torch.randn(y.shape)))]
+
+    like_stock(use, Lambda(lambda _, x: F.layer_norm(x, [13], eps=0.1)))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_channel_shuffle_stays_channels_last(rng):
+    groups, width = rng.choice([2, 3, 8, 20]), rng.choice([2, 5, 29, 58])
+    x = torch.randn(2, groups * width, *rng.choice([[70], [9, 11], [3, 4, 5]]), dtype=rng.choice([F32, BF16]))
+
+    def shuffle(x):
+        return deferred(deferred(x).unflatten(1, (groups, width)).transpose(1, 2).contiguous().flatten(1, 2))
+
+    with ext.report() as report:
+        check_function(shuffle, channels_last(x), run=routed(shuffle))
+    assert sum(row.calls for row in report.rows if row.operator == "shuffle") == 2
+
+
 @pytest.mark.parametrize("size", [16, 64])  # the larger has its statistics gathered by the convolution
 @pytest.mark.parametrize(("mean", "first_value"), [(1e4, 1e4), (0, 3000)])
 def test_statistics_after_a_convolution_survive_a_large_mean_or_outlier(size, mean, first_value):

@@ -10,7 +10,7 @@ from ._native import ops
 _CHECKED_OPERATORS = (
     *("convolution", "batch_norm", "instance_norm", "group_norm", "relu", "hardtanh", "leaky_relu", "prelu", "silu"),
     *("hardswish", "gelu", "add", "mul", "mean", "max_pool", "cat", "pad", "softmax_backward_into"),
-    *("elu", "mish", "avg_pool", "upsample"),
+    *("elu", "mish", "avg_pool", "upsample", "layer_norm"),
 )
 _lock = threading.Lock()
 _exclusions: list[list[str]] = []  # one entry for each open verify()

@@ -216,4 +216,16 @@ std::vector<float> channel_values(const Tensor& tensor, int64_t channels) {
   return values;
 }
 
+std::vector<float> channel_values_or(const Tensor& tensor, int64_t channels, float missing) {
+  if (tensor.defined()) return channel_values(tensor, channels);
+  std::vector<float> values(channels + kernels::kChannelSlack);
+  std::fill_n(values.begin(), channels, missing);
+  return values;
+}
+
+Tensor matrix_of(const Tensor& tensor, int64_t width) {
+  const Tensor values = as_contiguous(values_of(tensor));
+  return restrided(values, {tensor.numel() / width, width}, {width, 1}, values.storage_offset());
+}
+
 }  // namespace mkldnn_ext

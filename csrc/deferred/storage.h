@@ -69,4 +69,10 @@ bool lies_channels_last(const Tensor& tensor, bool sliced = false);
 // A tensor's elements as floats, with the slack that kernels need. One value is repeated to fill `channels`.
 std::vector<float> channel_values(const Tensor& tensor, int64_t channels);
 
+// The same, or `missing` in each channel if the tensor is undefined.
+std::vector<float> channel_values_or(const Tensor& tensor, int64_t channels, float missing);
+
+// A tensor's values as contiguous rows of that width.
+Tensor matrix_of(const Tensor& tensor, int64_t width);
+
 }  // namespace mkldnn_ext

@@ -104,6 +104,19 @@ struct Magnitudes {
   std::vector<double> absolute, squares;
 };
 
+// What a layer norm keeps of a row. `rest` is what rounding took from the mean.
+struct RowMoments {
+  float mean, rest, inverse_deviation;
+};
+
+// The rows are the pixels of one sample. `out` is the result, or x's gradient if that is wanted.
+struct LayerNorm {
+  Image x;
+  const float* weight;  // whose slack is zero
+  RowMoments* moments;
+  Image out;
+};
+
 struct Table {
   const char* name;
   int64_t lanes, registers;
@@ -113,6 +126,9 @@ struct Table {
   // out = act(x + residual); `residual` is optional, and `out` may share memory with any of them.
   void (*apply)(const Source& x, const Source& residual, const Activation& act, const Image& out);
   void (*gradient_sweep)(const GradientSweep&);
+  void (*layer_norm)(const LayerNorm&, const float* bias, float eps);
+  // Adds the weight's gradient, and after it the bias's, to `sums`.
+  void (*layer_norm_backward)(const LayerNorm&, const Image& grad, double* sums);
   // `taps` is bf16, which holds tap numbers up to 256 exactly; it is optional in the forward pass.
   void (*max_pool)(const Source& x, const Window&, const Image& y, const Image& taps);
   void (*max_pool_backward)(const Image& grad, const Image& taps, const Window&, const Image& out);

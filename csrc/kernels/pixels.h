@@ -85,9 +85,7 @@ template <class To>
       for_row_groups(run.count, channels.count, [=](int64_t row, auto rows, int64_t c, auto lanes) INLINE_LAMBDA {
         const auto function = function_at(channels.first + c, lanes);
         UNROLL for (int i = 0; i < rows.value; i++) {
-          Vec value = function(load(from + (row + i) * from_pitch + c, lanes), row + i);
-          if constexpr (!std::is_same_v<decltype(lanes), Whole>)
-            value = lane_numbers() < static_cast<unsigned>(lanes) ? value : Vec{};
+          const Vec value = first_lanes(function(load(from + (row + i) * from_pitch + c, lanes), row + i), lanes);
           roomy ? store(to + (row + i) * pitch + c, value) : store(to + (row + i) * pitch + c, value, lanes);
         }
       });

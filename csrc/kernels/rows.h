@@ -66,10 +66,11 @@ class Rows {
     Range rows, channels;
   };
 
-  explicit Rows(const Image& x)
+  explicit Rows(const Image& x, bool sliced = true)
       : sets_(x.batch), rows_(x.size[2]), channels_(x.channels), threads_(threads_for(0.25 * x.pixels() * x.channels)) {
     const int64_t wanted = threads_ == 1 ? 1 : ceil_div(4 * threads_, sets_);
-    width = even_size(channels_, std::max<int64_t>(channels_ * ceil_div(rows_, 128) / wanted, 64), 64);
+    width =
+        sliced ? even_size(channels_, std::max<int64_t>(channels_ * ceil_div(rows_, 128) / wanted, 64), 64) : channels_;
     slices_ = ceil_div(channels_, width);
     parts_ = std::min(ceil_div(wanted, slices_), ceil_div(rows_, 16));
   }

@@ -5,6 +5,7 @@
 #include "kernels/direct/gather.h"
 #include "kernels/direct/scatter.h"
 #include "kernels/direct/weight_gradient.h"
+#include "kernels/layer_norm.h"
 #include "kernels/norm.h"
 #include "kernels/planar/gather.h"
 #include "kernels/planar/weight_gradient.h"
@@ -50,6 +51,8 @@ const Table kTable{
     .magnitudes = magnitudes,
     .apply = apply,
     .gradient_sweep = gradient_sweep,
+    .layer_norm = layer_norm,
+    .layer_norm_backward = layer_norm_backward,
     .max_pool = max_pool,
     .max_pool_backward = max_pool_backward,
     .pad = pad,

@@ -92,13 +92,16 @@ inline void transpose_batch(const Matrices& source, void* target) {
   const int64_t height = std::min<int64_t>(rows, std::max<int64_t>(64, 8192 / columns));
   const int64_t width = std::min<int64_t>(columns, 8192 / height);
   const int64_t down = ceil_div(rows, height), across = ceil_div(columns, width);
+  const int64_t together = ceil_div(2048, rows * columns), tasks = ceil_div(batch, together) * down * across;
   with_type(source.dtype, [&]<class T>(T) {
-    parallel_tasks(threads_for(1.0 * batch * rows * columns), batch * down * across, 0, [&](int64_t task, float*) {
+    parallel_tasks(threads_for(1.0 * batch * rows * columns), tasks, 0, [&](int64_t task, float*) {
       const Range i = piece(rows, height, task / across % down), j = piece(columns, width, task % across);
-      const int64_t matrix = task / across / down;
-      const T* from = static_cast<const T*>(source.data) + matrix * source.matrix_stride + i.first * pitch + j.first;
-      T* to = static_cast<T*>(target) + matrix * rows * columns + j.first * rows + i.first;
-      transpose_matrix(i.count, j.count, from, pitch, to, rows);
+      const Range own = piece(batch, together, task / across / down);
+      for (int64_t matrix = own.first; matrix < own.end(); matrix++) {
+        const T* from = static_cast<const T*>(source.data) + matrix * source.matrix_stride + i.first * pitch + j.first;
+        T* to = static_cast<T*>(target) + matrix * rows * columns + j.first * rows + i.first;
+        transpose_matrix(i.count, j.count, from, pitch, to, rows);
+      }
     });
   });
 }

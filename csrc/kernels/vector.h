@@ -176,6 +176,10 @@ ALWAYS_INLINE void store(T* p, Vec v, Whole) {
   store(p, v);
 }
 
+// `value` in the first `lanes`, and zero in the others.
+ALWAYS_INLINE Vec first_lanes(Vec value, Whole) { return value; }
+ALWAYS_INLINE Vec first_lanes(Vec value, unsigned lanes) { return lane_numbers() < lanes ? value : Vec{}; }
+
 // Copies fewer than 2 * Step elements in pieces of constant size.
 template <int Step, class T>
 ALWAYS_INLINE void copy_few(T* to, const T* from, int count) {

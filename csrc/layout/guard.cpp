@@ -7,6 +7,7 @@
 #include "deferred/scope.h"
 #include "deferred/storage.h"
 #include "layout/rules.h"
+#include "runtime/report.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -23,6 +24,25 @@ Tensor in_order_of(const Tensor& model, const Tensor& operand) {
   if (operand.sizes() != model.sizes() || is_expanded(operand) || operand.dim() < 2) return operand;
   const Strides order = preserved_strides(model);
   return same_order(model.sizes(), order, preserved_strides(operand)) ? operand : reordered(operand, order);
+}
+
+// A channel shuffle splits the channels in two dimensions, swaps those, and copies that `view` to `strides` in order to
+// join them again. Swapping them within each pixel too keeps the joined channels last.
+Operand shuffled(Operand memory, const Tensor& view, at::IntArrayRef strides) {
+  const Tensor& values = memory.data;
+  if (view.dim() < 4 || view.stride(1) >= view.stride(2) || strides[1] <= strides[2] || values.stride(1) != 1 ||
+      values.stride(2) != values.size(1)) {
+    return memory;
+  }
+  const Trace trace("shuffle", "apply", "fused", values);
+  at::DimVector sizes(values.sizes());
+  sizes[1] *= sizes[2];
+  sizes.erase(sizes.begin() + 2);
+  Strides order = channels_last_strides(sizes);
+  order.insert(order.begin() + 1, values.size(2));
+  Tensor result = pooled(values.sizes(), order, values.scalar_type());
+  copy_values(values, result);
+  return {std::move(result)};
 }
 
 // One listed operator. Each way of running it returns false, with the stack unchanged, if it does not apply.
@@ -65,6 +85,12 @@ class ThroughNotes {
     return true;
   }
 
+  bool answer(Tensor result) {
+    torch::jit::drop(stack_, arguments_.size());
+    stack_.emplace_back(std::move(result));
+    return true;
+  }
+
   bool finish_contiguous() {
     return finish([](const Tensor& result) { return contiguous_strides(result.sizes()); });
   }
@@ -86,10 +112,7 @@ class ThroughNotes {
     }
     Recipe sum{memory_of(self), memory_of(other)};
     if (rule_.written) rewrite(self, sum);
-    Tensor result = rule_.written ? self : deferred(std::move(sum), pointwise_strides(tensors_));
-    torch::jit::drop(stack_, arguments_.size());
-    stack_.emplace_back(std::move(result));
-    return true;
+    return answer(rule_.written ? self : deferred(std::move(sum), pointwise_strides(tensors_)));
   }
 
   bool pointwise() {
@@ -152,10 +175,7 @@ class ThroughNotes {
     // A copy of a whole storage shares its recipe until either is written.
     if (same_dtype && self.nbytes() == self.storage().nbytes() && self.is_non_overlapping_and_dense()) {
       const std::optional<Recipe> recipe = recipe_of(self);
-      Tensor result = deferred(recipe ? *recipe : Recipe{memory_of(self)}, strides);
-      torch::jit::drop(stack_, arguments_.size());
-      stack_.emplace_back(std::move(result));
-      return true;
+      return answer(deferred(recipe ? *recipe : Recipe{shuffled(memory_of(self), self, strides)}, strides));
     }
     arguments_[0] = values_of(self);
     arguments_.back() = at::MemoryFormat::Preserve;

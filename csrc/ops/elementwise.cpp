@@ -134,12 +134,7 @@ Tensor overwritten(const Tensor& x, Recipe recipe) {
 }
 
 // Contiguous memory as rows of its last dimension, which holds the channels after a linear layer.
-Operand as_rows(const Tensor& tensor) {
-  Operand memory = memory_of(tensor);
-  const Tensor values = as_contiguous(memory.data);
-  const int64_t channels = tensor.size(-1);
-  return {restrided(values, {tensor.numel() / channels, channels}, {channels, 1}, values.storage_offset())};
-}
+Operand as_rows(const Tensor& tensor) { return {matrix_of(tensor, tensor.size(-1))}; }
 
 // Saved: x.
 class RowsBackward final : public KernelNode {

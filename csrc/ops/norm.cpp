@@ -91,10 +91,6 @@ Affine empty_affine(const Statistics& s) {
   return {zeros, zeros, zeros, s.sets > 1 ? s.channels : 0};
 }
 
-std::vector<float> values_or(const Tensor& tensor, int64_t channels, float missing) {
-  return tensor.defined() ? channel_values(tensor, channels) : std::vector<float>(channels, missing);
-}
-
 // The bytes that norms have read so far in this backward pass, which have been freed since. A gradient that is left as
 // a formula holds on to its x, and until then that would add to the step's peak.
 size_t bytes_passed(size_t own) {
@@ -142,7 +138,7 @@ class NormBackward final : public KernelNode {
     }
 
     // With g = grad * weight and n = the normalised x:  grad_x = (g - mean(g) - n * mean(g * n)) / deviation.
-    const std::vector<float> gain = values_or(weight, s.channels, 1);
+    const std::vector<float> gain = channel_values_or(weight, s.channels, 1);
     std::vector<double> grad_weight(s.channels), grad_bias(s.channels);
     auto through_moments = std::make_shared<Affine>(empty_affine(s));
     for (int64_t first = 0; sums && first < s.sets * s.channels; first += s.group_size) {
@@ -262,7 +258,8 @@ struct Norm {
     const Tensor& x = normalized.data;
     Statistics s = statistics(x, known.get());
     const auto affine = std::make_shared<Affine>(empty_affine(s));
-    const std::vector<float> gain = values_or(weight, s.channels, 1), offset = values_or(bias, s.channels, 0);
+    const std::vector<float> gain = channel_values_or(weight, s.channels, 1),
+                             offset = channel_values_or(bias, s.channels, 0);
     for (int64_t set = 0, i = 0; set < s.sets; set++) {
       for (int64_t c = 0; c < s.channels; c++, i++) {
         const double scale = gain[c] * s.inverse_deviation(i);
