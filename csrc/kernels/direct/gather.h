@@ -42,16 +42,7 @@ class DirectGather {
   }
 
   void run() {
-    if (plan_.shares_weights) {
-      const int64_t count = panels_.count() * chunks_;
-      packed_ = Scratch(count * chunk_floats_);
-      parallel_tasks(threads_for(1.0 * count * chunk_floats_, plan_.threads), count, paired() ? unpaired_floats_ : 0,
-                     [&](int64_t i, float* scratch) {
-                       float* const target = packed_.data() + i * chunk_floats_;
-                       pack(i / chunks_, i % chunks_, paired() ? scratch : target);
-                       if (paired()) convert(scratch, target, chunk_floats_);
-                     });
-    }
+    if (plan_.shares_weights) share_weights();
     const int64_t rows = boxes_.most_points() * volume(gather_.result_step);
     partial_rows_ = multiples(chunks_ > 1 ? rows : 0, width_);
     parallel_tasks(plan_.threads, boxes_.count() * blocks_,
@@ -128,7 +119,7 @@ class DirectGather {
       const Range k = panels_.writes(p);
       Sink sink(outlet_, index, box.samples.first, k);
       for (int64_t i = 0; i < chunks_; i++) {
-        if (!plan_.shares_weights) pack(p, i, own_panel);
+        if (!plan_.shares_weights) pack(p, chunk(i), own_panel);
         // With few rows, it is the weights that the core would wait for.
         Lookahead* ahead = &next_task;
         if (const int64_t after = p * chunks_ + i + 1; !plan_.shares_weights && after < panels_.count() * chunks_) {
@@ -183,10 +174,30 @@ class DirectGather {
     return {swapped(conv_.weights, panels_.group(p) * panels_.reduced), panels_.in_group(p)};
   }
 
-  void pack(int64_t p, int64_t i, float* packed) const {
+  void pack(int64_t p, Range channels, float* packed) const {
     const auto [weights, filters] = source_of(p);
-    (paired() ? pack_pairs : pack_panel)(weights, taps_, filters, chunk(i), packed, width_);
+    (paired() ? pack_pairs : pack_panel)(weights, taps_, filters, channels, packed, width_);
     if (panels_.lanewise) arrange_by_lanes(packed, taps_, panels_.reduced, width_, filters.count, backward_);
+  }
+
+  // Packs all chunks of all panels. Where those are fewer than the threads, each is packed in slices of its channels.
+  void share_weights() {
+    const int64_t count = panels_.count() * chunks_, threads = threads_for(1.0 * count * chunk_floats_, plan_.threads);
+    const int64_t wanted = panels_.lanewise ? 1 : ceil_div(threads, count);
+    const int64_t size = round_up(ceil_div(plan_.reduced_block, wanted), taps_ == 1 ? 8 : 2);
+    const int64_t slices = ceil_div(plan_.reduced_block, size);
+    const bool in_place = slices == 1 && !paired();
+    packed_ = Scratch(count * chunk_floats_);
+    parallel_tasks(threads, count * slices, in_place ? 0 : unpaired_floats_, [&](int64_t task, float* scratch) {
+      const int64_t i = task / slices;
+      const Range all = chunk(i % chunks_), own = piece(all.count, size, task % slices);
+      if (own.count <= 0) return;
+      float* const target = packed_.data() + i * chunk_floats_ + words(own.first) * width_;
+      pack(i / chunks_, {all.first + own.first, own.count}, in_place ? target : scratch);
+      const int64_t floats = words(own.count) * width_;
+      for (int64_t t = 0; t < taps_ && !in_place; t++)
+        convert(scratch + t * floats, target + t * words(all.count) * width_, floats);
+    });
   }
 
   const Convolution& conv_;

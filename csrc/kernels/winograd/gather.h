@@ -212,7 +212,11 @@ class WinogradGather {
   const int64_t chunks_ = ceil_div(reduced_, plan_.reduced_block), vectors_ = vectors(chunk(0));
   const int64_t blocks_ = ceil_div(results_, plan_.result_block), panels_ = ceil_div(plan_.result_block, kPanel);
   const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
-  const int64_t piece_channels_ = plan_.joins ? reduced_ : std::min<int64_t>(plan_.reduced_block, 16);
+  const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.parts / plan_.threads;
+  const int64_t piece_channels_ =
+      plan_.joins
+          ? reduced_
+          : std::min(plan_.reduced_block, plan_.shares_weights ? std::clamp<int64_t>(channels_per_thread_, 2, 16) : 16);
   const int64_t pieces_ = quantized() ? width_ / kLanes : ceil_div(plan_.reduced_block, piece_channels_);
 
   // Layouts.
