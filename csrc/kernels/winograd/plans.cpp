@@ -244,6 +244,9 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
           if ((shares_v && y_cuts == 1) || (shares_z && x_cuts == 1) ||
               shares_v * all_v + shares_z * all_z > kMostSharedFloats)
             continue;
+          // What does not fit a core's own cache competes for the shared one.
+          const double own = u + !shares_v * v + !shares_z * z;
+          if (m.threads * (own - cache) > kMostSharedFloats) continue;
           for (const int64_t parts : counts) {
             Plan plan = t.plan;
             plan.box = box, plan.result_block = of_y, plan.reduced_block = of_x, plan.parts = parts;
@@ -263,13 +266,12 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
               for_v.quantized += t.inputs * depth * x_reads, for_z.quantized += t.outputs * m.vectors(of_y) * y_reads;
               measure(e, e.x, m), measure(e, e.y, m);
             }
-            const double own = u + !shares_v * v + !shares_z * z;
             e.spill(work, own + box.staged_pixels(t.axes) * of_x, 2 * own / m.lanes * count * blocks);
             if (shares_v)
               e.move(making_v, 4 * all_v), e.move(work, 4 * all_v, y_cuts), e.region(count * x_reads, making_v);
             if (shares_z)
               e.move(making_z, 4 * all_z), e.move(work, 4 * all_z, x_cuts), e.region(count * y_reads, making_z);
-            e.hold(shares_v * all_v + shares_z * all_z);
+            e.hold(shares_v * all_v + shares_z * all_z + m.threads * own);
             e.weight_regions(blocks, floats, work);
             e.serial({.tilings = t.planes * t.branches + 100.0});
             offer(e.finish(t.handicap()));
