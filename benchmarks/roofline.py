@@ -1,14 +1,10 @@
 """Where a converted network's step goes, against this machine's measured FMA peak and memory bandwidth.
 
-A convolution's rate counts a direct convolution's operations. A memory pass's rate counts the tensors that it has to
-read, so data that is still in cache can exceed the bandwidth.
+A convolution's rate counts a direct convolution's operations, and the tensors that it has to read.
 """
 
 import argparse
 import collections
-import json
-import math
-import re
 import subprocess
 import tempfile
 import time
@@ -21,8 +17,6 @@ from timing import fastest
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._check import environment
-
-BACKWARD_READS = 2  # the gradient and one saved tensor
 
 
 def fma_peak() -> float:
@@ -69,20 +63,16 @@ def profile(name: str, rounds: int, peak: float, bandwidth: float) -> None:
     total, report = min(runs, key=lambda run: run[0])
 
     seconds: dict[str, float] = collections.defaultdict(float)
-    read = 0
     for row in report.rows:
         if row.operator == "convolution" and row.implementation != "fused":
             part = "depthwise convolution" if row.implementation == "depthwise" else "convolution"
-        elif row.implementation == "fused" and row.direction == "backward" and row.operator != "max_pool":
-            part = "norm and activation, backward"
-            read += BACKWARD_READS * row.calls * 4 * math.prod(json.loads(re.findall(r"\[.*?\]", row.shapes)[0]))
         else:
-            part = "other passes" if row.implementation == "fused" else "Python, optimizer, fallbacks"
+            part = "passes over memory" if row.implementation == "fused" else "Python, optimizer, fallbacks"
         seconds[part] += row.seconds
     seconds["Python, optimizer, fallbacks"] += total - sum(seconds.values())
 
     dense, depthwise = (convolution_work(workload)[kind] for kind in (False, True))
-    work = {"convolution": dense, "depthwise convolution": depthwise, "norm and activation, backward": (0, read)}
+    work = {"convolution": dense, "depthwise convolution": depthwise}
     for part, spent in sorted(seconds.items(), key=lambda item: -item[1]):
         operations, size = work.get(part, (0, 0))
         rates = [
