@@ -300,6 +300,14 @@ def test_activation_after_a_linear_layer(name, scale):
     assert rows_of(report, name) == {("forward", "fused"), ("backward", "fused")}
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("function", [torch.mul, lambda x, scale: (scale * x).permute(0, 3, 1, 2)])
+def test_layer_scale_after_a_linear_layer(function, dtype):
+    with ext.report() as report:
+        check_function(function, torch.randn(3, 9, 20, 50).to(dtype), torch.randn(50).to(dtype), run=routed(function))
+    assert rows_of(report, "mul") == {("forward", "fused"), ("backward", "fused")}
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation_gradient_of_huge_values(name):
     x = mkldnn_channels_last(torch.tensor([-1e14, 1e14, -3e9, 50]).repeat(2, 8, 32, 8))

@@ -71,6 +71,7 @@ LAYERS = {
     "mul": lambda x: (x * other_order(x), other_order(x) * x, x * x),
     "where": lambda x: (torch.where(x > 0, other_order(x), x), x.masked_fill(x > 0, 2)),
     "scale": lambda x: (x * per_channel(x), per_channel(x) * x),
+    "scale of rows": lambda x: x.contiguous() * torch.rand(x.shape[-1], requires_grad=True),
     "mean": lambda x: (x.mean(list(range(2, x.dim()))), x.mean(1, keepdim=True), x.mean(0), x.mean(-1)),
     "reductions": lambda x: (x.sum(-1), x.amax(1), x.var(0, correction=0), *x.max(-1), x.norm(dim=1)),
     "cat": lambda x: (torch.cat([x, x], 1), torch.cat([x, other_order(x)], 1), torch.cat([x, x], -1)),
@@ -91,7 +92,7 @@ LAYERS = {
         x.detach().sigmoid().bernoulli(),
     ),
 }
-SIZES = [IMAGE, (1, 16, 40, 30), (3, 8, 1, 700), (2, 16, 600), (2, 16, 8, 9, 10), (2, 4, 3, 3)]
+SIZES = [IMAGE, (1, 16, 40, 33), (3, 8, 1, 700), (2, 16, 600), (2, 16, 8, 9, 10), (2, 4, 3, 3)]
 INPUTS = {
     "plain": lambda x: x,
     "deferred": deferred,

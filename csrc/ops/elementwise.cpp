@@ -2,6 +2,7 @@
 #include "deferred/scope.h"
 #include "ops/node.h"
 #include "ops/norm.h"
+#include "ops/rows.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -133,9 +134,6 @@ Tensor overwritten(const Tensor& x, Recipe recipe) {
   return x;
 }
 
-// Contiguous memory as rows of its last dimension, which holds the channels after a linear layer.
-Operand as_rows(const Tensor& tensor) { return {matrix_of(tensor, tensor.size(-1))}; }
-
 // Saved: x.
 class RowsBackward final : public KernelNode {
  public:
@@ -147,11 +145,10 @@ class RowsBackward final : public KernelNode {
     // Memory that NumPy has seen is not resizable.
     const bool is_ours =
         !has_note(grad) && grad.storage().use_count() == 1 && grad.use_count() == 1 && grad.storage().resizable();
-    const Operand rows = as_rows(grad), x = as_rows(saved[0]);
+    const Operand rows = rows_of(grad), x = rows_of(saved[0]);
     const Tensor out = is_ours ? rows.data : pooled(rows.data.sizes(), rows.data.scalar_type());
     kernels::table().gradient_sweep({image_of(rows.data), Operand{x.data, nullptr, act_}.source(), image_of(out), {}});
-    return {presented(restrided(out, grad.sizes(), contiguous_strides(grad.sizes()), 0),
-                      pointwise_strides({grad, saved[0]}))};
+    return {from_rows(out, grad.sizes(), pointwise_strides({grad, saved[0]}))};
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
@@ -163,13 +160,12 @@ class RowsBackward final : public KernelNode {
 
 // For the activations that are slow in torch.
 bool suits_rows(const Tensor& x, const Activation& act) {
-  return act.kind != Act::clamp && act.kind != Act::leaky && is_f32_or_bf16(x) && x.numel() >= kSmallestActivation &&
-         x.size(-1) >= 32 && x.is_contiguous() && !has_note(x);
+  return act.kind != Act::clamp && act.kind != Act::leaky && has_large_rows(x);
 }
 
 Tensor activate_rows(const Tensor& x, const ActivationCall& call) {
   const Trace trace(call.name, "forward", "fused", x);
-  const Recipe rows{as_rows(x)};
+  const Recipe rows{rows_of(x)};
   const Tensor out = computed(rows, call.act, false).main.data;
   if (verifying(call.name)) {
     const Tensor expected = call.act.dense(rows.dense());

@@ -4,6 +4,7 @@
 #include "ops/node.h"
 #include "ops/norm.h"
 #include "ops/resampling.h"
+#include "ops/rows.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -72,14 +73,16 @@ std::shared_ptr<const Affine> scaling(const Tensor& factors, int64_t channels) {
                                          factors.numel() > channels ? channels : 0});
 }
 
-// Inputs: x and the factors. Saved: x if the factors' gradient needs it, and the factors if that of x does.
+// Inputs: x and the factors. Saved: x if the factors' gradient needs it, and the factors if that of x does. A product
+// of two dimensions stands for the rows of x.
 class ScaleBackward final : public KernelNode {
  public:
   ScaleBackward(const Tensor& x, const Tensor& factors, const Operand& product)
       : KernelNode("mul", {x, factors}),
         factor_sizes_(factors.sizes()),
         affine_(product.affine),
-        memory_(product.data.const_data_ptr()) {
+        memory_(product.data.const_data_ptr()),
+        in_rows_(product.data.dim() == 2) {
     save(factors.requires_grad() ? x : Tensor());
     save(x.requires_grad() ? factors : Tensor());
   }
@@ -93,11 +96,12 @@ class ScaleBackward final : public KernelNode {
     const Trace trace(operator_name_, "backward", "fused", given);
     auto sums = recipe_of(given).value_or(Recipe{}).known<GradientSums>();
     const Strides strides = wanted(0) ? pointwise_strides({given, saved[1]}) : Strides();
-    const Operand grad = consume(given);
+    const at::DimVector sizes(given.sizes());
+    const Operand grad = in_rows_ ? rows_of(given) : consume(given);
     const int64_t channels = grad.data.size(1);
     variable_list result(2);
     if (wanted(1)) {
-      const Operand x = memory_of(saved[0]);
+      const Operand x = in_rows_ ? rows_of(saved[0]) : memory_of(saved[0]);
       if (!sums || sums->affine != affine_ || x.borrowed || x.data.const_data_ptr() != memory_)
         sums = sweep_with_sums({image_of(grad.data), {}, {}, {}}, {readable(x.data), affine_});
       std::vector<double> dots;
@@ -110,7 +114,7 @@ class ScaleBackward final : public KernelNode {
     if (wanted(0)) {
       Tensor out = reuse_or_allocate(grad);
       Recipe{{grad.data, scaling(saved[1], channels)}}.write({}, out);
-      result[0] = deferred({{std::move(out)}}, strides);
+      result[0] = in_rows_ ? from_rows(out, sizes, strides) : deferred({{std::move(out)}}, strides);
     }
     return result;
   }
@@ -127,11 +131,25 @@ class ScaleBackward final : public KernelNode {
   const at::DimVector factor_sizes_;
   const std::shared_ptr<const Affine> affine_;
   const void* const memory_;  // of x in the forward pass
+  const bool in_rows_;
 };
+
+// After a linear layer the channels are the last dimension.
+Routed multiply_rows(const Tensor& x, const Tensor& factors, at::IntArrayRef strides) {
+  if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
+  const Trace trace("mul", "forward", "fused", {x, factors});
+  const Operand product{rows_of(x).data, scaling(factors, x.size(-1))};
+  Tensor result = from_rows(product.values(), x.sizes(), strides);
+  if (verifying("mul")) verify("mul", "forward", {x, factors}, result, x.detach().to(at::kDouble) * factors.detach());
+  if (needs_history({x, factors})) c10::make_intrusive<ScaleBackward>(x, factors, product)->attach(result);
+  return result;
+}
 
 Routed multiply(Arguments a) {
   const bool swapped = a[1].toTensor().numel() > a[0].toTensor().numel();
   const Tensor &x = a[swapped].toTensor(), &factors = a[!swapped].toTensor();
+  if (has_large_rows(x) && factors.dim() == 1 && factors.size(0) == x.size(-1) && factors.dtype() == x.dtype() && x.numel() >= 64 * factors.numel())
+    return multiply_rows(x, factors, pointwise_strides({a[0].toTensor(), a[1].toTensor()}));
   if (!is_large_activation(x)) return "not a large channels-last activation";
   const int64_t channels = x.size(1), rank = factors.dim(), sets = rank == x.dim() ? factors.size(0) : 1;
   if (factors.dtype() != x.dtype() || rank > x.dim() || rank < x.dim() - 1 || factors.size(1 - x.dim()) != channels ||

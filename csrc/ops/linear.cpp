@@ -10,13 +10,13 @@ using kernels::Pass;
 
 // [..., features] as one channels-last sequence.
 Operand as_pixels(const Tensor& tensor) {
-  const int64_t features = tensor.size(-1), rows = tensor.numel() / features;
-  const Tensor values = as_contiguous(values_of(tensor));
-  return {restrided(values, {1, features, rows}, {values.numel(), 1, features}, values.storage_offset())};
+  const int64_t features = tensor.size(-1);
+  const Tensor rows = matrix_of(tensor, features);
+  return {restrided(rows, {1, features, rows.size(0)}, {rows.numel(), 1, features}, rows.storage_offset())};
 }
 
 Operand as_filters(const Tensor& weight) {
-  const Tensor values = as_contiguous(values_of(weight));
+  const Tensor values = matrix_of(weight, weight.size(1));
   return {restrided(values, {weight.size(0), weight.size(1), 1}, {weight.size(1), 1, 1}, values.storage_offset())};
 }
 
