@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, LIMITS, assert_close, channels_last, planned, relative_error, rows_of
+from helpers import BF16, F32, LIMITS, assert_close, channels_last, planned, relative_error, routed, rows_of
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -31,6 +31,7 @@ ENTRIES = [
     *((method, "bf16") for method in ("direct", "clipped", "scatter") if HAS["bf16"]),
     *([("Winograd", "int16")] if HAS["int16"] else []),
 ]
+JOINT = [("joint", product) for product in ("f32", "bf16") if HAS[product]]
 
 
 class Layer(NamedTuple):
@@ -42,13 +43,19 @@ class Layer(NamedTuple):
     groups: int
 
     def dense(self, x, weight):
-        return torch.convolution(
-            x, weight, None, self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
-        )
+        convolve = getattr(F, f"conv{len(self.stride)}d")
+        return convolve(x, weight, None, self.stride, self.padding, self.dilation, self.groups)
 
     def run(self, which, operands, bias=None, weight_last=False):
         first, second = (t for i, t in enumerate(operands) if i != which)
         return ops.convolve(which, first, second, bias, *self, first.dtype, True, which < 2 or weight_last, False)
+
+    def both_gradients(self, y, x, weight):
+        leaves = [t.detach().requires_grad_() for t in (x, weight)]
+        with ext.report() as report:
+            gradients = torch.autograd.grad(routed(self.dense)(*leaves), leaves, y)
+        assert ("both gradients", "direct") in rows_of(report, "convolution")
+        return gradients
 
 
 def random_layer(rng, method):
@@ -65,6 +72,10 @@ def random_layer(rng, method):
         inputs, outputs = (rng.choice([1, 2, 3, 4, 8, 13, 16, 24, 40, 64, 70, 128, 150, 300]) for _ in range(2))
         if method == "depthwise":
             groups, inputs, outputs = rng.choice([2, 8, 16, 37, 64, 150]), 1, 1
+            if rng.random() < 0.15:
+                kernel, stride, padding = [1] * rank, [1] * rank, [0] * rank
+        elif method == "joint":
+            kernel, stride, padding, groups = [1] * rank, [1] * rank, [0] * rank, 1
         elif method == "sparse":
             kernel, stride, padding, groups, outputs = [1] * rank, [1] * rank, [0] * rank, 1, rng.choice([128, 384])
         elif groups > 1 and rng.random() < 0.3:
@@ -108,7 +119,19 @@ def test_each_entry_matches_float64(method, product):
     assert passes == partial.get((method, product), {0, 1, 2})
 
 
-@pytest.mark.parametrize(("method", "product"), ENTRIES)
+@pytest.mark.parametrize(("method", "product"), JOINT)
+def test_both_gradients_at_once_match_float64(method, product):
+    for seed in range(2 * SEEDS):
+        rng = random.Random(f"{method} {product} {seed}")
+        layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        operands, expected = operands_and_results(layer, dtype)
+        with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS)):
+            got = layer.both_gradients(*(channels_last(t) if rng.random() < 0.5 else t for t in operands))
+        for which in (1, 2):
+            assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
 def test_each_entry_with_what_is_fused_into_it(method, product):
     """verify() compares each operator with float64, which a whole network's gradients are too touchy for."""
     fused = set()
@@ -201,6 +224,29 @@ def test_16_bit_products_keep_each_channel(method, product, shape):
         for dim in (0, 1) if which == 2 else (1,):
             for c, (a, b) in enumerate(zip(got.unbind(dim), expected[which].unbind(dim), strict=True)):
                 assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
+
+
+@pytest.mark.parametrize(("method", "product"), JOINT)
+@pytest.mark.parametrize("shape", [by_channels, with_outlier, sparse, zeros, at_the_limit, tiny_gradients])
+def test_both_gradients_at_once_keep_each_channel(method, product, shape):
+    layer = Layer([3, 40, 15, 15], [72, 40, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    operands, expected = operands_and_results(layer, BF16, shape=shape)
+    with planned(method, product):
+        got = layer.both_gradients(*operands)
+    for which, dim in [(1, 1), (2, 0), (2, 1)]:
+        for c, (a, b) in enumerate(zip(got[which - 1].unbind(dim), expected[which].unbind(dim), strict=True)):
+            assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_winograd_shares_x_in_rounds(groups):
+    layer = Layer([16, 400, 14, 14], [256, 400 // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
+    operands, expected = operands_and_results(layer, F32)
+    for rank in range(300):
+        with planned("Winograd", "f32", rank, threads=2):
+            if "rounds=1 " not in ops.plan(2, *layer, F32)[0]:
+                return assert_close(layer.run(2, operands), expected[2])
+    pytest.fail("no plan has rounds")
 
 
 @pytest.mark.parametrize(("method", "product"), ENTRIES)

@@ -74,7 +74,7 @@ struct Convolution {
   Moments* moments = nullptr;  // of what is written; filled in if that saves reading it again
   FusedBackward* fused = nullptr;
   const float *x_sizes = nullptr, *y_sizes = nullptr;  // for int16: each channel's root mean square
-  // A depthwise input gradient computes the weight gradient as well if it is given these.
+  // A depthwise or joint input gradient computes the weight gradient as well if it is given these.
   Source saved_x = {};
   Weights weight_gradient = {};
 };

@@ -92,8 +92,11 @@ void Estimate::weight_regions(int64_t blocks, double floats, Work total) {
 }
 
 const Candidate& Estimate::finish(double handicap) {
-  candidate_.plan.cost =
-      cycles_of(candidate_.work, machine_) * handicap * (1 + 0.03 * held_ / (machine_.threads * machine_.cache_floats));
+  // Memory costs a little, and much more once it is large beside both the caches and the layer's images.
+  const double caches = machine_.threads * machine_.cache_floats;
+  const double ample = std::max(5 * caches, (x.pixels * x.channels + y.pixels * y.channels) / 2);
+  const double of_memory = 0.03 * held_ / caches + 0.5 * std::max(held_ / ample - 1, 0.0);
+  candidate_.plan.cost = cycles_of(candidate_.work, machine_) * handicap * (1 + of_memory);
   return candidate_;
 }
 

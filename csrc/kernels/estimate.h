@@ -12,6 +12,7 @@ using Offer = std::function<void(const Candidate&)>;
 
 void offer_direct(const Problem&, const Machine&, const Offer&);
 void offer_scatter(const Problem&, const Machine&, const Offer&);
+void offer_joint(const Problem&, const Machine&, const Offer&);
 void offer_sparse(const Problem&, const Machine&, const Offer&);
 void offer_planar(const Problem&, const Machine&, const Offer&);
 void offer_depthwise(const Problem&, const Machine&, const Offer&);

@@ -35,6 +35,18 @@ struct Gemm {
   int group = 0;           // see narrow_groups.h
 };
 
+// Sends the results to channels `k` of an outlet. Whole f32 vectors with nothing fused go there straight from the
+// registers.
+inline void deliver(Gemm& g, const Outlet& outlet, Sink& sink, Range k) {
+  if (!outlet.is_plain() || k.count % kLanes || (g.start && outlet.bias) || g.group) {
+    g.taker = &sink;
+    return;
+  }
+  g.c = static_cast<float*>(outlet.to.data) + k.first;
+  g.streams = outlet.streamed && (k.first | k.count) % 16 == 0;
+  if (outlet.bias) g.start = outlet.bias + k.first;
+}
+
 // The rows to take next. The last two steps share what is left, since a short step runs slowly.
 constexpr int64_t next_rows(int64_t left, int64_t most) {
   return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;

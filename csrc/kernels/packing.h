@@ -68,6 +68,12 @@ inline void pack_pairs(const Weights& w, int64_t taps, Range k, Range c, float* 
   }
 }
 
+// Word i of `to` gets value i of both rows, over whole vectors. Without a second row it is zero.
+ALWAYS_INLINE void interleave(const Bf16* first, const Bf16* second, float* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    store(to + i, Vec(Bits(load(first + i)) >> 16 | (second ? Bits(load(second + i)) : Bits{})));
+}
+
 // Lists what pack_panel will read.
 inline void look_ahead(const Weights& w, int64_t taps, Range k, Range c, Lookahead& ahead) {
   const int64_t element = bytes_of(w.dtype);
@@ -88,6 +94,10 @@ inline void look_ahead(const Weights& w, int64_t taps, Range k, Range c, Lookahe
     const auto rows_to = [&](int64_t offset) {
       return [first = to + offset, step = w.k_stride](int64_t j) { return first + j * step; };
     };
+    if (taps == 1 && w.k_stride == 1) {
+      for (int64_t j = 0; j < c.count; j++) convert(from + j * pitch, to + j * w.c_stride, k.count);
+      return;
+    }
     if (taps > 1 && w.tap_stride == 1) {
       std::vector<const float*> rows;
       rows.reserve(c.count * taps);

@@ -35,10 +35,15 @@ struct Problem {
   bool winograd = true, rescaled = true;  // are allowed; the second stands for int16
   bool onednn = false;                    // is asked for
   int64_t x_eighths = 8;                  // of its values that are not zero
+  // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
+  double input_gradient_cost = 0;
 
   int64_t inputs() const { return x_channels / groups; }
   int64_t outputs() const { return y_channels / groups; }
   int64_t taps() const { return volume(window.kernel); }
+  bool is_one_row_of_pixels() const {
+    return window.is_pointwise() && groups == 1 && x_size == y_size && x_size[2] == volume(x_size);
+  }
 
   // For the two passes that write an image: what is read and what is written, and their channels in one group.
   bool backward() const { return pass == Pass::input_gradient; }
@@ -50,7 +55,7 @@ struct Problem {
   bool operator==(const Problem&) const = default;
 };
 
-enum class Method { direct, clipped, scatter, sparse, planar, depthwise, winograd, onednn };
+enum class Method { direct, clipped, scatter, joint, sparse, planar, depthwise, winograd, onednn };
 
 struct Plan {
   Method method;
@@ -59,9 +64,10 @@ struct Plan {
   BoxSize box = {};
   // What one task, or one pass over its results, takes. For a weight gradient these are channels of y and of x.
   int64_t result_block = 1, reduced_block = 1;
-  int64_t parts = 1;  // into which a weight gradient's boxes are cut, or Winograd's shared weights
+  int64_t parts = 1;  // into which a weight gradient's boxes are cut
   // Whether an operand is prepared once for all threads, and not by each task as it goes.
   bool shares_weights = false, shares_input = false, shares_gradient = false;
+  int64_t rounds = 1;  // in which Winograd shares its weights, or the x of its weight gradient, a piece at a time
   Extent tile{1, 1, 1}, taps{1, 1, 1};  // Winograd's m and r along each axis
   bool joins = false;                   // planar: rows into one line. Winograd: a stride's pixels into channels
   int64_t tasks = 1;                    // of the main parallel region

@@ -9,7 +9,8 @@ namespace mkldnn_ext::kernels {
 namespace {
 
 constexpr void (*kImplementations[])(const Problem&, const Machine&, const Offer&) = {
-    offer_direct, offer_scatter, offer_sparse, offer_planar, offer_depthwise, offer_winograd, offer_onednn};
+    offer_direct, offer_scatter,   offer_joint,    offer_sparse,
+    offer_planar, offer_depthwise, offer_winograd, offer_onednn};
 
 std::optional<Candidate> wished_for(const Problem& problem, Machine machine, const Wish& wanted) {
   if (machine.lanes < 16 && !wanted.product.empty()) machine.bf16_products = machine.int16_products = true;
@@ -48,7 +49,8 @@ struct QuestionHash {
 
 const char* name_of(Method method) {
   return std::array{
-      "direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN"}[static_cast<int>(method)];
+      "direct", "clipped", "scatter", "joint", "sparse", "planar", "depthwise", "Winograd", "oneDNN"}[static_cast<int>(
+      method)];
 }
 
 const char* name_of(Product product) { return std::array{"f32", "bf16", "int16"}[static_cast<int>(product)]; }
@@ -60,7 +62,7 @@ std::string describe(const Plan& plan) {
   if (plan.method == Method::winograd) extent(" tile=", plan.tile), extent(" taps=", plan.taps);
   extent(" box=", plan.box.size);
   text << " samples=" << plan.box.samples << " results=" << plan.result_block << " reduced=" << plan.reduced_block
-       << " parts=" << plan.parts << " tasks=" << plan.tasks << " threads=" << plan.threads
+       << " parts=" << plan.parts << " rounds=" << plan.rounds << " tasks=" << plan.tasks << " threads=" << plan.threads
        << (plan.shares_weights ? " shares_weights" : "") << (plan.shares_input ? " shares_input" : "")
        << (plan.shares_gradient ? " shares_gradient" : "") << (plan.joins ? " joins" : "");
   return text.str();

@@ -3,6 +3,7 @@
 
 #include "kernels/depthwise/depthwise.h"
 #include "kernels/direct/gather.h"
+#include "kernels/direct/joint.h"
 #include "kernels/direct/scatter.h"
 #include "kernels/direct/weight_gradient.h"
 #include "kernels/layer_norm.h"
@@ -29,6 +30,8 @@ inline void convolve(const Convolution& conv, Pass pass, const Plan& plan) {
       return gathers ? DirectGather(conv, backward, plan).run() : DirectWeightGradient(conv, plan).run();
     case Method::scatter:
       return Scatter(conv, plan).run();
+    case Method::joint:
+      return JointGradients(conv, plan).run();
     case Method::sparse:
       return gathers ? sparse_forward(conv, plan) : sparse_weight_gradient(conv, plan);
     case Method::planar:

@@ -50,7 +50,8 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
 }  // namespace
 
 const char* Algorithm::name() const {
-  const bool direct = plan.method == Method::clipped || plan.method == Method::scatter || plan.method == Method::planar;
+  const bool direct = plan.method == Method::clipped || plan.method == Method::scatter ||
+                      plan.method == Method::joint || plan.method == Method::planar;
   return name_of(direct ? Method::direct : plan.method);
 }
 
@@ -74,7 +75,7 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
   if (pass.pass != Pass::forward) p.y_terms = operands[0].terms();
   if (pass.pass != Pass::input_gradient) p.x_terms = operands[1].terms();
   if (p.x_terms && operands[1].act.kind == kernels::Act::clamp && operands[1].act.low == 0) p.x_eighths = 4;
-  p.winograd = pass.flags.winograd, p.onednn = pass.flags.onednn;
+  p.winograd = pass.flags.winograd, p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
   return p;
 }
 

@@ -47,7 +47,7 @@ Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels:
   return pass.pass == Pass::weight_gradient && !pass.channels_last ? as_contiguous(values) : as_channels_last(values);
 }
 
-// A depthwise input gradient also writes `weight_gradient`, if that is given.
+// A depthwise or joint input gradient also writes `weight_gradient`, if that is given.
 Recipe run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorithm& algorithm,
                   ConvolutionOperands& operands, const Tensor& bias, const Tensor& weight_gradient = {}) {
   const Tensor result = allocate(g, pass);
@@ -128,15 +128,17 @@ Recipe checked_pass(const Geometry& g, const ConvolutionPass& pass, ConvolutionO
   return result;
 }
 
-// The plan on which a depthwise layer computes both gradients in one pass over memory.
-std::optional<Algorithm> joint_algorithm(const Geometry& g, const ConvolutionPass& input_pass,
-                                         const ConvolutionPass& weight_pass, const ConvolutionOperands& operands) {
-  if (input_pass.pass != Pass::input_gradient || g.groups != g.x[1] || g.x[0] == 0 ||
+// The weight gradient's pass, with what a plan saves if it gives the input gradient too. Empty if none could.
+std::optional<ConvolutionPass> joint_pass(const Geometry& g, const ConvolutionPass& input_pass,
+                                          ConvolutionPass weight_pass, const ConvolutionOperands& operands) {
+  const bool depthwise = g.groups == g.x[1] && g.groups == g.y[1];
+  if (input_pass.pass != Pass::input_gradient || (!depthwise && !g.window().is_pointwise()) || g.x[0] == 0 ||
       !Trimmed(g, input_pass.flags).first.empty())
     return std::nullopt;
-  const kernels::Problem problem = problem_of(g, weight_pass, operands);
-  const Algorithm algorithm{kernels::choose(problem), problem};
-  return algorithm.plan.method == Method::depthwise ? std::optional(algorithm) : std::nullopt;
+  const kernels::Problem of_input = problem_of(g, input_pass, operands);
+  if (of_input.is_one_row_of_pixels() && of_input.bf16 == problem_of(g, weight_pass, operands).bf16)
+    weight_pass.input_gradient_cost = kernels::choose(of_input).plan.cost;
+  return weight_pass;
 }
 
 }  // namespace
@@ -147,8 +149,12 @@ Recipe convolve(const Geometry& g, const ConvolutionPass& pass, ConvolutionOpera
 
 std::pair<Recipe, Tensor> convolve_both(const Geometry& g, const ConvolutionPass& input_pass,
                                         const ConvolutionPass& weight_pass, ConvolutionOperands operands) {
-  const auto joint = joint_algorithm(g, input_pass, weight_pass, operands);
-  if (!joint) {
+  std::optional<Algorithm> joint;
+  if (const auto pass = joint_pass(g, input_pass, weight_pass, operands)) {
+    operands[0].prepare(), operands[1].prepare();
+    joint = choose_algorithm(g, *pass, operands);
+  }
+  if (!joint || (joint->plan.method != Method::depthwise && joint->plan.method != Method::joint)) {
     Tensor weight_gradient = checked_pass(g, weight_pass, operands, {}).main.data;
     return {checked_pass(g, input_pass, operands, {}), std::move(weight_gradient)};
   }
@@ -156,7 +162,7 @@ std::pair<Recipe, Tensor> convolve_both(const Geometry& g, const ConvolutionPass
   Recipe input_gradient;
   {
     const Trace trace("convolution", "both gradients", joint->name(), tensors_read(operands, Pass::weight_gradient));
-    operands[0].prepare(), operands[1].prepare(), operands[2].data = as_contiguous(operands[2].data);
+    operands[2].data = as_contiguous(operands[2].data);
     input_gradient = run_kernel(g, input_pass, *joint, operands, {}, weight_gradient);
   }
   verify_pass(g, Pass::input_gradient, operands, {}, input_gradient);
@@ -166,6 +172,13 @@ std::pair<Recipe, Tensor> convolve_both(const Geometry& g, const ConvolutionPass
 
 double cost_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
   return kernels::choose(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).plan.cost;
+}
+
+double cost_of_both(const Geometry& g, const ConvolutionPass& input_pass, const ConvolutionPass& weight_pass,
+                    const ConvolutionOperands& operands) {
+  const double of_input = cost_of(g, input_pass, operands);
+  if (g.groups > 1 && g.groups == g.x[1] && g.groups == g.y[1]) return of_input;  // whose staging serves both
+  return of_input + cost_of(g, joint_pass(g, input_pass, weight_pass, operands).value_or(weight_pass), operands);
 }
 
 Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operands) {

@@ -15,7 +15,8 @@ struct ConvolutionPass {
   bool expects_norm = false;  // so the result's moments are worth gathering on the way
   // An input gradient may go on through x's activation. If it does, it comes with the GradientSums of x's norm.
   bool may_fuse = false;
-  bool rough = false;  // the result need be no more accurate than bf16, whatever its dtype
+  bool rough = false;              // the result need be no more accurate than bf16, whatever its dtype
+  double input_gradient_cost = 0;  // as in kernels::Problem
 };
 
 // Computes the operand that `pass` names from the other two, into new memory and without history. `bias` is optional.
@@ -28,6 +29,8 @@ std::pair<Recipe, Tensor> convolve_both(const Geometry& geometry, const Convolut
 
 // The cycles that the planner expects.
 double cost_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
+double cost_of_both(const Geometry& geometry, const ConvolutionPass& input_pass, const ConvolutionPass& weight_pass,
+                    const ConvolutionOperands& operands);
 
 // One pass through the dispatcher, and so with history.
 Tensor convolve_with_history(const Geometry& geometry, const ConvolutionPass& pass,

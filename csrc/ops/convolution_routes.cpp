@@ -43,9 +43,8 @@ class ConvolutionBackward final : public KernelNode {
   bool follows(const Recipe& formula, const Factor& x, const Factor& weight) const {
     const auto cost = [&](const Factor& grad) {
       const auto operands = arranged(grad, x, weight);
-      const double of_input = wanted(0) ? cost_of(geometry_, input_pass_, operands) : 0;
-      const bool joint = wanted(0) && geometry_.groups == geometry_.x[1] && geometry_.groups == geometry_.y[1];
-      return of_input + (wanted(1) && !joint ? cost_of(geometry_, weight_pass_, operands) : 0);
+      if (wanted(0) && wanted(1)) return cost_of_both(geometry_, input_pass_, weight_pass_, operands);
+      return wanted(0) || wanted(1) ? cost_of(geometry_, wanted(0) ? input_pass_ : weight_pass_, operands) : 0;
     };
     const Tensor& data = formula.main.data;
     return cost(Factor(formula)) <

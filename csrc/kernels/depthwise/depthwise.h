@@ -59,6 +59,12 @@ class Depthwise {
 
   Range block(int64_t i) const { return piece(to_.channels, plan_.result_block, i); }
 
+  // A 1x1 layer reads each value once, so a copy would gain nothing.
+  bool reads_in_place(const Source& image) const {
+    return conv_.window.is_pointwise() && from_.size == to_.size && image.dtype == Dtype::f32 && !image.mean &&
+           image.channels % kLanes == 0;
+  }
+
   void list_slides(const Walk& walk, std::vector<Slide>& slides) const {
     const auto& row = walk.phases[2]->taps;
     const int64_t count = std::ssize(row), step = gather_.axes[2].step;
@@ -97,8 +103,9 @@ class Depthwise {
     float *const values = staged + boxes_.staged_floats(), *const x = values + kRunPixels * kPanel;
     float* const sums = x + result_boxes_.staged_floats();
     const Box box = boxes_[index];
-    boxes_.stage(from_, box, channels, staged);
-    if (result) result_boxes_.stage(saved_x_, box, channels, x);
+    const bool plain_input = reads_in_place(from_), plain_x = result && reads_in_place(saved_x_);
+    if (!plain_input) boxes_.stage(from_, box, channels, staged);
+    if (result && !plain_x) result_boxes_.stage(saved_x_, box, channels, x);
     thread_local Lookahead ahead;
     ahead.clear();
     boxes_.look_ahead(from_, next, next_channels, ahead);
@@ -119,7 +126,6 @@ class Depthwise {
           const int64_t count = overlap(box.axis[2], phases[2]->points).count;
           if (count == 0 || row.at[0] >= phases[0]->points.count || row.at[1] >= phases[1]->points.count) continue;
           const std::span<const Slide> slides = inside_image(slides_[w], row.at);
-          const float* const input = staged + row.staged + c;
           Extent at;
           int64_t in_x = (row.sample - box.samples.first) * plan_.box.size[0] * step[0] * x_strides[0] + c;
           for (int d = 0; d < 3; d++) {
@@ -127,11 +133,18 @@ class Depthwise {
             in_x += (at[d] - box.axis[d].first * step[d]) * x_strides[d];
           }
           const int64_t base = (row.sample * volume(to_.size) + pixel_at(to_, at)) * to_.pitch;
-          const int64_t input_step = boxes_.point_stride(2), x_step = step[2] * x_strides[2];
+          const auto place = [&](const Image& image) {
+            return address<float>(image, row.sample, pixel_at(to_, at)) + k.first;
+          };
+          const float *const input = plain_input ? place(from_) : staged + row.staged + c, *const own_x =
+                                                                                               plain_x ? place(saved_x_)
+                                                                                                       : x + in_x;
+          const int64_t input_step = plain_input ? from_.pitch : boxes_.point_stride(2),
+                        x_step = plain_x ? saved_x_.pitch : step[2] * x_strides[2];
           for_blocks({0, count}, kRunPixels, [&](Range run) {
             const float* const first = input + run.first * input_step;
             if (result)
-              correlate_row(first, input_step, run.count, x + in_x + run.first * x_step, x_step, slides, k.count, sums,
+              correlate_row(first, input_step, run.count, own_x + run.first * x_step, x_step, slides, k.count, sums,
                             ahead, lines);
             if (!sink) return;
             slide_row(first, input_step, run.count, packed_.data() + k.first * taps_, slides, k.count, values, ahead,

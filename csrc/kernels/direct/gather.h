@@ -149,23 +149,12 @@ class DirectGather {
                  .group = panels_.lane_group()};
           if (g.rows == 0) continue;
           if (i > 0) g.start = g.c, g.start_pitch = width_;
-          if (last) finish_with(g, sink, k);
+          if (last) deliver(g, outlet_, sink, k);
           g.group ? narrow_gemm<false>(g) : gemm(g);
         }
       }
       sink.finish();
     }
-  }
-
-  // Whole f32 vectors with nothing fused go straight from the registers to the image.
-  void finish_with(Gemm& g, Sink& sink, Range k) const {
-    if (!outlet_.is_plain() || k.count % kLanes || (g.start && conv_.bias) || g.group) {
-      g.taker = &sink;
-      return;
-    }
-    g.c = static_cast<float*>(to_.data) + k.first;
-    g.streams = outlet_.streamed && (k.first | k.count) % 16 == 0;
-    if (conv_.bias) g.start = conv_.bias + k.first;
   }
 
   // The weights, and their rows, that make up a panel.

@@ -36,6 +36,15 @@ struct Panels {
   static Range span(Range first, Range last) { return {first.first, last.end() - first.first}; }
 };
 
+// For Method::joint: whether the weight gradient's lanes are channels of x. The side with fewer idle lanes and
+// broadcasts takes them.
+inline bool joint_lanes_are_inputs(int64_t inputs, int64_t outputs, int64_t lanes, int64_t panel) {
+  const auto work = [&](int64_t channels) {
+    return (4.0 * ceil_div(channels, lanes) + ceil_div(channels, panel)) / channels;
+  };
+  return work(inputs) <= work(outputs);
+}
+
 // For Method::scatter: clipped phases along depth and height, and a plain row of results along the width.
 inline Gather scatter_gather(Window w, const Extent& x_size, const Extent& y_size) {
   w.kernel[2] = w.stride[2] = 1, w.padding[2] = 0;

@@ -39,10 +39,8 @@ class Scatter {
     void take(float* values, const int64_t* rows, int64_t count) override {
       for (int64_t i = 0; i < count; i++) {
         float* const to = sums + rows[i];
-        for (int64_t j = 0; j < lanes; j += kLanes) {
-          const Vec value = lane_numbers() < static_cast<unsigned>(lanes - j) ? load(values + i * kPanel + j) : Vec{};
-          add_to(to + j, value);
-        }
+        for (int64_t j = 0; j < lanes; j += kLanes)
+          add_to(to + j, first_lanes(load(values + i * kPanel + j), lanes - j));
       }
     }
   };

@@ -55,8 +55,7 @@ class DirectWeightGradient {
       if (exists) narrow.stage<Bf16>(x, boxes[index + i], channels, half);
     }
     const Bf16* const first = reinterpret_cast<const Bf16*>(halves);
-    for (int64_t i = 0; i < floats; i += kLanes)
-      store(to + i, Vec(Bits(load(first + i)) >> 16 | Bits(load(first + floats + i))));
+    interleave(first, first + floats, to, floats);
   }
 
   void sum(int64_t block, Range own_boxes, float* result, float* staged) const {

@@ -6,8 +6,7 @@ namespace mkldnn_ext::kernels {
 
 void offer_sparse(const Problem& p, const Machine& m, const Offer& offer) {
   const int64_t width = kSparseVectors * m.lanes, depth = sparse_depth(m.lanes);
-  const bool one_row = p.window.is_pointwise() && p.x_size == p.y_size && p.x_size[2] == volume(p.x_size);
-  if (p.backward() || !one_row || p.groups > 1 || p.y_channels % width) return;
+  if (p.backward() || !p.is_one_row_of_pixels() || p.y_channels % width) return;
   const Axes axes = window_axes({}, p.y_size);
   const double pixels = p.batch * p.y_size[2], weights = p.x_channels * m.vectors(p.y_channels);
   const double products = pixels * weights * p.x_eighths / 8;

@@ -34,9 +34,9 @@ class WinogradGather {
     }
     // Transformed weights are several times larger than the weights, so they exist a part at a time.
     const int64_t blocks = conv_.groups * blocks_, block_floats = chunks_ * panels_ * planes_ * u_plane_;
-    if (plan_.shares_weights) shared_u_ = Scratch(ceil_div(blocks, plan_.parts) * block_floats);
-    for (int64_t part = 0; part < plan_.parts; part++) {
-      const Range own = share(blocks, plan_.parts, part);
+    if (plan_.shares_weights) shared_u_ = Scratch(ceil_div(blocks, plan_.rounds) * block_floats);
+    for (int64_t part = 0; part < plan_.rounds; part++) {
+      const Range own = share(blocks, plan_.rounds, part);
       const int64_t units = plan_.shares_weights ? own.count * chunks_ * panels_ : 0;
       const int64_t threads = threads_for(0.5 * units * planes_ * u_plane_, plan_.threads);
       parallel_tasks(threads, units * pieces_, packing_floats(), [&](int64_t task, float* scratch) {
@@ -212,7 +212,7 @@ class WinogradGather {
   const int64_t chunks_ = ceil_div(reduced_, plan_.reduced_block), vectors_ = vectors(chunk(0));
   const int64_t blocks_ = ceil_div(results_, plan_.result_block), panels_ = ceil_div(plan_.result_block, kPanel);
   const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
-  const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.parts / plan_.threads;
+  const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.rounds / plan_.threads;
   const int64_t piece_channels_ =
       plan_.joins
           ? reduced_

@@ -172,8 +172,8 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
             plan.shares_weights = shares_weights, plan.shares_input = shares_input;
             const int64_t all_blocks = p.groups * blocks;
             if (shares_weights)
-              plan.parts = ceil_div(all_blocks,
-                                    std::max(1.0, std::min(kMostSharedFloats / 2, 2.0 * m.threads * cache) / block_u));
+              plan.rounds = ceil_div(all_blocks,
+                                     std::max(1.0, std::min(kMostSharedFloats / 2, 2.0 * m.threads * cache) / block_u));
             Estimate e(p, m, plan);
             Work work, reading, filtering;
             Work &read = shares_input ? reading : work, &filter = shares_weights ? filtering : work;
@@ -197,8 +197,8 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
                         t.phases);
             if (shares_weights) {
               const double all = weights / t.per_word();
-              e.hold(ceil_div(all_blocks, plan.parts) * block_u);
-              e.move(filtering, 4 * all * m.lanes / plan.parts / t.phases, plan.parts * t.phases);
+              e.hold(ceil_div(all_blocks, plan.rounds) * block_u);
+              e.move(filtering, 4 * all * m.lanes / plan.rounds / t.phases, plan.rounds * t.phases);
               work.far += all * (m.threads + (count - 1) * std::clamp((v + sums + block_u) / cache - 0.6, 0.0, 1.0));
               e.region(all_blocks * chunks * panels * std::max<int64_t>(chunk / 16, 1), filtering);
             }
@@ -208,7 +208,7 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
               e.move(reading, bytes, t.phases), e.move(work, bytes, blocks * t.phases);
               e.region(count * chunks * p.groups, reading);
             }
-            e.main_region(ceil_div(all_blocks, plan.parts) * count, work, plan.parts * t.phases);
+            e.main_region(ceil_div(all_blocks, plan.rounds) * count, work, plan.rounds * t.phases);
             e.serial({.tilings = 1.0 * t.phases * (t.planes * t.branches + 100)});
             offer(e.finish(t.handicap()));
           }
@@ -241,6 +241,9 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
         const auto counts = part_counts(m, blocks, floats, count);
         for (int shares = 0; shares < 4; shares++) {
           const bool shares_v = shares & 1, shares_z = shares & 2;
+          // Where the blocks alone give each thread several tasks, x is shared a few blocks at a time.
+          const int64_t round_blocks =
+              std::max(ceil_div(4 * m.threads, y_cuts), static_cast<int64_t>(m.threads * cache / (v * count)));
           if ((shares_v && y_cuts == 1) || (shares_z && x_cuts == 1) ||
               shares_v * all_v + shares_z * all_z > kMostSharedFloats)
             continue;
@@ -250,6 +253,7 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
           for (const int64_t parts : counts) {
             Plan plan = t.plan;
             plan.box = box, plan.result_block = of_y, plan.reduced_block = of_x, plan.parts = parts;
+            if (shares_v && parts == 1) plan.rounds = std::max<int64_t>(p.groups * x_cuts / round_blocks, 1);
             plan.shares_input = shares_v, plan.shares_gradient = shares_z;
             Estimate e(p, m, plan);
             Work work{.filtered = weights * parts * t.steps}, making_v, making_z;
@@ -267,11 +271,16 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
               measure(e, e.x, m), measure(e, e.y, m);
             }
             e.spill(work, own + box.staged_pixels(t.axes) * of_x, 2 * own / m.lanes * count * blocks);
-            if (shares_v)
-              e.move(making_v, 4 * all_v), e.move(work, 4 * all_v, y_cuts), e.region(count * x_reads, making_v);
+            const double round_v = all_v / plan.rounds;
+            if (shares_v) {
+              for (int64_t i = 0; i < plan.rounds; i++)
+                e.move(making_v, 4 * round_v), e.move(work, 4 * round_v, y_cuts);
+              e.region(count * x_reads, making_v);
+              e.serial({.regions = 2.0 * (plan.rounds - 1)});
+            }
             if (shares_z)
               e.move(making_z, 4 * all_z), e.move(work, 4 * all_z, x_cuts), e.region(count * y_reads, making_z);
-            e.hold(shares_v * all_v + shares_z * all_z + m.threads * own);
+            e.hold(shares_v * round_v + shares_z * all_z + m.threads * own);
             e.weight_regions(blocks, floats, work);
             e.serial({.tilings = t.planes * t.branches + 100.0});
             offer(e.finish(t.handicap()));

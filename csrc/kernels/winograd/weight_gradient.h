@@ -42,18 +42,19 @@ class GradientOperand {
     return {block / blocks_per_group() * per_group_ + in_group(block).first, in_group(block).count};
   }
 
-  void share(int64_t threads) {
-    const int64_t blocks = image_.channels / per_group_ * blocks_per_group();
-    Scratch all(blocks * boxes().count() * planes_ * plane);
-    parallel_tasks(threads, blocks * boxes().count(), boxes().staged_floats(), [&](int64_t task, float* staged) {
+  // Makes the planes of these blocks for all threads, in place of those that were shared before.
+  void share(int64_t threads, Range blocks) {
+    shared_ = Scratch();
+    Scratch all(blocks.count * boxes().count() * planes_ * plane);
+    parallel_tasks(threads, blocks.count * boxes().count(), boxes().staged_floats(), [&](int64_t task, float* staged) {
       thread_local Lookahead ahead;
       ahead.clear();
-      const int64_t block = task / boxes().count(), box = task % boxes().count();
+      const int64_t block = blocks.first + task / boxes().count(), box = task % boxes().count();
       ahead.pace(look_ahead(block, box + 1, ahead));
       float* const own = planes_of(block, box, staged, all.data() + task * planes_ * plane, ahead);
       for (int64_t i = 0; i < planes_; i++) finish(block, boxes()[box].points(), own + i * plane);
     });
-    shared_ = std::move(all);
+    shared_ = std::move(all), first_shared_ = blocks.first;
   }
 
   // Returns the work of making one box's planes.
@@ -65,7 +66,7 @@ class GradientOperand {
 
   // Each of these planes needs `finish` before it is multiplied.
   float* planes_of(int64_t block, int64_t index, float* staged, float* own, Lookahead& ahead) const {
-    if (shared_.data()) return shared_.data() + (block * boxes().count() + index) * planes_ * plane;
+    if (shared_.data()) return shared_.data() + ((block - first_shared_) * boxes().count() + index) * planes_ * plane;
     const Box box = boxes()[index];
     boxes().stage(image_, box, channels(block), staged);
     reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
@@ -99,6 +100,7 @@ class GradientOperand {
  private:
   const TileReader reader_;
   Scratch shared_;
+  int64_t first_shared_ = 0;
 };
 
 class WinogradWeightGradient {
@@ -106,17 +108,32 @@ class WinogradWeightGradient {
   WinogradWeightGradient(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
 
   void run() {
-    if (plan_.shares_input) x_.share(plan_.threads);
-    if (plan_.shares_gradient) y_.share(plan_.threads);
+    if (plan_.shares_gradient) y_.share(plan_.threads, {0, conv_.groups * y_.blocks_per_group()});
+    for (int64_t round = 0; round < plan_.rounds; round++) {
+      const Range x_blocks = share(conv_.groups * x_.blocks_per_group(), plan_.rounds, round);
+      if (plan_.shares_input) x_.share(plan_.threads, x_blocks);
+      run(x_blocks);
+    }
+  }
+
+ private:
+  // Each block of x meets each block of y in its group.
+  void run(Range x_blocks) const {
+    const auto x_block = [&](int64_t block) { return x_blocks.first + block % x_blocks.count; };
+    const auto y_block = [&](int64_t block) {
+      return x_block(block) / x_.blocks_per_group() * y_.blocks_per_group() + block / x_blocks.count;
+    };
     const int64_t staged = std::max(x_.boxes().staged_floats(), y_.boxes().staged_floats());
     const int64_t pieces = ceil_div(plan_.reduced_block, kPieceChannels);
-    const WeightBlocks blocks{conv_.groups * y_.blocks_per_group() * x_.blocks_per_group(), panels_ * packed_floats_,
+    const WeightBlocks blocks{x_blocks.count * y_.blocks_per_group(), panels_ * packed_floats_,
                               planes_ * u_plane_ + x_.own_floats() + y_.own_floats() + staged, panels_ * pieces};
     reduce_weight_blocks(
         plan_, blocks, x_.boxes().count(),
-        [&](int64_t block, Range boxes, float* result, float* scratch) { sum(block, boxes, result, scratch); },
+        [&](int64_t block, Range boxes, float* result, float* scratch) {
+          sum(x_block(block), y_block(block), boxes, result, scratch);
+        },
         [&](int64_t block, int64_t i, const float* result) {
-          const Range k = panel(block, i / pieces), c = x_.in_group(x_block(block)),
+          const Range k = panel(y_block(block), i / pieces), c = x_.in_group(x_block(block)),
                       part = piece(c.count, kPieceChannels, i % pieces);
           const int64_t width = round_up(k.count, kLanes);
           if (k.count == 0 || part.count <= 0) return;
@@ -125,22 +142,16 @@ class WinogradWeightGradient {
         });
   }
 
- private:
-  int64_t y_block(int64_t block) const { return block / x_.blocks_per_group(); }
-  int64_t x_block(int64_t block) const {
-    return y_block(block) / y_.blocks_per_group() * x_.blocks_per_group() + block % x_.blocks_per_group();
-  }
-  Range panel(int64_t block, int64_t p) const {
-    const Range all = y_.channels(y_block(block));
+  Range panel(int64_t of_y, int64_t p) const {
+    const Range all = y_.channels(of_y);
     return overlap(all, {all.first + p * width_, width_});
   }
 
   // `u` holds the sums, [plane][panel][branch][channel][width].
-  void sum(int64_t block, Range own_boxes, float* result, float* u) const {
+  void sum(int64_t of_x, int64_t of_y, Range own_boxes, float* result, float* u) const {
     float *const own_v = u + planes_ * u_plane_, *const own_z = own_v + x_.own_floats(),
                  *const staged = own_z + y_.own_floats();
-    const int64_t of_x = x_block(block), of_y = y_block(block), channels = x_.channels(of_x).count,
-                  rows = channels * filters_.fold;
+    const int64_t channels = x_.channels(of_x).count, rows = channels * filters_.fold;
     const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
     const bool far = planes_ * u_plane_ + x_.own_floats() + y_.own_floats() > cache_floats();
     const Segment whole{0, 0};
@@ -162,8 +173,8 @@ class WinogradWeightGradient {
         if (far || plan_.shares_gradient) y_.look_ahead_plane(z + y_.plane, soon);
         if (far) soon.add(sums + u_plane_, u_plane_ * sizeof(float));
         soon.pace(1.0 * branches.size() * rows * length * vectors);
-        for (int64_t p = 0; panel(block, p).count; p++) {
-          const int64_t width = round_up(panel(block, p).count, kLanes);
+        for (int64_t p = 0; panel(of_y, p).count; p++) {
+          const int64_t width = round_up(panel(of_y, p).count, kLanes);
           for (const int64_t branch : branches) {
             const float *const a = v + branch * x_.branch, *const b = z + p * width_;
             plane_gemm<false>({a,
@@ -184,8 +195,8 @@ class WinogradWeightGradient {
         }
       }
     }
-    for (int64_t p = 0; panel(block, p).count; p++) {
-      const int64_t width = round_up(panel(block, p).count, kLanes);
+    for (int64_t p = 0; panel(of_y, p).count; p++) {
+      const int64_t width = round_up(panel(of_y, p).count, kLanes);
       filters_.from_planes(u + p * panel_floats_, u_plane_, rows * width, result + p * packed_floats_,
                            channels * width);
     }
