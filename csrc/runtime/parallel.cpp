@@ -84,7 +84,9 @@ int64_t threads_for(double cycles, int64_t available) {
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, const Body& body) {
   if (tasks == 0) return;
   threads = std::min(threads, tasks);
-  const int64_t share = scratch_floats > kMostKeptFloats ? round_up(scratch_floats, 32) : 0;
+  // A few threads share their last cache, so the pool's memory serves them nearly as well, and adds less to the peak.
+  const int64_t most_kept = thread_count() > 4 ? kMostKeptFloats : kMostKeptFloats / 2;
+  const int64_t share = scratch_floats > most_kept ? round_up(scratch_floats, 32) : 0;
   const Scratch large((modelled_threads ? 1 : threads) * share);
   const auto scratch_of = [&](int64_t thread) {
     return share ? large.data() + thread * share : scratch_floats ? kept_scratch() : nullptr;
