@@ -65,7 +65,7 @@ def untag(tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         if has_route_key(tensor):
             with torch._C.DisableTorchFunction():
-                ops.untag(tensor)
+                ops.untag.default(tensor)
 
 
 def empty_cache() -> None:

@@ -85,74 +85,89 @@ class Depthwise {
     }
   }
 
-  // Leaves out the slides whose whole row is padding.
-  std::span<const Slide> inside_image(const std::vector<Slide>& slides, const Extent& at) const {
-    const auto is_inside = [&](const Slide& s) {
-      const int64_t depth = at[0] * gather_.axes[0].step + s.reach[0],
-                    height = at[1] * gather_.axes[1].step + s.reach[1];
-      return depth >= 0 && depth < from_.size[0] && height >= 0 && height < from_.size[1];
-    };
-    if (slides.empty() || (is_inside(slides.front()) && is_inside(slides.back()))) return slides;
-    thread_local std::vector<Slide> kept;
-    kept.clear();
-    std::ranges::copy_if(slides, std::back_inserter(kept), is_inside);
-    return kept;
+  // A piece of a row of results, at a block's first channel.
+  struct RowRun {
+    int64_t input, x, result, count;  // offsets into the two staged copies and the result
+    const std::vector<Slide>* list;
+    Range slides;
+  };
+
+  // The runs of a box, which all its panels share. A run leaves out the slides whose whole row is padding.
+  void list_runs(const Box& box, std::vector<RowRun>& runs, std::vector<Slide>& kept) const {
+    runs.clear(), kept.clear();
+    const Extent &step = gather_.result_step, &x_strides = result_boxes_.strides();
+    boxes_.for_rows(box, [&](const Point& row) {
+      const auto is_inside = [&](const Slide& s) {
+        const int64_t depth = row.at[0] * gather_.axes[0].step + s.reach[0],
+                      height = row.at[1] * gather_.axes[1].step + s.reach[1];
+        return depth >= 0 && depth < from_.size[0] && height >= 0 && height < from_.size[1];
+      };
+      for (size_t w = 0; w < walks_.size(); w++) {
+        const auto& phases = walks_[w].phases;
+        const int64_t count = overlap(box.axis[2], phases[2]->points).count;
+        if (count == 0 || row.at[0] >= phases[0]->points.count || row.at[1] >= phases[1]->points.count) continue;
+        const std::vector<Slide>& all = slides_[w];
+        const bool whole = all.empty() || (is_inside(all.front()) && is_inside(all.back()));
+        const int64_t before = kept.size();
+        if (!whole) std::ranges::copy_if(all, std::back_inserter(kept), is_inside);
+        const Range slides = whole ? Range{0, std::ssize(all)} : Range{before, std::ssize(kept) - before};
+        Extent at;
+        int64_t x = (row.sample - box.samples.first) * plan_.box.size[0] * step[0] * x_strides[0];
+        for (int d = 0; d < 3; d++) {
+          at[d] = row.at[d] * step[d] + phases[d]->first;
+          x += (at[d] - box.axis[d].first * step[d]) * x_strides[d];
+        }
+        const int64_t pixel = row.sample * volume(to_.size) + pixel_at(to_, at);
+        const int64_t input = plain_input_ ? pixel * from_.pitch : row.staged;
+        if (plain_x_) x = pixel * saved_x_.pitch;
+        for_blocks({0, count}, kRunPixels, [&](Range run) {
+          runs.push_back({input + run.first * input_step_, x + run.first * x_step_,
+                          pixel * to_.pitch + run.first * to_step_, run.count, whole ? &all : &kept, slides});
+        });
+      }
+    });
   }
 
   void run_box(int64_t index, Range channels, int64_t next, Range next_channels, float* staged, float* result) const {
-    float *const values = staged + boxes_.staged_floats(), *const x = values + kRunPixels * kPanel;
-    float* const sums = x + result_boxes_.staged_floats();
+    float *const values = staged + boxes_.staged_floats(), *const staged_x = values + kRunPixels * kPanel;
+    float* const sums = staged_x + result_boxes_.staged_floats();
     const Box box = boxes_[index];
-    const bool plain_input = reads_in_place(from_), plain_x = result && reads_in_place(saved_x_);
-    if (!plain_input) boxes_.stage(from_, box, channels, staged);
-    if (result && !plain_x) result_boxes_.stage(saved_x_, box, channels, x);
-    thread_local Lookahead ahead;
+    if (!plain_input_) boxes_.stage(from_, box, channels, staged);
+    if (result && !plain_x_) result_boxes_.stage(saved_x_, box, channels, staged_x);
+    const float* const input = plain_input_ ? address<float>(from_, 0, 0) + channels.first : staged;
+    const float* const x = plain_x_ ? address<float>(saved_x_, 0, 0) + channels.first : staged_x;
+    thread_local struct {
+      Lookahead ahead;
+      std::vector<RowRun> runs;
+      std::vector<Slide> kept;
+    } own;
+    auto& [ahead, runs, kept] = own;
+    list_runs(box, runs, kept);
     ahead.clear();
     boxes_.look_ahead(from_, next, next_channels, ahead);
     if (result && !(outlet_ && outlet_->fused)) result_boxes_.look_ahead(saved_x_, next, next_channels, ahead);
     if (outlet_) outlet_->look_ahead(result_boxes_, next, next_channels, ahead);
     ahead.pace(1.0 * box.points() * walks_.size() * ceil_div(channels.count, kLanes) * (!!result + !!outlet_));
     const int lines = ahead.lines_during(8);
-    const Extent &step = gather_.result_step, &x_strides = result_boxes_.strides();
 
     for (int64_t c = 0; c < channels.count; c += kPanel) {
       const Range k = overlap(channels, {channels.first + c, kPanel});
       std::optional<Sink> sink;
       if (outlet_) sink.emplace(*outlet_, index, box.samples.first, k);
+      const bool direct = sink && outlet_->is_plain() && !outlet_->streamed && k.count % kLanes == 0;
+      const float* const bias = conv_.bias ? conv_.bias + k.first : nullptr;
       if (result) fill(sums, 0, panel_floats_);
-      boxes_.for_rows(box, [&](const Point& row) {
-        for (size_t w = 0; w < walks_.size(); w++) {
-          const auto& phases = walks_[w].phases;
-          const int64_t count = overlap(box.axis[2], phases[2]->points).count;
-          if (count == 0 || row.at[0] >= phases[0]->points.count || row.at[1] >= phases[1]->points.count) continue;
-          const std::span<const Slide> slides = inside_image(slides_[w], row.at);
-          Extent at;
-          int64_t in_x = (row.sample - box.samples.first) * plan_.box.size[0] * step[0] * x_strides[0] + c;
-          for (int d = 0; d < 3; d++) {
-            at[d] = row.at[d] * step[d] + phases[d]->first;
-            in_x += (at[d] - box.axis[d].first * step[d]) * x_strides[d];
-          }
-          const int64_t base = (row.sample * volume(to_.size) + pixel_at(to_, at)) * to_.pitch;
-          const auto place = [&](const Image& image) {
-            return address<float>(image, row.sample, pixel_at(to_, at)) + k.first;
-          };
-          const float *const input = plain_input ? place(from_) : staged + row.staged + c, *const own_x =
-                                                                                               plain_x ? place(saved_x_)
-                                                                                                       : x + in_x;
-          const int64_t input_step = plain_input ? from_.pitch : boxes_.point_stride(2),
-                        x_step = plain_x ? saved_x_.pitch : step[2] * x_strides[2];
-          for_blocks({0, count}, kRunPixels, [&](Range run) {
-            const float* const first = input + run.first * input_step;
-            if (result)
-              correlate_row(first, input_step, run.count, own_x + run.first * x_step, x_step, slides, k.count, sums,
-                            ahead, lines);
-            if (!sink) return;
-            slide_row(first, input_step, run.count, packed_.data() + k.first * taps_, slides, k.count, values, ahead,
-                      lines);
-            sink->take(values, base, &rows_[run.first], run.count);
-          });
-        }
-      });
+      for (const RowRun& run : runs) {
+        const std::span<const Slide> slides(run.list->data() + run.slides.first, run.slides.count);
+        const float* const first = input + run.input + c;
+        if (result)
+          correlate_row(first, input_step_, run.count, x + run.x + c, x_step_, slides, k.count, sums, ahead, lines);
+        if (!sink) continue;
+        const SlideResults to = direct ? SlideResults{address<float>(to_, 0, 0) + run.result + k.first, to_step_, bias}
+                                       : SlideResults{values};
+        slide_row(first, input_step_, run.count, packed_.data() + k.first * taps_, slides, k.count, to, ahead, lines);
+        if (!direct) sink->take(values, run.result, rows_.data(), run.count);
+      }
       if (sink) sink->finish();
       for (int64_t i = 0; result && i < panel_floats_; i += kLanes) add_to(result + c * taps_ + i, load(sums + i));
     }
@@ -169,7 +184,12 @@ class Depthwise {
   const Boxes boxes_{to_.batch, gather_.axes, plan_.box, staged_pitch(plan_.result_block)};
   const Boxes result_boxes_{to_.batch, gather_.result_axes(), plan_.box, staged_pitch(plan_.result_block)};
   const std::vector<Walk> walks_ = walks(gather_, conv_.window.kernel, boxes_.strides(), boxes_.low_offset(), kPanel);
-  const std::vector<int64_t> rows_ = multiples(plan_.box.size[2], gather_.result_step[2] * to_.pitch);
+  const bool plain_input_ = reads_in_place(from_), plain_x_ = gradient_.data && reads_in_place(saved_x_);
+  // From one result of a row to the next.
+  const int64_t input_step_ = plain_input_ ? from_.pitch : boxes_.point_stride(2),
+                x_step_ = plain_x_ ? saved_x_.pitch : gather_.result_step[2] * result_boxes_.strides()[2],
+                to_step_ = gather_.result_step[2] * to_.pitch;
+  const std::vector<int64_t> rows_ = multiples(kRunPixels, to_step_);
   std::vector<std::vector<Slide>> slides_;
   std::optional<Outlet> outlet_;
   Scratch packed_;

@@ -36,15 +36,25 @@ ALWAYS_INLINE void slide(const float* input, int64_t step, F body) {
   }
 }
 
-// values[i * kPanel + j] = sum over slides s and their taps t of
-//                          input[s.input + (i + t) * step + j] * weights[s.weights + t * s.weight_step + j]
+// Where a row's results go, and the optional bias with which they start.
+struct SlideResults {
+  float* values;
+  int64_t step = kPanel;
+  const float* bias = nullptr;
+};
+
+// to.values[i * to.step + j] = to.bias[j] + sum over slides s and their taps t of
+//                              input[s.input + (i + t) * step + j] * weights[s.weights + t * s.weight_step + j]
 [[gnu::noinline]] inline void slide_row(const float* input, int64_t step, int64_t count, const float* weights,
-                                        std::span<const Slide> slides, int64_t lanes, float* values, Lookahead& ahead,
-                                        int lines) {
+                                        std::span<const Slide> slides, int64_t lanes, const SlideResults& target,
+                                        Lookahead& ahead, int lines) {
+  const SlideResults to = target;  // a local copy, which the stores below cannot alias
   for_pixel_groups(count, [&](int64_t first, auto pixels) INLINE_LAMBDA {
     for (int64_t j = 0; j < lanes; j += kLanes) {
       ahead.fetch(lines);
-      Vec sum[pixels()] = {};
+      const Vec start = to.bias ? load(to.bias + j) : Vec{};
+      Vec sum[pixels()];
+      UNROLL for (int i = 0; i < pixels.value; i++) sum[i] = start;
       for (const Slide& s : slides) {
         with_constant<kMostSlideTaps>(s.taps, [&](auto taps) INLINE_LAMBDA {
           Vec w[taps()];
@@ -53,7 +63,7 @@ ALWAYS_INLINE void slide(const float* input, int64_t step, F body) {
                                   [&](int i, int t, Vec value) INLINE_LAMBDA { sum[i] += value * w[t]; });
         });
       }
-      UNROLL for (int i = 0; i < pixels.value; i++) store(values + (first + i) * kPanel + j, sum[i]);
+      UNROLL for (int i = 0; i < pixels.value; i++) store(to.values + (first + i) * to.step + j, sum[i]);
     }
   });
 }
