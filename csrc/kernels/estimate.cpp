@@ -51,9 +51,10 @@ int64_t Estimate::add_region(int64_t tasks, Work total, int64_t rounds) {
   total.tasks += tasks * rounds;
   const int64_t threads = std::min(tasks, threads_for(cycles_of(total, machine_) / rounds, machine_.threads));
   // Tasks differ in length, and the first finds cold caches. So some thread always ends a part of one later than the
-  // mean.
+  // mean, and among many threads that is one of those with the most tasks.
+  const double late = threads > 1 ? 0.4 : 0;
   const double turns =
-      std::max<double>(ceil_div(tasks, threads), 1.0 * tasks / threads + 0.8 * (threads - 1) / threads);
+      std::max(ceil_div(tasks, threads) + late * (threads - 2) / threads, 1.0 * tasks / threads + late);
   add(total, turns / tasks);
   candidate_.work.regions += rounds * (threads > 1);
   return threads;

@@ -42,7 +42,7 @@ void reduce_weight_blocks(const Plan& plan, const WeightBlocks& blocks, int64_t 
       for (int64_t i = 0; i < own.count; i += kLanes) add_to(total + i, load(total + part * all + i));
     }
   });
-  parallel_tasks(threads_for(all, plan.threads), blocks.count * blocks.pieces, 0, [&](int64_t task, float*) {
+  parallel_tasks(threads_for(2.0 * all, plan.threads), blocks.count * blocks.pieces, 0, [&](int64_t task, float*) {
     write(task / blocks.pieces, task % blocks.pieces, partial.data() + task / blocks.pieces * floats);
   });
 }

@@ -27,7 +27,7 @@ class Depthwise {
     if (outlet_) {
       const int64_t panels = ceil_div(to_.channels, kPanel);
       packed_ = Scratch(panels * panel_floats_);
-      parallel_tasks(threads_for(0.5 * panels * panel_floats_, plan_.threads), panels, 0, [&](int64_t p, float*) {
+      parallel_tasks(threads_for(3.0 * panels * panel_floats_, plan_.threads), panels, 0, [&](int64_t p, float*) {
         pack_panel(conv_.weights, taps_, piece(to_.channels, kPanel, p), {0, 1}, packed_.data() + p * panel_floats_,
                    kPanel);
       });

@@ -50,12 +50,8 @@ class JointGradients {
   JointGradients(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
 
   void run() const {
-    const int64_t panels = ceil_div(inputs_, kPanel), pieces = ceil_div(rows_, kPieceChannels);
-    parallel_tasks(threads_for(0.5 * panels * packed_floats_, plan_.threads), panels, 0, [&](int64_t p, float*) {
-      (paired() ? pack_pairs : pack_panel)(swapped(conv_.weights, 0), 1, piece(inputs_, kPanel, p), {0, outputs_},
-                                           packed_.data() + p * packed_floats_, x_width_);
-    });
-    const int64_t sum_panels = ceil_div(lanes_, kPanel);
+    pack();
+    const int64_t sum_panels = ceil_div(lanes_, kPanel), pieces = ceil_div(rows_, kPieceChannels);
     const WeightBlocks blocks{ceil_div(inputs_, plan_.reduced_block), sum_panels * rows_ * width_,
                               x_.floats() + y_.floats(), sum_panels * pieces};
     reduce_weight_blocks(
@@ -84,6 +80,18 @@ class JointGradients {
   template <class T>
   std::pair<T, T> oriented(T x, T y) const {
     return lanes_of_x_ ? std::pair(y, x) : std::pair(x, y);
+  }
+
+  void pack() const {
+    const int64_t panels = ceil_div(inputs_, kPanel), slices = ceil_div(outputs_, kPieceChannels);
+    parallel_tasks(threads_for(1.0 * inputs_ * outputs_, plan_.threads), panels * slices, kPieceChannels * x_width_,
+                   [&](int64_t task, float* scratch) {
+                     const Range c = piece(outputs_, kPieceChannels, task / panels);
+                     (paired() ? pack_pairs : pack_panel)(swapped(conv_.weights, 0), 1,
+                                                          piece(inputs_, kPanel, task % panels), c, scratch, x_width_);
+                     convert(scratch, packed_.data() + task % panels * packed_floats_ + words(c.first) * x_width_,
+                             words(c.count) * x_width_);
+                   });
   }
 
   void run_box(int64_t index, Range c, float* result, bool accumulate, float* grad) const {
@@ -138,7 +146,8 @@ class JointGradients {
   const int64_t inputs_ = conv_.x.channels, outputs_ = conv_.y.channels;
   const StagedBox x_{conv_.saved_x, plan_, plan_.reduced_block}, y_{conv_.y, plan_, outputs_};
   const Outlet outlet_{conv_, conv_.x, x_.boxes.count(), plan_.box.samples == 1};
-  const int64_t x_width_ = round_up(std::min<int64_t>(inputs_, kPanel), kLanes), packed_floats_ = outputs_ * x_width_;
+  const int64_t x_width_ = round_up(std::min<int64_t>(inputs_, kPanel), kLanes),
+                packed_floats_ = words(outputs_) * x_width_;
   const Scratch packed_{ceil_div(inputs_, kPanel) * packed_floats_};
   // A block of the weight gradient is [panel][row][width].
   const bool lanes_of_x_ = joint_lanes_are_inputs(plan_.reduced_block, outputs_, kLanes, kPanel);

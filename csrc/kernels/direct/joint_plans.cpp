@@ -45,7 +45,7 @@ void offer_joint(const Problem& p, const Machine& m, const Offer& offer) {
             work.written += pixels * m.vectors(inputs), work.written_rows += pixels * panels_of(inputs);
           e.move(work, e.x.bytes), e.move(work, e.x.bytes), e.move(work, e.y.bytes, blocks);
           e.spill(work, own, own / m.lanes * blocks * count);
-          e.region(panels_of(inputs), packing), e.hold(weights * m.lanes);
+          e.region(panels_of(inputs) * ceil_div(outputs, 16), packing), e.hold(weights * m.lanes);
           e.weight_regions(blocks, floats, work);
           Candidate candidate = e.finish();
           candidate.plan.cost -= p.input_gradient_cost;

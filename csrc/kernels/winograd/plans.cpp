@@ -148,7 +148,7 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
   const double weights = p.groups * t.filters * reduced * t.fold * vectors;
   const auto chunk_sizes = t.plan.joins ? std::vector{reduced} : size_ladder(reduced, m.lanes, 512, m.lanes);
   const auto block_sizes = size_ladder(round_up(results, m.lanes), m.panel() / 2, 512, m.lanes);
-  for (const BoxSize& box : tile_boxes(p, t, {6, 12, 18, 24, 36, 48, 72, 96, 144, 288, 576})) {
+  for (const BoxSize& box : tile_boxes(p, t, {6, 8, 12, 18, 24, 36, 48, 72, 96, 144, 288, 576})) {
     const int64_t count = box.count(p.batch, t.axes), tiles = box.points();
     const Staged staged(p.batch, t.axes, box);
     for (const int64_t chunk : chunk_sizes) {
@@ -164,7 +164,7 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
                      copy = box.staged_pixels(t.axes) * chunk;
         if (v + sums > 1.5 * cache) break;
         for (const bool shares_weights : {true, false}) {
-          if (shares_weights ? count == 1 || block_u > kMostSharedFloats : count > 6 || u > cache) continue;
+          if (shares_weights ? count == 1 || block_u > kMostSharedFloats : count > 8 || u > cache) continue;
           for (const bool shares_input : {false, true}) {
             if (shares_input && (blocks == 1 || v * chunks * count * p.groups > kMostSharedFloats)) continue;
             Plan plan = t.plan;
@@ -199,7 +199,8 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
               const double all = weights / t.per_word();
               e.hold(ceil_div(all_blocks, plan.rounds) * block_u);
               e.move(filtering, 4 * all * m.lanes / plan.rounds / t.phases, plan.rounds * t.phases);
-              work.far += all * (m.threads + (count - 1) * std::clamp((v + sums + block_u) / cache - 0.6, 0.0, 1.0));
+              work.far += all * (std::min(m.threads, count) +
+                                 (count - 1) * std::clamp((v + sums + block_u) / cache - 0.6, 0.0, 1.0));
               e.region(all_blocks * chunks * panels * std::max<int64_t>(chunk / 16, 1), filtering);
             }
             if (shares_input) {
