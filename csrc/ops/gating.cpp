@@ -148,7 +148,8 @@ Routed multiply_rows(const Tensor& x, const Tensor& factors, at::IntArrayRef str
 Routed multiply(Arguments a) {
   const bool swapped = a[1].toTensor().numel() > a[0].toTensor().numel();
   const Tensor &x = a[swapped].toTensor(), &factors = a[!swapped].toTensor();
-  if (has_large_rows(x) && factors.dim() == 1 && factors.size(0) == x.size(-1) && factors.dtype() == x.dtype() && x.numel() >= 64 * factors.numel())
+  if (has_large_rows(x) && factors.dim() == 1 && factors.size(0) == x.size(-1) && factors.dtype() == x.dtype() &&
+      x.numel() >= 64 * factors.numel())
     return multiply_rows(x, factors, pointwise_strides({a[0].toTensor(), a[1].toTensor()}));
   if (!is_large_activation(x)) return "not a large channels-last activation";
   const int64_t channels = x.size(1), rank = factors.dim(), sets = rank == x.dim() ? factors.size(0) : 1;
