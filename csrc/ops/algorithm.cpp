@@ -66,7 +66,9 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
                      g.window()};
   if (p.window.is_pointwise() && p.x_size == p.y_size) p.x_size = p.y_size = {1, 1, kernels::volume(p.x_size)};
   // A lone window may have any stride. With a wide one, each tap of the input gradient is a phase of its own.
-  for (int d = 0; d < 3 && p.backward() && kernels::volume(p.window.dilation) == 1 && !pass.flags.onednn; d++) {
+  // That does not pay along a short depthwise row, where starting a phase costs more than all the taps it saves.
+  const int axes = p.inputs() == 1 && p.outputs() == 1 && p.groups > 1 && p.window.kernel[2] <= 16 ? 2 : 3;
+  for (int d = 0; d < axes && p.backward() && kernels::volume(p.window.dilation) == 1 && !pass.flags.onednn; d++) {
     if (p.y_size[d] == 1) p.window.stride[d] = std::max(p.window.stride[d], p.window.kernel[d]);
   }
   p.bf16 = pass.rough || pass.dtype == at::kBFloat16;
