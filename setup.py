@@ -1,6 +1,7 @@
 """Builds the extension against the torch that is already installed."""
 
 import os
+import platform
 from pathlib import Path
 
 from setuptools import setup
@@ -31,18 +32,36 @@ FLAGS = [
     f"-DMKLDNN_EXT_TORCH={torch.__version__}",  # so that objects left by a build against another torch are not reused
     *(f"-isystem{path}" for path in include_paths()),
 ]
+# The layout of torch's dispatch stubs depends on the instruction sets that it was built with.
+STUB_SETS = {"x86_64": ["AVX2", "AVX512"], "aarch64": ["SVE", "SVE256"]}.get(platform.machine(), [])
 EXTRA_FLAGS = os.environ.get("TORCH_MKLDNN_EXT_CXXFLAGS", "").split()
 
 # torch asks ninja for more jobs than there are cores, and each takes a gigabyte.
 os.environ.setdefault("MAX_JOBS", str(min(os.cpu_count() or 1, 8)))
 
+
+def translation_units() -> list[str]:
+    """Most of a small file's compile time goes into torch's headers, so some folders are compiled as one file each."""
+    sources = sorted(Path("csrc").rglob("*.cpp"))
+    for folder in ("deferred", "layout", "ops"):
+        members = [source for source in sources if source.parent.name == folder]
+        unit = Path("build", "units", f"{folder}.cpp")
+        text = "".join(f'#include "{folder}/{member.name}"\n' for member in members)
+        if not unit.exists() or unit.read_text() != text:  # a newer date would have it compiled again
+            unit.parent.mkdir(parents=True, exist_ok=True)
+            unit.write_text(text)
+        sources = [unit, *(source for source in sources if source not in members)]
+    return list(map(str, sources))
+
+
 setup(
     ext_modules=[
         CppExtension(
             "torch_mkldnn_ext._C",
-            sorted(map(str, Path("csrc").rglob("*.cpp"))),
+            translation_units(),
             depends=sorted(map(str, Path("csrc").rglob("*.h"))),
             include_dirs=[str(Path("csrc").resolve())],
+            define_macros=[(f"HAVE_{name}_CPU_DEFINITION", None) for name in STUB_SETS],
             extra_compile_args=FLAGS + EXTRA_FLAGS,
             extra_link_args=["-fopenmp", *EXTRA_FLAGS],
             py_limited_api=True,

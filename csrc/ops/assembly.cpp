@@ -116,7 +116,7 @@ Routed pad(Arguments a) {
   return result;
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes assembly_routes{
     {"aten::cat", {cat}},
     {"aten::concat", {cat}},
     {"aten::pad", {pad}},

@@ -46,7 +46,7 @@ Tensor convolve_cpu(int64_t which, const Tensor& first, const Tensor& second, co
 }
 
 // One call of a public operator. Sizes may be symbolic.
-struct Call {
+struct PublicCall {
   const char* name;
   SymIntArrayRef x_size, weight_size, padding, stride, dilation;
   SymInt groups;
@@ -93,7 +93,7 @@ ConvolutionPass like(Pass pass, const Tensor& model) {
 
 Tensor forward(const Tensor& self, const Tensor& weight, const OptionalTensor& bias, SymIntArrayRef padding,
                SymIntArrayRef stride, SymIntArrayRef dilation, SymInt groups) {
-  const Call call{"mkldnn_convolution", self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups};
+  const PublicCall call{"mkldnn_convolution", self.sym_sizes(), weight.sym_sizes(), padding, stride, dilation, groups};
   check_convolution_dtypes(call.name, "self", self.scalar_type(), weight.scalar_type());
   call.check();
   const Tensor x = densified(self), w = densified(weight);
@@ -104,10 +104,10 @@ Tensor forward(const Tensor& self, const Tensor& weight, const OptionalTensor& b
 
 // The checked and densified tensors of a backward operator.
 struct Backward {
-  Call call;
+  PublicCall call;
   Tensor x, grad_output, weight;
 
-  Backward(Call given, const Tensor& self, const Tensor& grad, const Tensor& w) : call(std::move(given)) {
+  Backward(PublicCall given, const Tensor& self, const Tensor& grad, const Tensor& w) : call(std::move(given)) {
     const Tensor& activation = self.defined() ? self : grad;
     check_convolution_dtypes(call.name, self.defined() ? "self" : "grad_output", activation.scalar_type(),
                              w.scalar_type());
@@ -193,8 +193,9 @@ void backward_into(const Tensor& self, const Tensor& grad_output, const Tensor& 
 
 Tensor convolve_with_history(const Geometry& g, const ConvolutionPass& pass, const std::array<Tensor, 3>& operands) {
   const auto symbolic = [](at::IntArrayRef values) { return c10::fromIntArrayRefKnownNonNegative(values); };
-  const Call call{"convolution",        symbolic(g.x), symbolic(g.weight), symbolic(g.padding), symbolic(g.stride),
-                  symbolic(g.dilation), g.groups};
+  const PublicCall call{
+      "convolution",        symbolic(g.x), symbolic(g.weight), symbolic(g.padding), symbolic(g.stride),
+      symbolic(g.dilation), g.groups};
   return call.run(pass, operands[pass.pass == Pass::forward], operands[pass.pass == Pass::weight_gradient ? 1 : 2]);
 }
 

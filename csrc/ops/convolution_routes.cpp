@@ -215,7 +215,7 @@ Routed mkldnn_convolution(Arguments a) {
   return run(layer, g, false);
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes convolution_routes{
     {"aten::conv1d", {conv<1>}},
     {"aten::conv2d", {conv<2>}},
     {"aten::conv3d", {conv<3>}},

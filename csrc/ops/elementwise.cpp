@@ -326,7 +326,7 @@ Routed add(Arguments a) {
   return result;
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes elementwise_routes{
     {"aten::relu", {relu<false>}},
     {"aten::relu_", {relu<true>}},
     {"aten::relu6", {hardtanh<false>}},

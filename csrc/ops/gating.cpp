@@ -168,7 +168,7 @@ Routed multiply(Arguments a) {
   return result;
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes gating_routes{
     {"aten::mean.dim", {mean}},
     {"aten::adaptive_avg_pool2d", {global_average_pool}},
     {"aten::mul.Tensor", {multiply}},

@@ -6,7 +6,7 @@
 namespace mkldnn_ext {
 namespace {
 
-constexpr const char* kName = "layer_norm";
+constexpr const char* kLayerNorm = "layer_norm";
 
 // The rows as the pixels of one sample.
 kernels::Image sample_of(const Tensor& rows) {
@@ -29,7 +29,7 @@ Tensor dense_norm(variable_list given, at::IntArrayRef shape, double eps) {
 class LayerNormBackward final : public KernelNode {
  public:
   LayerNormBackward(const variable_list& inputs, const Tensor& moments, at::DimVector shape, double eps)
-      : KernelNode(kName, inputs), shape_(std::move(shape)), eps_(eps) {
+      : KernelNode(kLayerNorm, inputs), shape_(std::move(shape)), eps_(eps) {
     input_strides_ = contiguous_strides(inputs[0].sizes());
     for (const Tensor& t : inputs) save(t);
     save(moments);
@@ -37,7 +37,7 @@ class LayerNormBackward final : public KernelNode {
 
  private:
   variable_list gradients(Tensor given, const variable_list& saved) override {
-    const Trace trace(kName, "backward", "fused", given);
+    const Trace trace(kLayerNorm, "backward", "fused", given);
     const int64_t width = c10::multiply_integers(shape_);
     const Tensor grad = matrix_of(given, width), x = matrix_of(saved[0], width);
     const Tensor out = wanted(0) ? pooled(x.sizes(), x.scalar_type()) : Tensor();
@@ -92,16 +92,16 @@ Routed layer_norm(Arguments a) {
   }
   if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
 
-  std::optional<Trace> trace(std::in_place, kName, "forward", "fused", input);
+  std::optional<Trace> trace(std::in_place, kLayerNorm, "forward", "fused", input);
   const Tensor x = matrix_of(input, width);
   const Tensor out = pooled(x.sizes(), x.scalar_type()), moments = pooled({x.size(0), 3}, at::kFloat);
   const std::vector<float> gain = channel_values_or(weight, width, 1), offset = channel_values_or(bias, width, 0);
   kernels::table().layer_norm({sample_of(x), gain.data(), moments_in(moments), sample_of(out)}, offset.data(), eps);
   Tensor result = restrided(out, input.sizes(), contiguous_strides(input.sizes()), 0);
   trace.reset();
-  if (verifying(kName)) {
+  if (verifying(kLayerNorm)) {
     const at::NoGradGuard no_grad;
-    verify(kName, "forward", {input}, result,
+    verify(kLayerNorm, "forward", {input}, result,
            dense_norm({x.to(at::kDouble).view(input.sizes()), weight, bias}, shape, eps),
            {weight.defined() ? root_mean_square(weight) : 1});
   }
@@ -109,7 +109,7 @@ Routed layer_norm(Arguments a) {
   return result;
 }
 
-const RegisterRoutes registered{{"aten::layer_norm", {layer_norm}}};
+const RegisterRoutes layer_norm_routes{{"aten::layer_norm", {layer_norm}}};
 
 }  // namespace
 }  // namespace mkldnn_ext

@@ -109,7 +109,7 @@ Routed linear(Arguments a) {
   return result;
 }
 
-const RegisterRoutes registered{{"aten::linear", {linear}}};
+const RegisterRoutes linear_routes{{"aten::linear", {linear}}};
 
 }  // namespace
 }  // namespace mkldnn_ext

@@ -339,7 +339,7 @@ Routed group_norm(Arguments a) {
   });
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes norm_routes{
     {"aten::batch_norm", {batch_or_instance_norm<false>}},
     {"aten::instance_norm", {batch_or_instance_norm<true>}},
     {"aten::group_norm", {group_norm}},

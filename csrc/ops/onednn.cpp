@@ -1,13 +1,5 @@
 #include "ops/onednn.h"
 
-// The stub's layout depends on the instruction sets that torch was built with.
-#ifdef __x86_64__
-#define HAVE_AVX2_CPU_DEFINITION
-#define HAVE_AVX512_CPU_DEFINITION
-#elif defined(__aarch64__)
-#define HAVE_SVE_CPU_DEFINITION
-#define HAVE_SVE256_CPU_DEFINITION
-#endif
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/mkldnn_convolution.h>
 

@@ -124,7 +124,7 @@ Routed max_pool(Arguments a) {
   return Rank == 3 && route_state.autocast ? result.to(at::kFloat) : result;  // as autocast does
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes pooling_routes{
     {"aten::max_pool1d", {max_pool<1>}},
     {"aten::max_pool2d", {max_pool<2>}},
     {"aten::max_pool3d", {max_pool<3>}},

@@ -165,7 +165,7 @@ Routed interpolate(Arguments a) {
   return run(x, std::move(map));
 }
 
-const RegisterRoutes registered{
+const RegisterRoutes resampling_routes{
     {"aten::avg_pool1d", {average_pool<1>}},
     {"aten::avg_pool2d", {average_pool<2>}},
     {"aten::avg_pool3d", {average_pool<3>}},

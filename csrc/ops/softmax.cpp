@@ -11,10 +11,10 @@
 namespace mkldnn_ext {
 namespace {
 
-constexpr const char* kName = "softmax_backward_into";
+constexpr const char* kSoftmaxBackward = "softmax_backward_into";
 
 void run(const Tensor& grad_output, const Tensor& output, int64_t dim, const Tensor& grad_input, bool accumulate) {
-  const Trace trace(kName, "backward", "fused", output);
+  const Trace trace(kSoftmaxBackward, "backward", "fused", output);
   // The kernel walks all three in one order: the buffer's if it has no gaps.
   const bool in_place = grad_input.is_non_overlapping_and_dense();
   const Tensor out = in_place ? grad_input : as_contiguous(grad_input);
@@ -33,34 +33,35 @@ void run(const Tensor& grad_output, const Tensor& output, int64_t dim, const Ten
 void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output, int64_t dim, const Tensor& grad_input,
                            bool accumulate) {
   const Unrouted unrouted;
-  TORCH_CHECK(is_f32_or_bf16(given_output), kName, ": the dtype of output must be float32 or bfloat16, got ",
+  TORCH_CHECK(is_f32_or_bf16(given_output), kSoftmaxBackward, ": the dtype of output must be float32 or bfloat16, got ",
               given_output.scalar_type());
-  TORCH_CHECK(given_grad.sym_sizes() == given_output.sym_sizes(), kName, ": grad_output must have size ",
+  TORCH_CHECK(given_grad.sym_sizes() == given_output.sym_sizes(), kSoftmaxBackward, ": grad_output must have size ",
               given_output.sym_sizes(), ", got ", given_grad.sym_sizes());
-  check_buffer(kName, "grad_input", grad_input, given_output.sym_sizes(), given_output);
+  check_buffer(kSoftmaxBackward, "grad_input", grad_input, given_output.sym_sizes(), given_output);
   for (const auto& [name, t] : {std::pair{"grad_output", &given_grad}, std::pair{"grad_input", &grad_input}}) {
-    TORCH_CHECK(t->dtype() == given_output.dtype() && t->device() == given_output.device(), kName,
+    TORCH_CHECK(t->dtype() == given_output.dtype() && t->device() == given_output.device(), kSoftmaxBackward,
                 ": the dtype and device of ", name, " must be those of output (", given_output.scalar_type(), "), got ",
                 t->scalar_type(), " on ", t->device());
   }
   const int64_t rank = std::max<int64_t>(given_output.dim(), 1);
-  TORCH_CHECK_INDEX(dim >= -rank && dim < rank, kName, ": dim must be in [", -rank, ", ", rank - 1, "], got ", dim);
+  TORCH_CHECK_INDEX(dim >= -rank && dim < rank, kSoftmaxBackward, ": dim must be in [", -rank, ", ", rank - 1,
+                    "], got ", dim);
   if (grad_input.is_meta() || grad_input.numel() == 0) return;
-  TORCH_CHECK(grad_input.is_cpu(), kName, ": grad_input must be on the CPU, got ", grad_input.device());
+  TORCH_CHECK(grad_input.is_cpu(), kSoftmaxBackward, ": grad_input must be on the CPU, got ", grad_input.device());
 
   const at::NoGradGuard no_grad;
   const Tensor grad = densified(given_grad), output = densified(given_output);
   for (const Tensor* t : {&grad, &output, &grad_input}) settle(*t), check_allocated(*t);
   Tensor expected;
   Terms terms;
-  if (verifying(kName)) {
+  if (verifying(kSoftmaxBackward)) {
     expected = at::_softmax_backward_data(grad.to(at::kDouble), output.to(at::kDouble), dim, at::kDouble);
     if (accumulate) expected += grad_input;
     terms.magnitude = root_mean_square(grad * output);
   }
   run(grad, output, dim, grad_input, accumulate);
   if (!grad_input.is_inference()) torch::autograd::impl::bump_version(grad_input);
-  if (expected.defined()) verify(kName, "backward", {output}, grad_input, expected, terms);
+  if (expected.defined()) verify(kSoftmaxBackward, "backward", {output}, grad_input, expected, terms);
 }
 
 }  // namespace
@@ -69,8 +70,8 @@ TORCH_LIBRARY_FRAGMENT(mkldnn_ext, m) {
   m.def(
       "softmax_backward_into(Tensor grad_output, Tensor output, int dim, Tensor(a!) grad_input, bool accumulate) -> ()",
       {at::Tag::pt2_compliant_tag});
-  m.impl(kName, c10::DispatchKey::CompositeExplicitAutograd, &softmax_backward_into);
-  m.impl(kName, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());  // it records no history
+  m.impl(kSoftmaxBackward, c10::DispatchKey::CompositeExplicitAutograd, &softmax_backward_into);
+  m.impl(kSoftmaxBackward, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());  // it records no history
 }
 
 }  // namespace mkldnn_ext
