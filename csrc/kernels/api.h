@@ -27,6 +27,10 @@ struct Image {
 
 enum class Act { none, clamp, leaky, silu, hardswish, elu, mish, gelu, gelu_tanh };
 
+constexpr bool has_exponential(Act kind) {
+  return kind != Act::none && kind != Act::clamp && kind != Act::leaky && kind != Act::hardswish;
+}
+
 struct Activation {
   Act kind = Act::none;
   float low = 0, high = 0;       // clamp, with NaN for no bound; elu falls towards `low`

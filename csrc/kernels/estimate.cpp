@@ -30,7 +30,7 @@ void Estimate::move(Work& work, double bytes, double times) const {
 void Estimate::stage(Work& work, const Side& side, double pixels, double rows, double pieces, int64_t channels) const {
   const bool one_run = channels == side.channels && channels < machine_.lanes && !side.terms;
   const double vectors = pixels * pieces * (one_run ? 1.0 * channels / machine_.lanes : machine_.vectors(channels));
-  work.staged += vectors, work.staged_rows += rows * pieces, work.normalized += vectors * side.terms;
+  work.staged += vectors, work.staged_rows += rows * pieces, work.normalized += vectors * side.effort;
   if (channels < side.channels) work.written_rows += pixels * pieces;  // each pixel is a run of its own
 }
 

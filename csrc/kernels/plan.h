@@ -35,6 +35,7 @@ struct Problem {
   bool winograd = true, rescaled = true;  // are allowed; the second stands for int16
   bool onednn = false;                    // is asked for
   int64_t x_eighths = 8;                  // of its values that are not zero
+  bool x_exponential = false;             // its formula has an exponential
   // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
   double input_gradient_cost = 0;
 

@@ -128,7 +128,7 @@ std::vector<Tile> best_tiles(const Problem& p, const Machine& m, Product product
 // An int16 pass reads an image once more first, for the sizes of its channels.
 void measure(Estimate& e, const Side& side, const Machine& m) {
   Work work{.measured = side.pixels * side.channels / m.lanes};
-  work.normalized = work.measured * side.terms;
+  work.normalized = work.measured * side.effort;
   e.move(work, side.bytes);
   e.region(4 * m.threads, work);
 }
