@@ -47,6 +47,10 @@ void Estimate::spill(Work& work, double floats, double vectors) const {
   work.spilled += vectors * std::clamp(floats / machine_.cache_floats - 0.4, 0.0, 1.0);
 }
 
+void Estimate::read_again(Work& work, double floats, double times) const {
+  work.far += floats / machine_.lanes * times * std::clamp(2.5 * (floats / machine_.cache_floats - 0.45), 0.0, 1.0);
+}
+
 int64_t Estimate::add_region(int64_t tasks, Work total, int64_t rounds) {
   total.tasks += tasks * rounds;
   const int64_t threads = std::min(tasks, threads_for(cycles_of(total, machine_) / rounds, machine_.threads));

@@ -67,6 +67,9 @@ class Estimate {
   // A task whose `floats` of scratch overflow its cache sends its `vectors` through the next.
   void spill(Work& work, double floats, double vectors) const;
 
+  // A box's input is read once more for each panel, and is slow to come back where it does not stay in the cache.
+  void read_again(Work& work, double floats, double times) const;
+
   void region(int64_t tasks, const Work& total);
   void main_region(int64_t tasks, const Work& total, int64_t rounds = 1);
   void serial(const Work& work) { add(work, 1); }

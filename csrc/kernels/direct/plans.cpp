@@ -77,6 +77,7 @@ void offer_gather(const Problem& p, const Machine& m, const Panels& panels, Meth
           e.move(work, e.from.bytes), e.move(work, e.to.bytes);
           if (p.bf16 || panels.results % m.lanes || panels.lanewise) e.write(work, panels.count(), width);
           e.spill(work, own, input / m.lanes * count * panels.count());
+          e.read_again(work, input, count * (panels.count() - 1));
           e.pack(shares ? packing : work, weights, shares ? 1 : count);
           (shares ? packing : work).paired += (per_word - 1) * weights * (shares ? 1 : count);
           if (shares) e.region(panels.count() * chunks, packing), e.move(work, 4 * weights * m.lanes / per_word, count);

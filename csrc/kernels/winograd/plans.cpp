@@ -195,9 +195,7 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
             e.spill(work, own,
                     (v * panels + 2 * sums + !shares_weights * 2 * u * panels) / m.lanes * chunks * count * all_blocks *
                         t.phases);
-            // Each panel reads the transformed input again, and waits for what the others have pushed out of the cache.
-            work.far += v / m.lanes * (panels - 1) * chunks * count * all_blocks * t.phases *
-                        std::clamp(2.5 * (v / cache - 0.45), 0.0, 1.0);
+            e.read_again(work, v, (panels - 1) * chunks * count * all_blocks * t.phases);
             if (shares_weights) {
               const double all = weights / t.per_word();
               e.hold(ceil_div(all_blocks, plan.rounds) * block_u);
