@@ -72,8 +72,10 @@ def random_layer(rng, method):
         inputs, outputs = (rng.choice([1, 2, 3, 4, 8, 13, 16, 24, 40, 64, 70, 128, 150, 300]) for _ in range(2))
         if method == "depthwise":
             groups, inputs, outputs = rng.choice([2, 8, 16, 37, 64, 150]), 1, 1
-            if rng.random() < 0.15:
+            if (kind := rng.random()) < 0.15:
                 kernel, stride, padding = [1] * rank, [1] * rank, [0] * rank
+            elif kind < 0.3:  # one window covers the image
+                size, padding, dilation = kernel, [0] * rank, [1] * rank
         elif method == "joint":
             kernel, stride, padding, groups = [1] * rank, [1] * rank, [0] * rank, 1
         elif method == "sparse":
