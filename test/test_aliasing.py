@@ -151,6 +151,23 @@ def test_a_write_that_autograd_does_not_see(write, target, early):
     like_stock(trained(), Block(body))
 
 
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("target", range(3), ids=["plain part", "formula part", "whole"])
+@pytest.mark.parametrize("early", [False, True])
+def test_a_concatenation_is_a_copy(write, target, early):
+    def body(m, x):
+        values = [m.first(x), F.relu(m.norm(m.second(x)))]
+        values.append(torch.cat([values[0][:, :8], values[1].chunk(2, 1)[1]], 1))
+        if early:
+            write(values[target].data)
+        out = m.second(values[2])
+        if not early:
+            write(values[target].data)
+        return [out, *(t * 1 for t in values)]
+
+    like_stock(trained(), Block(body))
+
+
 @pytest.mark.parametrize("activation", [F.relu, F.relu6])
 def test_a_write_to_an_activation_that_a_convolution_would_differentiate(activation):
     def body(m, x):
@@ -207,8 +224,9 @@ def test_nothing_is_deferred_over_memory_that_the_user_holds():
         array = x.numpy()
         y = m.norm(x)
         total = m.norm(m.first(x)) + x
+        joined = torch.cat([x, m.first(x)], 1)
         array[:] = 0
-        return y, total
+        return y, total, joined
 
     like_stock(torch.no_grad()(lambda m: m(channels_last(torch.randn(IMAGE)))), Block(body))
 

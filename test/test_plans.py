@@ -1,5 +1,6 @@
 """Every implementation that the planner lists, under many of its plans and for 1 to 256 threads."""
 
+import itertools
 import math
 import os
 import random
@@ -8,7 +9,19 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, LIMITS, assert_close, channels_last, planned, relative_error, routed, rows_of
+from helpers import (
+    BF16,
+    F32,
+    LIMITS,
+    assert_close,
+    channels_last,
+    check_function,
+    deferred,
+    planned,
+    relative_error,
+    routed,
+    rows_of,
+)
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -156,6 +169,45 @@ def test_each_entry_with_what_is_fused_into_it(method, product):
             y.backward(torch.randn_like(y))
         fused |= {row.implementation for row in report.rows}
     assert "in convolution" in fused
+
+
+FORMULAS = [
+    lambda x: x,
+    lambda x: F.silu(F.batch_norm(x, None, None, training=True)),
+    lambda x: F.gelu(F.group_norm(x, 1)),
+    lambda x: F.prelu(x, torch.linspace(-1, 1, x.shape[1]).to(x.dtype)),
+]
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
+def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(method, product):
+    for seed in range(SEEDS // 4):
+        rng = random.Random(f"parts {method} {product} {seed}")
+        transposed = method == "scatter" or (method != "joint" and rng.random() < 0.3)
+        while True:
+            layer = random_layer(rng, method)
+            size = layer.dense(*(torch.empty(s, device="meta") for s in layer[:2])).shape if transposed else layer.x
+            if size[1] >= 16 and math.prod(size[2:]) >= 16:
+                break
+        cuts = [0]
+        while size[1] - cuts[-1] >= 16:
+            cuts.append(rng.randint(cuts[-1] + 8, size[1] - 8))
+        parts = [(rng.choice(FORMULAS), slice(*ends)) for ends in itertools.pairwise([*cuts, size[1]])]
+        dtype = rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+
+        def block(x, weight, layer=layer, parts=parts, transposed=transposed):
+            x = deferred(x)
+            x = torch.cat([formula(x)[:, channels] for formula, channels in parts], 1)
+            if not transposed:
+                return layer.dense(x, weight)
+            convolve = getattr(F, f"conv_transpose{len(layer.stride)}d")
+            axes = zip(layer.x[2:], layer.weight[2:], *layer[2:5], strict=True)
+            rest = [(size + 2 * p - (k - 1) * d - 1) % s for size, k, p, s, d in axes]
+            return convolve(x, weight, None, layer.stride, layer.padding, rest, layer.groups, layer.dilation)
+
+        with planned(method, product, rng.randrange(50), rng.choice(THREADS)), ext.report() as report:
+            check_function(block, *(torch.randn(s, dtype=dtype) for s in (size, layer.weight)), run=routed(block))
+        assert rows_of(report, "cat") == {("forward", "fused")}, f"seed {seed}: the parts were joined"
 
 
 LAYERS = [

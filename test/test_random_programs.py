@@ -42,6 +42,7 @@ MAKERS = {
         x + F.linear(F.layer_norm(y.movedim(1, -1), (16,)), p["dense"][..., 0, 0] * 1).movedim(-1, 1)
     ),
     "halves": lambda x, y, p: torch.cat([F.silu(x.chunk(2, 1)[1]), y[:, :8]], 1),
+    "parts": lambda x, y, p: torch.cat([x[:, 8:], y[:, 3:11]], 1),
     "unlisted": lambda x, y, p: x.roll(1, 3),
     "checkpoint": lambda x, y, p: checkpoint(
         lambda t: F.silu(F.group_norm(F.conv2d(t, p["dense"], padding=1), 2, p["gain"])), x, use_reentrant=False
@@ -119,9 +120,13 @@ def test_random_program(seed):
     def function(x, parameters):
         return interpret(program, x, parameters)
 
-    def check(expected):
+    def reference(x):
+        return results(function, x, {k: v.double() for k, v in parameters.items()}, schedule)
+
+    def check(expected, stock=False):
         runs = [(function, mkldnn), (routed(function), torch.clone)]
-        for run, layout in (*runs, (routed(function), rng.choice([channels_last, mkldnn_channels_last]))):
+        runs.append((routed(function), rng.choice([channels_last, mkldnn_channels_last])))
+        for run, layout in [(function, torch.clone)] if stock else runs:
             got = results(run, layout(x), parameters, schedule)
             assert len(got) >= len(expected), f"backward is legal on dense: {program}"
             for i, want in enumerate(expected):
@@ -129,4 +134,11 @@ def test_random_program(seed):
                 floor = x.numel() ** 0.5 if want.shape in [t.shape for t in parameters.values()] else 1e-30
                 assert_close(got[i], want, what=f"result {i} on {layout.__name__}, {schedule}: {program}", floor=floor)
 
-    check_against(lambda x: results(function, x, {k: v.double() for k, v in parameters.items()}, schedule), check, x)
+    try:
+        check_against(reference, check, x)
+    except AssertionError:
+        try:
+            check(reference(x.double()), stock=True)
+        except AssertionError:
+            pytest.skip("rounding decides a tie or a kink, so stock's f32 misses float64 too")
+        raise

@@ -49,6 +49,18 @@ kernels::Source Operand::source() const {
 
 Operand Operand::prepared() const { return pixel_pitch(data) ? *this : Operand{as_channels_last(data), affine, act}; }
 
+Operand Operand::slice(int64_t first, int64_t count) const {
+  const auto rest = [&](const std::vector<float>& values) { return std::vector(values.begin() + first, values.end()); };
+  at::DimVector sizes(data.sizes());
+  sizes[1] = count;
+  Operand part{restrided(data, sizes, data.strides(), data.storage_offset() + first),
+               std::make_shared<Affine>(
+                   Affine{rest(affine->mean), rest(affine->scale), rest(affine->shift), affine->sample_stride}),
+               act, borrowed};
+  if (act.slope) part.act.slope = std::make_shared<std::vector<float>>(rest(*act.slope));
+  return part;
+}
+
 bool Operand::is_sole_owner(size_t others) const {
   return !borrowed && data.use_count() == 1 + others && data.storage().use_count() == 1 &&
          data.is_non_overlapping_and_dense();

@@ -39,6 +39,9 @@ struct Operand {
   Operand prepared() const;
   kernels::Source source() const;
 
+  // Some of the channels of a formula.
+  Operand slice(int64_t first, int64_t count) const;
+
   // Whether nobody holds `data` but this operand and `others` that the caller knows of, so that it may be overwritten.
   bool is_sole_owner(size_t others = 0) const;
 

@@ -16,6 +16,7 @@ struct Note {
   Strides strides;  // stock's, for the sizes of the recipe's operands
   Recipe recipe;
   Tensor evaluated = {};  // the recipe's values, if it is a formula that someone needed in memory
+  std::shared_ptr<const Parts> parts = nullptr;  // if these hold the values, the recipe has only their shape
 
   at::IntArrayRef sizes() const { return recipe.main.data.sizes(); }
 
@@ -24,7 +25,15 @@ struct Note {
            same_order(sizes(), tensor.strides(), strides);
   }
 
+  void join() {
+    if (!parts) return;
+    const Trace trace("cat", "apply", "fused", parts->shape());
+    recipe = {{parts->joined()}};
+    parts.reset();
+  }
+
   const Tensor& values() {
+    join();
     if (!recipe.is_formula()) return recipe.main.data;
     if (evaluated.defined()) return evaluated;
     evaluated = recipe.evaluate(/*in_place=*/true);
@@ -93,12 +102,43 @@ class OpenNote {
     if (storage_) lock_ = std::unique_lock(storage_->mutex);
   }
   explicit operator bool() const { return storage_ && storage_->note; }
+  Note& operator*() const { return *storage_->note; }
   Note* operator->() const { return &*storage_->note; }
 
  private:
   DeferredStorage* storage_;
   std::unique_lock<std::recursive_mutex> lock_;
 };
+
+Tensor tensor_with(Note note) {
+  const at::DimVector sizes(note.sizes());
+  const Strides strides = note.strides;
+  const auto dtype = note.recipe.main.data.dtype();
+  const size_t bytes = note.recipe.main.data.nbytes();
+  if (!may_defer() || bytes == 0) return restrided(note.close(), sizes, strides, 0);
+
+  c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes, unwritten_memory(bytes)));
+  Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  add_keys(tensor, kOurKeys);
+  watch(tensor);
+  return tensor;
+}
+
+// The formula for a view that keeps some of the channels and all else, unless the values have been computed.
+std::optional<Operand> formula_of_channels(const Tensor& view, const Note& note) {
+  const Operand& whole = note.recipe.main;
+  if (!whole.affine || note.recipe.has_residual() || note.evaluated.defined() || view.dim() != whole.data.dim() ||
+      view.dtype() != whole.data.dtype() || view.numel() == 0 || note.strides[1] == 0) {
+    return std::nullopt;
+  }
+  at::DimVector sizes(view.sizes());
+  const int64_t first = view.storage_offset() / note.strides[1], count = std::exchange(sizes[1], note.sizes()[1]);
+  const bool is_slice = sizes == note.sizes() && same_order(view.sizes(), view.strides(), note.strides) &&
+                        view.storage_offset() == first * note.strides[1] && first + count <= sizes[1];
+  return is_slice ? std::optional(whole.slice(first, count)) : std::nullopt;
+}
 
 template <class T>
 void read_values(const Tensor& tensor, int64_t channels, float* to) {
@@ -130,19 +170,13 @@ void settle(const Tensor& tensor) {
 Tensor deferred(Recipe recipe, at::IntArrayRef strides) {
   const bool borrowed = recipe.main.borrowed || recipe.residual.borrowed;
   if (borrowed) recipe = {{recipe.is_formula() ? recipe.evaluate() : reordered(recipe.main.data, strides)}};
-  Note note{Strides(strides), std::move(recipe)};
-  const at::DimVector sizes(note.sizes());
-  const auto dtype = note.recipe.main.data.dtype();
-  const size_t bytes = note.recipe.main.data.nbytes();
-  if (!may_defer() || bytes == 0) return restrided(note.close(), sizes, strides, 0);
+  return tensor_with({Strides(strides), std::move(recipe)});
+}
 
-  c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes, unwritten_memory(bytes)));
-  Tensor tensor =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  add_keys(tensor, kOurKeys);
-  watch(tensor);
-  return tensor;
+Tensor deferred(std::shared_ptr<const Parts> parts, at::IntArrayRef strides) {
+  Note note{Strides(strides), {{parts->shape()}}, {}, parts};
+  if (!parts->may_stay_apart()) note.join();
+  return tensor_with(std::move(note));
 }
 
 Tensor presented(Tensor values, at::IntArrayRef strides) {
@@ -156,7 +190,14 @@ bool has_note(const Tensor& tensor) { return static_cast<bool>(OpenNote(tensor))
 
 std::optional<Recipe> recipe_of(const Tensor& tensor) {
   const OpenNote note(tensor);
-  return note && note->is_all_of(tensor) ? std::optional(note->recipe) : std::nullopt;
+  if (!note || !note->is_all_of(tensor)) return std::nullopt;
+  note->join();
+  return note->recipe;
+}
+
+std::shared_ptr<const Parts> parts_of(const Tensor& tensor) {
+  const OpenNote note(tensor);
+  return note && note->is_all_of(tensor) ? note->parts : nullptr;
 }
 
 void rewrite(const Tensor& tensor, Recipe recipe) {
@@ -165,6 +206,7 @@ void rewrite(const Tensor& tensor, Recipe recipe) {
   if (recipe.main.borrowed || recipe.residual.borrowed) recipe = {{recipe.evaluate()}};
   note->recipe = std::move(recipe);
   note->evaluated.reset();
+  note->parts.reset();
 }
 
 Operand memory_of(const Tensor& tensor) {
@@ -179,7 +221,11 @@ Operand memory_of(const Tensor& tensor) {
 
 Operand operand_of(const Tensor& tensor) {
   const auto recipe = recipe_of(tensor);
-  return recipe && !recipe->has_residual() ? recipe->main : memory_of(tensor);
+  if (recipe && !recipe->has_residual()) return recipe->main;
+  if (const OpenNote note(tensor); note) {
+    if (auto formula = formula_of_channels(tensor, *note)) return *std::move(formula);
+  }
+  return memory_of(tensor);
 }
 
 bool write_in_place(const Tensor& tensor, const std::function<void(const Tensor&)>& write) {

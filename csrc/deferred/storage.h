@@ -13,7 +13,7 @@
 //  5. What Python still holds is closed when the forward or backward pass ends (scope.h).
 #pragma once
 
-#include "deferred/recipe.h"
+#include "deferred/parts.h"
 
 namespace mkldnn_ext {
 
@@ -40,6 +40,7 @@ void settle(const Tensor& tensor);
 // A tensor with these strides, which leave no gaps, and the recipe's values. Where nothing may be deferred, or the
 // recipe reads borrowed memory, the values are written at once.
 Tensor deferred(Recipe recipe, at::IntArrayRef strides);
+Tensor deferred(std::shared_ptr<const Parts> parts, at::IntArrayRef strides);
 
 // The same for new memory that holds the values already. If it is contiguous as asked, it is the result.
 Tensor presented(Tensor values, at::IntArrayRef strides);
@@ -48,6 +49,9 @@ bool has_note(const Tensor& tensor);
 
 // The recipe of a deferred tensor, unless it is a view that changes or leaves out something.
 std::optional<Recipe> recipe_of(const Tensor& tensor);
+
+// The parts of such a tensor, until something other than a convolution has needed them joined.
+std::shared_ptr<const Parts> parts_of(const Tensor& tensor);
 
 // Gives new values to a tensor that has a recipe.
 void rewrite(const Tensor& tensor, Recipe recipe);

@@ -47,6 +47,12 @@ struct Source : Image {
   const void* addend = nullptr;  // of the same dtype and size
   int64_t addend_pitch = 0;
   const float* addend_scale = nullptr;
+  // Only for a convolution: in place of `data`, images that lie side by side, from their channel `first_channel` on.
+  const Source* parts = nullptr;
+  int64_t first_channel = 0;
+
+  // Whether `data` holds the values.
+  bool is_plain() const { return !mean && !parts; }
 };
 
 // Element (k, c, tap) is at k * k_stride + c * c_stride + tap * tap_stride. Either taps or c are innermost.

@@ -120,14 +120,20 @@ class Boxes {
   [[gnu::noinline]] void look_ahead(const Source& x, int64_t index, Range channels, Lookahead& ahead) const {
     if (index >= count() || !is_far(x)) return;
     const int64_t element = bytes_of(x.dtype);
-    const auto add = [&](const void* data, int64_t pitch, const Run& run) INLINE_LAMBDA {
-      const int64_t first = (run.sample * volume(x.size) + run.pixel) * pitch + channels.first;
-      ahead.add(static_cast<const char*>(data) + first * element, channels.count * element, run.count,
-                run.step * pitch * element);
-    };
     for_input_rows(x, (*this)[index], [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
-      if (run.count) add(x.data, x.pitch, run);
-      if (run.count && x.addend) add(x.addend, x.addend_pitch, run);
+      const auto add = [&](const void* data, int64_t pitch, Range own) INLINE_LAMBDA {
+        const int64_t first = (run.sample * volume(x.size) + run.pixel) * pitch + own.first;
+        ahead.add(static_cast<const char*>(data) + first * element, own.count * element, run.count,
+                  run.step * pitch * element);
+      };
+      if (!run.count) return;
+      if (x.parts) {
+        return for_parts(x, channels, [&](const Source& part, Range own, int64_t) INLINE_LAMBDA {
+          add(part.data, part.pitch, own);
+        });
+      }
+      add(x.data, x.pitch, channels);
+      if (x.addend) add(x.addend, x.addend_pitch, channels);
     });
   }
 

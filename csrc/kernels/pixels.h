@@ -53,13 +53,24 @@ inline int64_t pixel_at(const Image& image, const Extent& at) {
 
 // Channels [first, first + count) of a source.
 inline Source slice(Source x, Range channels) {
+  x.channels = channels.count;
+  if (x.parts) return x.first_channel += channels.first, x;
   x.data = static_cast<char*>(x.data) + channels.first * bytes_of(x.dtype);
   if (x.addend) x.addend = static_cast<const char*>(x.addend) + channels.first * bytes_of(x.dtype);
-  x.channels = channels.count;
   for (const float** values : {&x.mean, &x.scale, &x.shift, &x.act.slope, &x.addend_scale}) {
     if (*values) *values += channels.first;
   }
   return x;
+}
+
+// Calls body(part, its channels, their place among `channels`) for the parts of a source that hold some of those.
+template <class F>
+ALWAYS_INLINE void for_parts(const Source& x, Range channels, F body) {
+  const Source* part = x.parts;
+  for (int64_t first = -x.first_channel; first < channels.end(); first += part++->channels) {
+    const Range own = overlap(channels, {first, part->channels});
+    if (own.count > 0) body(*part, Range{own.first - first, own.count}, own.first - channels.first);
+  }
 }
 
 // Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.
@@ -71,13 +82,11 @@ inline bool streams(const Image& y) {
          whole_lines(y.channels * element) && bytes >= std::max(kSharedCache, kOwnCache * thread_count()) && kLanes > 4;
 }
 
-// Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole, with
-// zeros past the channels. bf16 is written only from bf16.
+// As load_pixels, for a source without parts. With `roomy` it writes whole vectors.
 template <class To>
-[[gnu::noinline]] void load_pixels(const Source& source, Run run, Range channels, To* to, int64_t pitch) {
+[[gnu::noinline]] void load_part(const Source& source, Run run, Range channels, To* to, int64_t pitch, bool roomy) {
   const Source x = source;  // a local copy, which the stores below cannot alias
   const int64_t from_pitch = x.pitch * run.step;
-  const bool roomy = pitch >= round_up(channels.count, kLanes);
   const auto read = [&]<class T>(T) {
     const T* from = address<T>(x, run.sample, run.pixel) + channels.first;
     // function_at(channel, lanes) gives a function of a value and its row.
@@ -120,6 +129,20 @@ template <class To>
   }
 }
 
+// Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole, with
+// zeros past the channels. bf16 is written only from bf16.
+template <class To>
+ALWAYS_INLINE void load_pixels(const Source& x, Run run, Range channels, To* to, int64_t pitch) {
+  const int64_t padded = round_up(channels.count, kLanes);
+  if (!x.parts) return load_part(x, run, channels, to, pitch, pitch >= padded);
+  if (padded > channels.count && pitch >= padded) {
+    for (int64_t i = 0; i < run.count; i++) store(to + i * pitch + padded - kLanes, Vec{});
+  }
+  for_parts(x, channels, [&](const Source& part, Range own, int64_t place) INLINE_LAMBDA {
+    load_part(part, run, own, to + place, pitch, false);
+  });
+}
+
 // `streamed` needs streams() of the image, and channels that are whole cache lines.
 template <class T>
 ALWAYS_INLINE void store_row(const float* from, T* to, int64_t count, bool streamed) {
@@ -147,7 +170,7 @@ class Plain {
   Plain(const Source& x, Dtype dtype) : image_(x) {
     const bool pairs = dtype == Dtype::bf16;
     const bool whole_pairs = (x.pitch | x.channels) % 2 == 0 && reinterpret_cast<std::uintptr_t>(x.data) % 4 == 0;
-    if (!x.mean && x.dtype == dtype && (!pairs || whole_pairs)) return;
+    if (x.is_plain() && x.dtype == dtype && (!pairs || whole_pairs)) return;
     const int64_t pitch = pairs ? round_up(x.channels, 2) : x.channels, pixels = volume(x.size);
     memory_ = Scratch(x.pixels() * pitch * bytes_of(dtype) / 4);
     image_ = {{memory_.data(), dtype, x.batch, x.size, x.channels, pitch}};

@@ -76,8 +76,9 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
     p.bf16 &= i == static_cast<int>(pass.pass) || operands[i].data.scalar_type() == at::kBFloat16;
   if (pass.pass != Pass::forward) p.y_terms = operands[0].terms();
   if (pass.pass != Pass::input_gradient) p.x_terms = operands[1].terms();
-  if (p.x_terms && operands[1].act.kind == kernels::Act::clamp && operands[1].act.low == 0) p.x_eighths = 4;
-  p.x_exponential = p.x_terms && kernels::has_exponential(operands[1].act.kind);
+  const auto mostly = [&](bool (*test)(const Activation&)) { return p.x_terms && operands[1].share(test) >= 0.5; };
+  if (mostly([](const Activation& act) { return act.kind == kernels::Act::clamp && act.low == 0; })) p.x_eighths = 4;
+  p.x_exponential = mostly([](const Activation& act) { return kernels::has_exponential(act.kind); });
   p.winograd = pass.flags.winograd, p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
   return p;
 }

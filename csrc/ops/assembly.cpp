@@ -52,7 +52,6 @@ Routed cat(Arguments a) {
   if (a[1].toInt() != 1 && a[1].toInt() != 1 - model->dim()) return "not along the channels";
   at::DimVector sizes(model->sizes());
   sizes[1] = 0;
-  auto dtype = at::kBFloat16;
   auto format = model->suggest_memory_format();
   std::vector<BlocksBackward::Block> blocks;
   for (const Tensor& t : inputs) {
@@ -62,23 +61,18 @@ Routed cat(Arguments a) {
     }
     blocks.push_back({at::DimVector(t.dim(), 0), at::DimVector(t.sizes())});
     blocks.back().first[1] = std::exchange(sizes[1], sizes[1] + t.size(1));
-    if (t.scalar_type() == at::kFloat) dtype = at::kFloat;
     if (t.suggest_memory_format() != format) format = at::MemoryFormat::Contiguous;
   }
-  Tensor result = pooled_channels_last(sizes, dtype);
-  {
-    const Trace trace("cat", "forward", "fused", result);
-    for (size_t i = 0; i < inputs.size(); i++) {
-      const Tensor part = result.narrow(1, blocks[i].first[1], blocks[i].sizes[1]);
-      Recipe{operand_of(inputs[i]).prepared()}.write({}, part);
-    }
-  }
+  std::vector<Operand> operands;
+  for (const Tensor& t : inputs) operands.push_back(operand_of(t).prepared());
+  const auto parts = std::make_shared<const Parts>(std::move(operands));
   if (verifying("cat")) {
     std::vector<Tensor> values;
-    for (const Tensor& t : inputs) values.push_back(operand_of(t).values(at::kDouble));
-    verify("cat", "forward", inputs, result, at::cat(values, 1));
+    for (const Operand& part : parts->operands()) values.push_back(part.values(at::kDouble));
+    verify("cat", "forward", inputs, parts->joined(), at::cat(values, 1));
   }
-  result = deferred({{std::move(result)}}, strides_in(sizes, format));
+  const Trace trace("cat", "forward", "fused", parts->shape());
+  Tensor result = deferred(parts, strides_in(sizes, format));
   if (needs_history(inputs))
     c10::make_intrusive<BlocksBackward>("cat", inputs, std::move(blocks), false)->attach(result);
   return result;

@@ -52,7 +52,7 @@ class ConvolutionBackward final : public KernelNode {
   }
 
   variable_list gradients(Tensor given, const variable_list& saved) override {
-    const Factor x = saved[0].defined() ? operand_of(saved[0]) : Operand{};
+    const Factor x = saved[0].defined() ? Factor::of(saved[0]) : Factor();
     const Factor weight = wanted(0) ? memory_of(saved[1]) : Operand{};
     Recipe grad = recipe_of(given).value_or(Recipe{});
     if (!grad.has_residual() || !grad.known<GradientSums>()) {
@@ -128,7 +128,7 @@ Tensor run(const Layer& layer, const Geometry& g, bool transposed) {
   const auto node = needs_history({input, weight, bias})
                         ? c10::make_intrusive<ConvolutionBackward>(g, transposed, layer, format)
                         : nullptr;
-  const Operand operand = operand_of(input);
+  const Factor operand = Factor::of(input);
   ConvolutionPass pass{transposed ? Pass::input_gradient : Pass::forward, input.scalar_type(), flags};
   // A norm seldom follows a bias, but the moments cost little beside a long sum.
   pass.expects_norm = in_model() && flags.fusion && node && (!bias.defined() || weight.numel() >= 256 * sizes[1]);

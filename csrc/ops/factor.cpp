@@ -1,13 +1,33 @@
 #include "ops/factor.h"
 
+#include "deferred/storage.h"
+
 namespace mkldnn_ext {
 namespace {
 
+kernels::Magnitudes magnitudes_of(const Factor& x) {
+  if (!x.parts) return kernels::table().magnitudes(x.source());
+  kernels::Magnitudes all;
+  for (const Operand& part : x.parts->operands()) {
+    const kernels::Magnitudes own = magnitudes_of(part);
+    all.absolute.insert(all.absolute.end(), own.absolute.begin(), own.absolute.end());
+    all.squares.insert(all.squares.end(), own.squares.begin(), own.squares.end());
+  }
+  return all;
+}
+
+// The mean over the channels of what `measure` says of each part.
+template <class F>
+double mean_over(const Parts& parts, F measure) {
+  double sum = 0;
+  for (const Operand& part : parts.operands()) sum += measure(Factor(part)) * part.data.size(1);
+  return sum / parts.shape().size(1);
+}
+
 // Dividing by the root mean square gives the least error overall. It fails the ordinary values of a channel that has a
 // few huge ones, and whatever would leave f32's range on the way.
-std::vector<float> channel_sizes(const kernels::Source& x) {
+std::vector<float> channel_sizes(const kernels::Image& x, const kernels::Magnitudes& sums) {
   constexpr double kMostPeak = 22;  // times the root mean square, as when one value in 500 is not zero
-  const kernels::Magnitudes sums = kernels::table().magnitudes(x);
   std::vector<float> sizes(x.channels + kernels::kChannelSlack);
   double largest = 0, smallest = INFINITY, largest_peaked = 0, even_squares = 0, even_count = 0;
   for (int64_t c = 0; c < x.channels; c++) {
@@ -29,9 +49,21 @@ std::vector<float> channel_sizes(const kernels::Source& x) {
 
 }  // namespace
 
+Factor Factor::of(const Tensor& tensor) {
+  auto parts = parts_of(tensor);
+  Factor factor = parts ? Operand{parts->shape()} : operand_of(tensor);
+  factor.parts = std::move(parts);
+  return factor;
+}
+
+double Factor::share(bool (*test)(const Activation&)) const {
+  return parts ? mean_over(*parts, [&](const Factor& part) { return part.share(test); }) : affine && test(act);
+}
+
 void Factor::prepare() { data = readable(data); }
 
 kernels::Source Factor::source() const {
+  if (parts) return parts->source();
   kernels::Source result = Operand::source();
   if (addend.affine) {
     result.addend = addend.data.const_data_ptr(), result.addend_pitch = pixel_pitch(addend.data);
@@ -41,12 +73,14 @@ kernels::Source Factor::source() const {
 }
 
 Tensor Factor::values(at::ScalarType dtype) const {
+  if (parts) return parts->joined(dtype);
   if (!addend.affine) return Operand::values(dtype);
   const Undisturbed undisturbed;
   return Recipe{*this, addend}.dense().to(dtype);
 }
 
 double Factor::density() const {
+  if (parts) return mean_over(*parts, [](const Factor& part) { return part.density(); });
   kernels::Source x = source();
   const int64_t pixels = x.sample_stride ? kernels::volume(x.size) : x.pixels();
   const int64_t step = pixels / 13 | 1, count = pixels / step;  // odd, so as not to stay in one column
@@ -58,7 +92,7 @@ double Factor::density() const {
 }
 
 const float* Factor::sizes() {
-  if (!sizes_) sizes_ = std::make_shared<std::vector<float>>(channel_sizes(source()));
+  if (!sizes_) sizes_ = std::make_shared<std::vector<float>>(channel_sizes(source(), magnitudes_of(*this)));
   return sizes_->empty() ? nullptr : sizes_->data();
 }
 

@@ -1,7 +1,7 @@
 // One of a convolution's three tensors, as a pass reads it.
 #pragma once
 
-#include "deferred/recipe.h"
+#include "deferred/parts.h"
 
 namespace mkldnn_ext {
 
@@ -11,10 +11,17 @@ struct Factor : Operand {
   // A norm's input gradient, whose residual is only scaled.
   explicit Factor(const Recipe& terms) : Operand(terms.main), addend(terms.residual) {}
 
-  Operand addend;
+  // How to read a user's tensor, with as little as possible written out.
+  static Factor of(const Tensor& tensor);
 
-  // The tensors that its formula reads; 0 for plain memory.
-  int64_t terms() const { return addend.affine ? 2 : affine ? 1 : 0; }
+  Operand addend;
+  std::shared_ptr<const Parts> parts;  // if these hold the values, `data` is only their shape
+
+  // The tensors that its formula reads for each value; 0 for plain memory.
+  int64_t terms() const { return addend.affine ? 2 : affine || parts ? 1 : 0; }
+
+  // The share of the channels whose activation passes the test.
+  double share(bool (*test)(const Activation&)) const;
 
   // Makes `data` readable by kernels.
   void prepare();

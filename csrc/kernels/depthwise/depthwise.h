@@ -61,7 +61,7 @@ class Depthwise {
 
   // A 1x1 layer reads each value once, so a copy would gain nothing.
   bool reads_in_place(const Source& image) const {
-    return conv_.window.is_pointwise() && from_.size == to_.size && image.dtype == Dtype::f32 && !image.mean &&
+    return conv_.window.is_pointwise() && from_.size == to_.size && image.dtype == Dtype::f32 && image.is_plain() &&
            image.channels % kLanes == 0;
   }
 

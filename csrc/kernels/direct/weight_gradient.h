@@ -175,7 +175,7 @@ class DirectWeightGradient {
   const Boxes x_boxes_, y_boxes_;
   // Unless it needs converting, or its rows would crowd few cache sets.
   const bool reads_y_in_place_ =
-      conv_.y.dtype == Dtype::f32 && !conv_.y.mean && panels_.results % kLanes == 0 && conv_.y.pitch % 128 != 0;
+      conv_.y.dtype == Dtype::f32 && conv_.y.is_plain() && panels_.results % kLanes == 0 && conv_.y.pitch % 128 != 0;
   const int64_t taps_ = volume(conv_.window.kernel),
                 width_ = round_up(std::min<int64_t>(panels_.results, kPanel), kLanes);
   const int64_t c_blocks_ = ceil_div(panels_.reduced, plan_.reduced_block);
