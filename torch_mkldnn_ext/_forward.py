@@ -67,7 +67,7 @@ class RoutedForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {"module": self.__self__, "replaced": self.replaced, "original_dtypes": self.original_dtypes}
-        return object.__new__, (RoutedForward,), {"format": _FORMAT, **fields, "bf16_layer": None}
+        return object.__new__, (RoutedForward,), {"format": _FORMAT, **fields}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if fields["format"] > _FORMAT:
