@@ -1,5 +1,7 @@
 """Check operator schemas against a baseline, by torch's own compatibility rules.
 
+An operator of torch's may not gain an argument at all: the extension reads arguments by position, and would ignore it.
+
 Exits with 0 when they are compatible, 1 on a break and 2 on unreadable input.
 """
 
@@ -86,7 +88,7 @@ def _live_schemas(baseline: Collection[str]) -> dict[str, _Schema]:
     schemas = {
         _operator(schema): _parse(str(schema), "live registry")
         for schema in _C._jit_get_all_schemas()
-        if schema.name.startswith(_NAMESPACE) or _operator(schema) in watched
+        if _is_ours(schema) or _operator(schema) in watched
     }
     # One that the baseline has is reported as removed; any other would go unwatched in silence.
     if unknown := watched.difference(schemas, baseline):
@@ -164,7 +166,7 @@ def _differences(old: _Argument, new: _Argument) -> str:
     return " and ".join(changes) or "changed"
 
 
-def _argument_breaks(old: list[_Argument], new: list[_Argument], noun: str) -> Iterator[str]:
+def _argument_breaks(old: list[_Argument], new: list[_Argument], noun: str, may_grow: bool) -> Iterator[str]:
     old_names, new_names = [a.name for a in old], [a.name for a in new]
     renamed = set()
     for i, argument in enumerate(old):
@@ -182,18 +184,30 @@ def _argument_breaks(old: list[_Argument], new: list[_Argument], noun: str) -> I
         if not _only([new[j]]).is_backward_compatible_with(_only([argument])):
             yield f"{label} {_differences(argument, new[j])}"
     for j, argument in enumerate(new):
-        if argument.name not in (*old_names, *renamed) and not argument.has_default_value():
+        if argument.name in (*old_names, *renamed):
+            continue
+        if not argument.has_default_value():
             yield f"{noun} {j + 1} '{argument.name}' was added without a default"
+        elif not may_grow:
+            yield f"{noun} {j + 1} '{argument.name}' was added, and the extension would ignore it"
+
+
+def _is_ours(schema: _Schema) -> bool:
+    return bool(schema.name.startswith(_NAMESPACE))
+
+
+def _is_compatible(old: _Schema, new: _Schema) -> bool:
+    return bool(new.is_backward_compatible_with(old)) and (_is_ours(old) or len(new.arguments) == len(old.arguments))
 
 
 def _explain(old: _Schema, new: _Schema | None) -> list[str]:
-    """Say in words why torch finds `new` incompatible with `old`."""
+    """Say in words why `new` is incompatible with `old`."""
     if new is None:
         return ["the operator was removed"]
     reasons: list[str] = []
     for noun, is_out in (("argument", False), ("out argument", True)):  # torch lines up the two kinds separately.
         before, after = ([a for a in schema.arguments if a.is_out == is_out] for schema in (old, new))
-        reasons += _argument_breaks(before, after, noun)
+        reasons += _argument_breaks(before, after, noun, may_grow=_is_ours(old))
     for i, (was, now) in enumerate(zip_longest(old.returns, new.returns), 1):
         if was is None or now is None:
             reasons.append(f"result {i} was {'added' if was is None else 'removed'}")
@@ -219,11 +233,11 @@ def _check(
         new = current.get(name)
         if str(new) == str(old):
             continue
-        if new is not None and new.is_backward_compatible_with(old):
+        if new is not None and _is_compatible(old, new):
             forward_compatible, why_not = new.check_forward_compatible_with(old)
             if not forward_compatible:
                 _report("warning: not forward compatible", old, new, [why_not.strip() or "by torch's rules"])
-            if name.startswith(_NAMESPACE):  # torch's own may differ between the versions that one baseline serves.
+            if _is_ours(old):  # torch's own may differ between the versions that one baseline serves.
                 stale.append(f"{name} changed compatibly, but the baseline has its old schema; run --dump")
             continue
         reasons = _explain(old, new)

@@ -90,7 +90,7 @@ def test_weight_size_to_weight_fails_then_is_excused_then_expires(check):
     ],
 )
 def test_a_break_is_explained_in_words(check, old, new, reasons):
-    status, output = check(f"aten::f{old}", f"aten::f{new}")
+    status, output = check(f"mkldnn_ext::f{old}", f"mkldnn_ext::f{new}")
     assert status == 1
     assert [line[4:] for line in output.splitlines() if line.startswith("  - ")] == reasons
 
@@ -99,7 +99,6 @@ def test_a_break_is_explained_in_words(check, old, new, reasons):
     ("old", "new"),
     [
         ("(Tensor a) -> Tensor", "( Tensor a )->Tensor"),
-        ("(Tensor a) -> Tensor", "(Tensor a, int b=1) -> Tensor"),
         ("(Tensor a) -> Tensor?", "(Tensor? a) -> Tensor"),
         ("(int[] a) -> ()", "(SymInt[] a) -> ()"),
     ],
@@ -110,10 +109,36 @@ def test_compatible_changes_pass(check, old, new):
     assert "1 schemas checked: 0 broken" in output
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("(Tensor a) -> ()", "(Tensor a, int b=1) -> ()"),
+        ("(Tensor a) -> ()", "(Tensor a, *, Tensor? b=None) -> ()"),
+        ("(Tensor a, *, Tensor(a!) out) -> ()", "(Tensor a, *, bool b=False, Tensor(a!) out) -> ()"),
+    ],
+)
+def test_only_our_own_operators_may_gain_an_argument_with_a_default(check, old, new):
+    assert check(f"mkldnn_ext::f{old}", f"mkldnn_ext::f{new}")[0] == 0
+    for name in ("aten::f", "mkldnn::f"):
+        status, output = check(name + old, name + new, "--dump")
+        assert status == 1
+        assert "argument 2 'b' was added, and the extension would ignore it" in output
+        allowed = entry(operator=f'"{name}"', old=f'"{name}{old}"', new=f'"{name}{new}"')
+        assert check(name + old, name + new, "--strict", allowlist=allowed)[0] == 0
+
+
+def test_a_routed_operator_that_gained_an_argument_fails_in_the_live_registry(run, tmp_path):
+    baseline, last = SCRIPT.with_name("schemas.txt").read_text(), ', *, str approximate="none"'
+    (tmp_path / "old").write_text(baseline.replace(f"aten::gelu(Tensor self{last})", "aten::gelu(Tensor self)"))
+    status, output = run("--existing-schemas", tmp_path / "old")
+    assert status == 1
+    assert "BREAK: aten::gelu\n" in output and "'approximate' was added" in output
+
+
 def test_a_forward_compatibility_problem_is_a_warning(check):
-    status, output = check("aten::f(Tensor a) -> ()", "aten::f(Tensor a, int[] b=[1, 2]) -> ()", "--strict")
+    status, output = check("mkldnn_ext::f(Tensor a) -> ()", "mkldnn_ext::f(Tensor a, int[] b=[1, 2]) -> ()")
     assert status == 0
-    assert "warning: not forward compatible: aten::f" in output
+    assert "warning: not forward compatible: mkldnn_ext::f" in output
 
 
 def test_an_entry_excuses_only_its_own_change(check):
