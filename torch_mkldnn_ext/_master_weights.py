@@ -16,31 +16,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-_LOW_PRECISION = (torch.bfloat16, torch.float16)
+from ._accumulation import accumulate_in_float32, take_gradient
+from ._float32 import LOW_PRECISION, dense, follow, same, widen
+
 _KEY = "master_weights"
 _FORMAT_VERSION = 1
 _STATE_KEY = "master_weight"  # in a parameter's own state, for distributed checkpoints
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_dense() if tensor.is_mkldnn else tensor.detach()
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    """Return float32 for low precision, and always contiguous: fused kernels walk their arguments' memory in step."""
-    tensor = _dense(tensor)
-    if tensor.dtype in _LOW_PRECISION:
-        tensor = tensor.float()
-    return tensor if tensor.is_sparse else tensor.contiguous()
-
-
-def _same(rounded: Tensor, weight: Tensor) -> bool:
-    """Compare 16-bit tensors four elements at a time where possible, since torch.equal is not vectorized."""
-    if hasattr(weight, "to_local"):  # A DTensor: each rank answers for its own shard.
-        rounded, weight = rounded.to_local(), weight.to_local()  # type: ignore[attr-defined]
-    if weight.is_contiguous() and weight.numel() % 4 == 0 and weight.storage_offset() % 4 == 0 and weight.numel() > 0:
-        rounded, weight = rounded.view(-1).view(torch.int64), weight.view(-1).view(torch.int64)
-    return torch.equal(rounded, weight)
 
 
 def _shared(name: str) -> Any:
@@ -73,6 +54,7 @@ class _MasterWeights(Optimizer):
 
     _inner: Optimizer
     _masters: dict[Tensor, Tensor]
+    _nodes: list[object]  # held for `accumulate_in_float32`
 
     def __init__(self, inner: Optimizer) -> None:
         # Optimizer.__init__ would replace the groups and the state that this object shares.
@@ -87,6 +69,8 @@ class _MasterWeights(Optimizer):
         step_hooks = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
         super().__setstate__(state | {name: getattr(inner, name) for name in step_hooks if hasattr(inner, name)})
         _wrappers[id(inner)] = self
+        self._nodes = []
+        self._track_gradients()
 
     @property
     def state(self) -> Any:
@@ -118,19 +102,23 @@ class _MasterWeights(Optimizer):
         """Keep one master for each low-precision parameter, following added groups and changes of dtype."""
         masters = {}
         for param in self._parameters():
-            if param.dtype in _LOW_PRECISION:
+            if param.dtype in LOW_PRECISION:
                 master = self._masters.get(param)
                 if master is None or master.shape != param.shape or master.device != param.device:
-                    master = _widen(param)
+                    master = widen(param)
                     self._widen_state(param)
                 masters[param] = master
         # In place, because Lightning runs these methods on a proxy that forwards reads but not assignments.
         self._masters.clear()
         self._masters.update(masters)
+        self._track_gradients()
+
+    def _track_gradients(self) -> None:
+        self._nodes[:] = map(accumulate_in_float32, self._parameters())
 
     def _widen_state(self, param: Tensor) -> None:
         if param in self.state:
-            self.state[param] = tree_map_only(Tensor, _widen, self.state[param])
+            self.state[param] = tree_map_only(Tensor, widen, self.state[param])
 
     def _substitute(self, replacements: dict[Tensor, Tensor]) -> None:
         """Rename tensors in the groups and the state; in place, because LBFGS keeps a reference to its list."""
@@ -147,13 +135,9 @@ class _MasterWeights(Optimizer):
     def _read_model(self) -> None:
         """Bring the model's weights and gradients to the masters, and put the masters in the groups."""
         for param, master in self._masters.items():
-            # A master element counts only while it rounds to the model's. Values are compared, not version counters,
-            # which miss writes through `.data` and would discard good masters when the model is loaded second.
-            weight, rounded = _dense(param), master.to(param.dtype)
-            if not _same(rounded, weight):
-                master.copy_(torch.where(rounded == weight, master, weight))
+            follow(master, param)
             master.requires_grad_(param.requires_grad)
-            master.grad = None if param.grad is None else _widen(param.grad)
+            master.grad = take_gradient(param)
         self._substitute(self._masters)
 
     @torch.no_grad()
@@ -162,7 +146,7 @@ class _MasterWeights(Optimizer):
         self._show_parameters()
         for param, master in self._masters.items():
             rounded = master.to(param.dtype)
-            if not _same(rounded, _dense(param)):  # A needless write would invalidate graphs that saved `param`.
+            if not same(rounded, dense(param)):  # A needless write would invalidate graphs that saved `param`.
                 param.copy_(rounded.to_mkldnn() if param.is_mkldnn else rounded)
             if master.grad is None:  # Two-pass optimizers clear the gradients inside their step.
                 param.grad = None
@@ -237,7 +221,7 @@ class _MasterWeights(Optimizer):
         finally:
             self._show_parameters()
         for param, master in self._masters.items():
-            master.detach().copy_(_dense(saved.get(param, param)))
+            master.detach().copy_(dense(saved.get(param, param)))
             self._widen_state(param)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -291,9 +275,10 @@ def master_weights(optimizer: Optimizer) -> Optimizer:
     The returned optimizer runs ``optimizer``'s own code on float32 masters, with float32 state, and rounds the result
     into the model. Parameters of other dtypes are updated directly.
 
-    Use the result in place of ``optimizer``, whose groups, state, step hooks and schedulers carry over. Gradients stay
-    on the model's parameters, so they are clipped, accumulated and cleared as usual. The model has the last word: a
-    weight that is loaded or edited replaces its master at the next step. Wrapping again returns the same object.
+    Use the result in place of ``optimizer``, whose groups, state, step hooks and schedulers carry over. Gradients add
+    up in float32, and each parameter's ``.grad`` holds the rounded sum, to be clipped, assigned and cleared as usual.
+    The model has the last word: a weight that is loaded or edited replaces its master at the next step. Wrapping again
+    returns the same object.
 
     Example::
 

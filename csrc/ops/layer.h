@@ -1,6 +1,7 @@
 // What convolutions and linear layers have in common: their first three arguments, and the casts to bf16.
 #pragma once
 
+#include "ops/accumulation.h"
 #include "ops/convolution.h"
 #include "ops/node.h"
 
@@ -10,7 +11,10 @@ struct Layer {
   Tensor input, weight, bias;
   Tensor trained = weight;  // that gets the weight's gradient, which so is never rounded to bf16 and widened again
 
-  explicit Layer(Arguments a) : input(a[0].toTensor()), weight(a[1].toTensor()), bias(optional_tensor(a[2])) {}
+  explicit Layer(Arguments a) : input(a[0].toTensor()), weight(a[1].toTensor()), bias(optional_tensor(a[2])) {
+    widen_gradient_sum(weight);
+    widen_gradient_sum(bias);
+  }
 
   bool has_kernel_dtypes() const {
     return is_f32_or_bf16(input) && is_f32_or_bf16(weight) && (!bias.defined() || is_f32_or_bf16(bias));
@@ -24,9 +28,16 @@ struct Layer {
       weight = pooled(weight.sizes(), preserved_strides(weight), at::kBFloat16).copy_(weight);
   }
 
+  // The engine casts any other dtype to this one, which is f32 for a bf16 weight under master_weights.
+  at::ScalarType weight_gradient_dtype() const {
+    const auto edge = torch::autograd::impl::gradient_edge(trained);
+    const bool wide = edge.is_valid() && edge.function->input_metadata(edge.input_nr).grad_dtype() == at::kFloat;
+    return wide ? at::kFloat : trained.scalar_type();
+  }
+
   ConvolutionPass weight_pass(bool channels_last) const {
     return {.pass = kernels::Pass::weight_gradient,
-            .dtype = trained.scalar_type(),
+            .dtype = weight_gradient_dtype(),
             .flags = flags,
             .channels_last = channels_last,
             .rough = weight.scalar_type() == at::kBFloat16};
