@@ -2,6 +2,9 @@
 
 __version__ = "0.1.0"
 
+from . import _affinity  # noqa: F401  (first, because the others import torch)
+
+# isort: split
 from . import _bypasses, _operators, _serialization  # noqa: F401  (imported for their registrations)
 from ._bench import bench
 from ._convert import is_converted, to_dense, to_mkldnn

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from .._affinity import restore_affinity
 from .._report.display import new_figure
 
 _STARTUP = Path(__file__).with_name("startup")
@@ -42,8 +43,10 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> NoRetu
         if not args.chart.parent.is_dir():
             parser.error(f"--chart: there is no folder {args.chart.parent}")
     chart = args.chart and str(args.chart.absolute())
-    settings = {"prefix": sys.prefix, "pid": os.getpid(), "report": args.report, "chart": chart}
+    settings = {"pid": os.getpid(), "report": args.report, "chart": chart}
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, "_TORCH_MKLDNN_EXT_RUN": json.dumps(settings)}
+    environment["_TORCH_MKLDNN_EXT_PYTHON"] = f"{sys.prefix} {sys.version}"
     command = [sys.executable, *_interpreter_options(), "-m" if args.module else "--", *program]
+    restore_affinity()
     os.execve(sys.executable, command, environment)

@@ -1,4 +1,4 @@
-"""Python imports this at the start of a process under `run`, and of each child that inherits its environment.
+"""Enables the package in a process under `run`. sitecustomize.py imports this file, which is outside the package.
 
 It waits until the program imports torch, so that what the program sets up before that, such as OMP_NUM_THREADS, counts.
 """
@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 _PACKAGE = "torch_mkldnn_ext"
-_HERE = Path(__file__).parent
+_ROOT = str(Path(__file__).parents[3])
 
 
 class _Starter:
@@ -39,7 +39,7 @@ class _Starter:
             return None
         with self._aside():
             # The package may have been found through the launcher's own directory, which is not the script's.
-            spec = importlib.util.find_spec(name) if name == "torch" else PathFinder.find_spec(name, [_root()])
+            spec = importlib.util.find_spec(name) if name == "torch" else PathFinder.find_spec(name, [_ROOT])
         if spec is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
@@ -64,24 +64,7 @@ class _Starter:
             print(f"{_PACKAGE}: Nothing was accelerated: this process never imported torch.", file=sys.stderr)
 
 
-def _root() -> str:
-    return str(_HERE.parents[2])
-
-
-def _main() -> None:
-    settings = json.loads(os.environ.get("_TORCH_MKLDNN_EXT_RUN", "{}"))
-    if settings.get("prefix") == sys.prefix:  # a child in another environment has another torch
-        starter = _Starter(settings)
-        sys.meta_path.insert(0, starter)
-        atexit.register(starter.explain_silence)
-
-    # Step aside for the environment's own sitecustomize.
-    sys.path[:] = [entry for entry in sys.path if Path(entry) != _HERE]
-    this = sys.modules.pop(__name__)
-    if importlib.util.find_spec(__name__) is None:
-        sys.modules[__name__] = this
-    else:
-        importlib.import_module(__name__)
-
-
-_main()
+def install() -> None:
+    starter = _Starter(json.loads(os.environ["_TORCH_MKLDNN_EXT_RUN"]))
+    sys.meta_path.insert(0, starter)
+    atexit.register(starter.explain_silence)
