@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before there is a process group, which this module's default arguments would keep alive
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -70,6 +71,8 @@ def main() -> None:
             partial.replace(args.checkpoint)
             print(f"step {step + 1}: loss {loss.item():.3f}", flush=True)
     dist.barrier()
+    # gloo's threads stop when the group's last holder is gone. One that outlives the interpreter can abort the process.
+    del parallel
     dist.destroy_process_group()
 
 

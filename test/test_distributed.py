@@ -3,7 +3,9 @@
 This file is also the script that the ranks run.
 """
 
+import contextlib
 import copy
+import itertools
 import os
 import subprocess
 import sys
@@ -135,7 +137,49 @@ def zero_is_refused_outside_and_works_inside():
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
+def micro_batches_add_up_in_f32():
+    def accumulate(model, context=contextlib.nullcontext):
+        x = torch.full((1, 8, 1, 1), 1.0 + 2 * dist.get_rank())
+        with context():
+            for _ in range(319):
+                model(x).sum().backward()
+        model(x).sum().backward()
+
+    for wraps_first, as_view in itertools.product((True, False), repeat=2):
+        model = ext.to_mkldnn(nn.Conv2d(8, 8, 1), BF16)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        optimizer = ext.master_weights(optimizer) if wraps_first else optimizer
+        parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_view)
+        optimizer = ext.master_weights(optimizer)
+        for _ in range(2):
+            optimizer.zero_grad(set_to_none=False)
+            accumulate(parallel, parallel.no_sync)
+            assert model.weight.grad.eq(640).all() and model.bias.grad.eq(320).all()
+
+    model = fully_shard(ext.to_mkldnn(nn.Conv2d(8, 5, 1), BF16), mesh=init_device_mesh("cpu", (2,)))
+    optimizer = ext.master_weights(torch.optim.SGD(model.parameters(), 1))
+    accumulate(model)
+    assert model.weight.grad.full_tensor().eq(640).all()
+    before = masters(optimizer)[0]
+    optimizer.step()
+    assert torch.equal(masters(optimizer)[0], before - 640)
+
+
+def replicas_step_alike_though_their_sums_differ():
+    model = ext.to_mkldnn(nn.Conv2d(1, 1, 1, bias=False), BF16)
+    nn.init.zeros_(model.weight)
+    optimizer = ext.master_weights(torch.optim.SGD(model.parameters(), 1))
+    parallel = nn.parallel.DistributedDataParallel(model)
+    with parallel.no_sync():
+        parallel(torch.ones(1, 1, 1, 1)).sum().backward()
+    parallel(torch.full((1, 1, 1, 1), 2.0**-10 * dist.get_rank())).sum().backward()
+    optimizer.step()
+    assert optimizer.state_dict()["master_weights"]["weights"][0] == -1
+
+
 CHECKS = [
+    micro_batches_add_up_in_f32,
+    replicas_step_alike_though_their_sums_differ,
     gradients_are_those_of_one_process,
     collectives_on_deferred_tensors,
     uneven_shards_resume_from_a_distributed_checkpoint,
@@ -148,4 +192,7 @@ if __name__ == "__main__":
     for check in CHECKS:
         check()
         print(f"passed {check.__name__}\n", end="", flush=True)
-    dist.destroy_process_group()
+    dist.barrier()
+    # DTensor's caches keep the group, and so gloo's threads, alive. A thread that frees its last work while the
+    # interpreter shuts down aborts the process, so the rank leaves without that shutdown.
+    os._exit(0)

@@ -1,12 +1,14 @@
 """The run command: a script behaves as under python, and is accelerated."""
 
+import ast
 import os
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
-from helpers import command_line
+from helpers import ROOT, command_line
 
 RUN = ["-m", "torch_mkldnn_ext", "run"]
 
@@ -73,13 +75,18 @@ def test_the_report_follows_workers_and_an_exit(tmp_path):
     assert "Sequential.0" in result.stderr and "Sequential.0" in (tmp_path / "chart.svg").read_text()
 
 
+# Nothing may hold the group when it is destroyed, or gloo's threads live on and can abort the exit. The model holds it,
+# and so would the default arguments in torch.distributed.nn, if torch imported that module after the group was made.
 DISTRIBUTED = """
-import torch
+import weakref, torch, torch.distributed.nn
 torch.distributed.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv2d(16, 16, 1))
 model(torch.full((2, 16, 8, 8), 2.0 * torch.distributed.get_rank())).sum().backward()
 assert model.module.weight.grad.eq(128).all()
+holders = weakref.ref(model.reducer), weakref.ref(model.process_group)
+del model
 torch.distributed.destroy_process_group()
+assert all(holder() is None for holder in holders)
 """
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
@@ -90,6 +97,72 @@ def test_each_rank_of_torchrun_is_accelerated(words, tmp_path):
     result = subprocess.run([sys.executable, *words, "train.py"], capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert all(f"rank {rank}: Of" in result.stderr for rank in range(2))
+
+
+CORES = """
+import os
+before = os.sched_getaffinity(0)
+import torch
+torch.ones(1 << 20).exp()
+threads = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+print(sorted(before), sorted(os.sched_getaffinity(0)), sorted(set().union(*threads)), torch.get_num_threads())
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="binding changes nothing on one core")
+@pytest.mark.parametrize("name", ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"])
+def test_bound_threads_get_the_cores_that_python_gives_them(name, tmp_path):
+    cores = sorted(os.sched_getaffinity(0))
+    value = {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads", "GOMP_CPU_AFFINITY": " ".join(map(str, cores[::-1]))}
+    (tmp_path / "cores.py").write_text(CORES)
+    plain, ours = (
+        subprocess.check_output(
+            [sys.executable, *words, "cores.py"], text=True, cwd=tmp_path, env=os.environ | {name: value[name]}
+        )
+        for words in ([], RUN)
+    )
+    assert plain.startswith(str(cores)) and not plain.startswith(f"{cores} {cores}")  # torch's import binds
+    assert ours == plain
+
+
+PARENT = """
+import os, subprocess, sys
+probe = "import sys; print(sys.path, sorted(sys.modules), len(sys.meta_path), sys.modules.get('sitecustomize'))"
+subprocess.run([*sys.argv[1:], probe], check=True)
+"""
+# -S leaves `site` to this code, which first takes on the version of another Python in the same prefix.
+OTHER_VERSION = "import site, sys; sys.version = '3.6.15'; site.main(); exec(sys.argv[1])"
+
+
+@pytest.mark.parametrize(
+    ("other", "own"), [("environment", None), ("environment", "import absent"), ("version", "print('own ran')")]
+)
+def test_a_child_of_another_python_starts_as_under_python(other, own, tmp_path):
+    (tmp_path / "parent.py").write_text(PARENT)
+    if own:
+        (tmp_path / "sitecustomize.py").write_text(own)
+    venv.create(tmp_path / "other", symlinks=True)
+    child = ["other/bin/python", "-c"] if other == "environment" else [sys.executable, "-SPc", OTHER_VERSION]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    plain, ours = (
+        subprocess.run(
+            [sys.executable, *words, "parent.py", *child], capture_output=True, text=True, cwd=tmp_path, env=env
+        )
+        for words in ([], RUN)
+    )
+    launcher = "own ran\n" if own and "own ran" in own else ""  # The launcher is one more process that runs it.
+    assert (plain.returncode, ours.returncode) == (0, 0) and "'site'" in plain.stdout
+    assert ours.stdout.removeprefix(launcher) == plain.stdout
+    assert set(ours.stderr.splitlines()) == set(plain.stderr.splitlines())
+
+
+def test_the_file_that_every_python_imports_has_only_syntax_that_all_accept():
+    tree = ast.parse((ROOT / "torch_mkldnn_ext/_cli/startup/sitecustomize.py").read_text("ascii"))
+    statements = {ast.Module, ast.Import, ast.alias, ast.If, ast.Assign, ast.Expr}
+    values = {ast.Name, ast.Constant, ast.Attribute, ast.Call, ast.Subscript, ast.Slice, ast.Load, ast.Store}
+    operations = {ast.Compare, ast.Eq, ast.NotEq, ast.BinOp, ast.Add, ast.ListComp, ast.comprehension}
+    assert {type(node) for node in ast.walk(tree)} <= statements | values | operations
+    assert {node.name for node in ast.walk(tree) if isinstance(node, ast.alias)} == {"os", "sys"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
