@@ -45,6 +45,7 @@ def test_the_example_resumes_exactly_after_a_rank_is_killed(tmp_path):
     torchrun(script, tmp_path / "unbroken.pt", *options)
     assert "rank 1 resumes at step 4" in torchrun(script, tmp_path / "broken.pt", *options, "--kill-at=6", restarts=1)
     unbroken, broken = (torch.load(tmp_path / name) for name in ("unbroken.pt", "broken.pt"))
+    assert unbroken["step"] == broken["step"] == 12
     torch.testing.assert_close(broken["model"], unbroken["model"], rtol=0, atol=0)
 
 

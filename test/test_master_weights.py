@@ -101,6 +101,7 @@ def test_updates_are_torchs_own_on_f32_copies(make):
     assert not torch.equal(params[2], mixed_parameters()[2])
     assert_equal(list(params), [c.to(p.dtype) for c, p in zip(copies, params, strict=True)])
     assert_equal(optimizer.state_dict()["state"], reference.state_dict()["state"])
+    assert masters(optimizer)
     for index, master in masters(optimizer).items():
         assert_equal(master, reference.param_groups[0]["params"][index])
 

@@ -24,8 +24,10 @@ def each(ops):
 
 
 def samples(op, dtype):
+    """The spread can hit only empty tensors, so a sample with elements leads it."""
     found = sample_inputs(op, dtype, requires_grad=True)
-    return found[:: max(1, len(found) // SAMPLES)][:SAMPLES]
+    filled = [s for s in found if all(t.numel() for t in tree_leaves(s.input) if torch.is_tensor(t))]
+    return filled[-1:] + found[:: max(1, len(found) // SAMPLES)][:SAMPLES]
 
 
 def to_mkldnn(tensor):
@@ -54,31 +56,40 @@ def run(function, sample, convert, convert_others=torch.clone):
     return [t.to_dense() for t in (*results, *grads) if t is not None]
 
 
-def assert_same(got, expected):
-    torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
+def assert_all_same(pairs):
+    """Each pair is (got, expected) for one sample. NaN must stand where it is expected, and some number is compared."""
+    for got, expected in pairs:
+        torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True)
+    assert any(t.isfinite().any() for _, expected in pairs for t in expected), "no sample gave a number"
+
+
+def contiguous(tensor):
+    return tensor.contiguous().clone()
 
 
 @each(SUPPORTED)
 def test_values_and_gradients(op):
-    for sample in samples(op, F32):
-        assert_same(run(op, sample, to_mkldnn), run(op, sample, lambda t: t.contiguous().clone()))
+    assert_all_same([(run(op, sample, to_mkldnn), run(op, sample, contiguous)) for sample in samples(op, F32)])
 
 
-@each([op for op in SUPPORTED if op.inplace_variant and op.supports_inplace_autograd])
+# float_power_ takes only float64, which has no MKLDNN layout.
+@each([op for op in SUPPORTED if op.inplace_variant and op.supports_inplace_autograd and op.name != "float_power"])
 def test_in_place(op):
     def function(x, *args, **kwargs):
         target = tree_map_only(torch.Tensor, torch.clone, x)
         op.inplace_variant(target, *args, **kwargs)
         return target
 
+    pairs = []
     for sample in samples(op, F32):
         try:
-            expected = run(function, sample, lambda t: t.contiguous().clone())
+            expected = run(function, sample, contiguous)
         except RuntimeError:
             with pytest.raises(RuntimeError):
                 run(function, sample, to_mkldnn)
         else:
-            assert_same(run(function, sample, to_mkldnn), expected)
+            pairs.append((run(function, sample, to_mkldnn), expected))
+    assert_all_same(pairs)
 
 
 # torch.lu resizes its outputs, and _batch_norm_with_update has no `out` in Python.
@@ -93,8 +104,9 @@ def test_out(op):
 
         return call
 
-    for sample in samples(op, F32)[::2]:
-        assert_same(run(function(to_mkldnn), sample, to_mkldnn), run(function(torch.clone), sample, torch.clone))
+    first, *spread = samples(op, F32)
+    chosen = [first, *spread[::2]]
+    assert_all_same([[run(function(how), sample, how) for how in (to_mkldnn, torch.clone)] for sample in chosen])
 
 
 def used_in_cnns(op):
@@ -114,13 +126,38 @@ def test_bf16(op):
     def widen(tensor):
         return tensor.double() if tensor.dtype == BF16 else tensor.clone()
 
+    compared = 0
     for sample in samples(op, BF16):
         expected = run(op, sample, widen, widen)
         # torch's own bf16 kernels, which the bridge calls, set the bar where they are less accurate than ours must be.
         stock = run(op, sample, torch.clone) if BF16 in op.supported_backward_dtypes("cpu") else expected
         for got, want, theirs in zip(run(op, sample, to_mkldnn), expected, stock, strict=True):
-            error, their_error = ((dense64(t) - want).nan_to_num().norm() for t in (got, theirs))
-            assert error <= max(1e-2 * want.double().nan_to_num(0, 0, 0).norm(), 2 * their_error, 1e-4)
+            compared += assert_as_accurate(*map(dense64, (got, want, theirs)))
+    assert compared, "no sample gave a number"
+
+
+def assert_as_accurate(got, want, theirs):
+    """As a whole and in each element, `got` is within 1% of `want` or twice as far as `theirs`. Returns the count."""
+    finite = want.isfinite()
+    torch.testing.assert_close(got[~finite], want[~finite], equal_nan=True)
+    if not finite.any():
+        return 0
+    error, their_error, want = (got - want)[finite].abs(), (theirs - want)[finite].nan_to_num(0, 0, 0), want[finite]
+    assert error.norm() <= max(1e-2 * want.norm(), 2 * their_error.norm(), 1e-4)
+    size = want.abs().clamp_min(want.square().mean().sqrt())  # A small element may be a difference of typical ones.
+    assert (error <= (1e-2 * size).clamp_min(max(2 * their_error.abs().max(), 1e-4))).all()
+    return want.numel()
+
+
+@pytest.mark.parametrize(("index", "value"), [(slice(None), torch.nan), (1, torch.nan), (1, 1.1), (0, 1)])
+def test_the_bf16_comparison_notices_a_wrong_element(index, value):
+    want = torch.ones(1000)
+    want[0] = torch.nan
+    got = want.clone()
+    assert assert_as_accurate(got, want, want) == 999
+    got[index] = value
+    with pytest.raises(AssertionError):
+        assert_as_accurate(got, want, want)
 
 
 @pytest.mark.parametrize(

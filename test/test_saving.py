@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import torch_mkldnn_ext as ext
 
-FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("v*"))
+VERSIONS = sorted({"v1", *(folder.name for folder in Path(__file__).with_name("fixtures").glob("v*"))})
 
 
 def saved_and_loaded(value, **options):
@@ -102,10 +102,12 @@ def test_a_newer_format_is_refused_by_name():
         function(version + 1, *rest)
 
 
-@pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
-def test_files_of_released_versions_open_whole(folder):
-    expected = torch.load(folder / "expected.pt")
-    for name, tensor in torch.load(folder / "tensors.pt").items():
+@pytest.mark.parametrize("version", VERSIONS)
+def test_files_of_released_versions_open_whole(version):
+    folder = Path(__file__).with_name("fixtures") / version
+    expected, tensors = torch.load(folder / "expected.pt"), torch.load(folder / "tensors.pt")
+    assert "parameter" in tensors
+    for name, tensor in tensors.items():
         assert tensor.is_mkldnn and isinstance(tensor, nn.Parameter) == (name == "parameter")
         torch.testing.assert_close(tensor.to_dense(), expected[name], rtol=0, atol=0)
 

@@ -131,14 +131,26 @@ def test_layers_and_their_gradients(name):
 
 
 def image_samples(op):
-    """A few samples with three to five dimensions, or with a shape that can be given some."""
+    """A few samples with three to five dimensions, or else with fewer, which `deferred_like` can add."""
     found = sample_inputs(op, F32, op.supports_autograd)
-    images = [s for s in found if any(map(is_image, tree_leaves((s.input, s.args))))]
-    return images[:: max(1, len(images) // 3)][:3]
+    ranks = [[t.dim() for t in tree_leaves((s.input, s.args)) if is_deferrable(t)] for s in found]
+    for fewest in (3, 2, 1):
+        if chosen := [s for s, own in zip(found, ranks, strict=True) if max(own, default=0) >= fewest]:
+            break
+    return chosen[:: max(1, len(chosen) // 3)][:3]
 
 
-def is_image(t):
-    return torch.is_tensor(t) and t.dtype == F32 and t.layout == torch.strided and 3 <= t.dim() <= 5 and t.numel() > 1
+def is_deferrable(t):
+    return torch.is_tensor(t) and t.dtype == F32 and t.layout == torch.strided and 1 <= t.dim() <= 5 and t.numel() > 1
+
+
+def deferred_like(t):
+    """A matrix or a vector becomes a view of a deferred sequence."""
+    return deferred(t) if t.dim() >= 3 else deferred(t.view(1, len(t), -1)).view(t.shape)
+
+
+def squeezed(t):
+    return t.squeeze(), torch.tensor(t.shape)
 
 
 UNDEFINED = (
@@ -150,11 +162,18 @@ UNDEFINED = (
     "jiterator",
     "as_strided",
 )  # or read past the tensor
+# These take no tensor of several elements.
+NO_IMAGE = {"arange", "broadcast_shapes", "eye", "full", "item", "linspace", "logspace", "ones", "randint", "randn"}
+NO_IMAGE |= {"scalar_tensor", "zeros", *(op.name for op in op_db if op.name.startswith("signal.windows."))}
 
 
 @pytest.mark.parametrize(
     "op",
-    [op for op in op_db if F32 in op.supported_dtypes("cpu") and not op.name.startswith(UNDEFINED)],
+    [
+        op
+        for op in op_db
+        if F32 in op.supported_dtypes("cpu") and not op.name.startswith(UNDEFINED) and op.name not in NO_IMAGE
+    ],
     ids=lambda op: op.full_name,
 )
 def test_every_operator_on_deferred_input(op):
@@ -162,11 +181,12 @@ def test_every_operator_on_deferred_input(op):
     if "flash_attention_for_cpu" in op.name:
         views = views[:1]  # stock's kernel misreads the other
     samples = image_samples(op)
-    if type(op).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo"):
+    if type(op).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo") or op.name.startswith("new_"):
         first = sample_inputs(op, F32, op.supports_autograd)[0]
         grown = [torch.rand(2, 3, 4, 5) + 0.1 if torch.is_tensor(t) else t for t in (first.input, *first.args)]
         first.input, first.args = grown[0].requires_grad_(op.supports_autograd), tuple(grown[1:])
         samples = [first]
+    compared, given_deferred = 0, []
     for sample, view in itertools.product(samples, views):
 
         def forward(_, sample=sample, view=view):
@@ -174,18 +194,19 @@ def test_every_operator_on_deferred_input(op):
                 torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), (sample.input, sample.args)
             )
             x, args = tree_map_only(
-                torch.Tensor, lambda t: view(deferred(view(t).contiguous())) if is_image(t) else t, given
+                torch.Tensor, lambda t: view(deferred_like(view(t).contiguous())) if is_deferrable(t) else t, given
             )
-            results = [t for t in tree_leaves(op(x, *args, **sample.kwargs)) if torch.is_tensor(t)]
+            given_deferred.extend(is_deferred(t) for t in tree_leaves((x, args)) if torch.is_tensor(t))
+            results = tree_leaves(op(x, *args, **sample.kwargs))
             leaves = [t for t in tree_leaves((x, args)) if torch.is_tensor(t) and t.requires_grad]
             outputs = (
                 [t for t in tree_leaves(sample.output_process_fn_grad(results[0])) if t.requires_grad]
-                if len(results) == 1
+                if len(results) == 1 and torch.is_tensor(results[0])
                 else []
             )
             grads = [
-                deferred(g) if is_image(g) else g
-                for g in (torch.ones(y.shape, dtype=y.dtype).cumsum(0) for y in outputs)
+                deferred_like(g) if is_deferrable(g) else g
+                for g in (torch.ones(y.shape).cumsum(0).to(y.dtype) for y in outputs)
             ]
             return results + [
                 g
@@ -197,10 +218,18 @@ def test_every_operator_on_deferred_input(op):
             torch.default_generator.manual_seed(0)
             expected = Lambda(forward)()
         except RuntimeError:
+            if view is views[0]:
+                raise
             continue  # stock wants another order
+        compared += sum(int(torch.as_tensor(t).to_dense().isnan().logical_not().sum()) for t in expected)
         torch.default_generator.manual_seed(0)
         got = ext.to_mkldnn(Lambda(forward))()
+        if not any(t.dim() >= 3 for t in tree_leaves((sample.input, sample.args)) if is_deferrable(t)):
+            # In a matrix, the stride of a dimension of size 1 selects neither an element nor a memory format.
+            got, expected = tree_map_only(torch.Tensor, squeezed, (got, expected))
         torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True, check_stride=True)
+    assert compared, "no sample gave a number"
+    assert any(given_deferred), "no input was deferred"
 
 
 def test_a_chain_of_common_layers_changes_order_only_at_its_ends():
@@ -239,7 +268,7 @@ def test_an_mkldnn_tensor_draws_random_numbers_as_a_contiguous_one():
     for given in (x, mkldnn(x)):
         torch.default_generator.manual_seed(0)
         results.append(F.dropout(deferred(given)).to_dense())
-    assert torch.equal(*results)
+    assert torch.equal(*results) and 0 < results[0].count_nonzero() < x.numel()
 
 
 def test_legacy_constructors_and_type_checks():
