@@ -45,6 +45,11 @@ PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
 
 PyObject* is_routing(PyObject*, PyObject*) { return PyBool_FromLong(in_model()); }
 
+PyObject* set_bf16_weights(PyObject*, PyObject* value) {
+  has_bf16_weights = value == Py_True;
+  return Py_BuildValue("");
+}
+
 // remains_of(id(object)) gives the type and `__dict__` of an object, in the callback of a weak reference to it. Both
 // are intact at that point, but Python has no way to name them.
 PyObject* remains_of(PyObject*, PyObject* address) {
@@ -91,7 +96,12 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   define("tier", +[] { return std::string(kernels::table().name); });
   define("has_native_bf16", kernels::has_native_bf16);
   define("watched_operators", watched_operators);
-  define("widening_operators", +[](bool always) { return widening_operators(always ? Rule::always : Rule::if_mixed); });
+  define("set_cast", set_cast);
+  define(
+      "is_castable_foreign", +[](std::string name, std::string overload) {
+        const auto op = c10::Dispatcher::singleton().findSchema({std::move(name), std::move(overload)});
+        return op && is_castable_foreign(op->schema());
+      });
 }
 
 }  // namespace
@@ -102,6 +112,7 @@ PyMODINIT_FUNC PyInit__C() {
   static PyMethodDef methods[] = {
       {"call_routed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_routed)), METH_FASTCALL, nullptr},
       {"is_routing", is_routing, METH_NOARGS, nullptr},
+      {"set_bf16_weights", set_bf16_weights, METH_O, nullptr},
       {"remains_of", remains_of, METH_O, nullptr},
       {"type_modified", type_modified, METH_O, nullptr},
       {}};

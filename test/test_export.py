@@ -40,10 +40,9 @@ def test_programs_run_without_the_package(tmp_path):
     for dtype in (F32, BF16):
         model = ext.to_mkldnn(Network().eval(), dtype)
         for name, (save, loader) in EXPORTS.items():
-            if (name, dtype) != ("script", BF16):  # TorchScript compiles the source, which has no casts
-                path = str(tmp_path / f"{name}-{dtype}.pt2")
-                save(model, x, path)
-                expected[path], loaders[path] = (model(x), 2e-5 if dtype == F32 else 1e-2), loader
+            path = str(tmp_path / f"{name}-{dtype}.pt2")
+            save(model, x, path)
+            expected[path], loaders[path] = (model(x), 2e-5 if dtype == F32 else 1e-2), loader
     torch.save((x, loaders), tmp_path / "job")
     code = """
         import sys, torch

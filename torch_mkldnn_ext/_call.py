@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils import _pytree as pytree
 
+from ._casts import BF16_MARK, cast_to
 from ._compile import call_traced
 from ._native import native, ops, untag
 from ._report import note_module_call, open_reports
@@ -16,14 +17,19 @@ from ._report import note_module_call, open_reports
 def call_converted(
     module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    marked = BF16_MARK in module.__dict__
+    if marked and isinstance(module, nn.RNNBase):  # it compares dtypes in Python, before any operator is called
+        args, kwargs = _map_tensors(lambda t: cast_to(t, module.all_weights[0][0].dtype), (args, kwargs))
     if torch.compiler.is_compiling():
-        return call_traced(module, forward, args, kwargs)
+        return call_traced(module, forward, args, kwargs, marked)
     # A hook from register_backward_hook is given the inputs of the module's last autograd node, so that has to be
     # stock's. A convolution's node has stock's inputs anyway.
     stock_nodes = (
         module._is_full_backward_hook is False or torch_modules._global_is_full_backward_hook is False
     ) and _needs_stock_nodes(module)
     nested, number = native.is_routing(), None
+    if marked or not nested:
+        native.set_bf16_weights(marked)
     if open_reports:
         number = note_module_call(module, outermost=not nested)
     if nested:

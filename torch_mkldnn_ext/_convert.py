@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from . import _script  # noqa: F401  (imported for its wrapper of torch.jit.script)
+from ._casts import BF16_MARK
 from ._compile import WEIGHTED
 from ._forward import RoutedForward, routed_forward
 from ._native import ops
@@ -44,6 +46,10 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
     for module in modules.values():
         if routed_forward(module) is None:
             module.forward = RoutedForward(module, vars(module).get("forward"))
+        if dtype == torch.bfloat16:
+            vars(module)[BF16_MARK] = True
+        else:
+            vars(module).pop(BF16_MARK, None)
     forwards = {module: forward for module in modules.values() if (forward := routed_forward(module))}
     for module, name, original in originals:
         forwards[module].original_dtypes.setdefault(name, original)
@@ -67,6 +73,7 @@ def to_dense(model: _Model) -> _Model:
     for tensor in _weights(forwards):
         ops.untag(tensor)
     for module, forward in forwards.items():
+        vars(module).pop(BF16_MARK, None)
         del module.forward
         if forward.replaced is not None:
             module.forward = forward.replaced

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ._casts import OPERATORS
+
 _MODULE = f"{__package__}._C"
 _KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/deferred/keys.h
 KEYS: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
@@ -53,6 +55,8 @@ if _MODULE not in sys.modules:
     _check_environment()
 native = importlib.import_module(_MODULE)
 ops = torch.ops._mkldnn_ext
+for _name, _cast in OPERATORS.items():
+    ops.set_cast(_name, *_cast)
 _tag_existing_tensors()
 
 
@@ -66,6 +70,12 @@ def untag(tensors: list[torch.Tensor]) -> None:
         if has_route_key(tensor):
             with torch._C.DisableTorchFunction():
                 ops.untag.default(tensor)
+
+
+def is_foreign_function(namespace: str, name: str) -> bool:
+    """Whether an operator is another library's, declares no write, and may be given f32 copies of its operands."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")
+    return bool(schemas) and all(not s.is_mutable and ops.is_castable_foreign(s.name, s.overload_name) for s in schemas)
 
 
 def empty_cache() -> None:

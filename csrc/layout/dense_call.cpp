@@ -62,7 +62,14 @@ class ContiguousStandIns {
   std::vector<std::pair<Tensor, Tensor>> pairs_;
 };
 
-struct DensifyGradients : autograd::FunctionPreHook {
+// Compiled autograd asks each hook what to put in its graph, and never calls the hook itself. Ours add nothing: that
+// graph has no nodes to time, and it treats a sparse gradient as stock does.
+template <class Hook>
+struct EagerOnly : Hook {
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs&) const override {}
+};
+
+struct DensifyGradients : EagerOnly<autograd::FunctionPreHook> {
   autograd::variable_list operator()(const autograd::variable_list& grads) override {
     autograd::variable_list result;
     for (const Tensor& grad : grads) result.push_back(densified(grad));
@@ -70,7 +77,7 @@ struct DensifyGradients : autograd::FunctionPreHook {
   }
 };
 
-struct StartClock : autograd::FunctionPreHook {
+struct StartClock : EagerOnly<autograd::FunctionPreHook> {
   std::shared_ptr<Clock::time_point> start = std::make_shared<Clock::time_point>();
 
   autograd::variable_list operator()(const autograd::variable_list& grads) override {
@@ -79,7 +86,7 @@ struct StartClock : autograd::FunctionPreHook {
   }
 };
 
-struct StopClock : autograd::FunctionPostHook {
+struct StopClock : EagerOnly<autograd::FunctionPostHook> {
   Call call;
   std::shared_ptr<Clock::time_point> start;
 
@@ -114,21 +121,6 @@ void dispatch(const DenseCall& call, Stack& stack) {
   call.op.redispatchBoxed(any_tensor(arguments, is_guarded) ? keys.add(kGuardKey) : keys, &stack);
 }
 
-void dispatch_or_widen(const DenseCall& call, Stack& stack) {
-  const size_t count = call.op.schema().arguments().size(), below = stack.size() - count;
-  // A tracer does not survive a failed operator.
-  if (!may_fail_for_bf16(call.rule, last(stack, count)) || is_observed()) return dispatch(call, stack);
-  Stack arguments(stack.begin() + below, stack.end());
-  try {
-    return dispatch(call, stack);
-  } catch (const c10::Error&) {
-    unify_dtypes(call.rule, arguments);
-  }
-  stack.resize(below);
-  std::ranges::move(arguments, std::back_inserter(stack));
-  dispatch(call, stack);
-}
-
 void call_torch(const DenseCall& call, Stack& stack, const char* reason) {
   const Values arguments = last(stack, call.op.schema().arguments().size());
   std::optional<Call> reported;
@@ -146,13 +138,13 @@ void call_torch(const DenseCall& call, Stack& stack, const char* reason) {
   const uint64_t first_node = at::sequence_number::peek();
   if (call.rule.updates && !call.accelerate) check_update(call.op, arguments);
   const bool clones_weight = call.rule.name.name == "aten::clone" && is_watched_weight(arguments[0].toTensor());
-  const auto narrow = call.accelerate ? widen_listed(call.rule, call.mkldnn_input, arguments) : std::nullopt;
+  const Casts casts(call.accelerate ? call.rule.casts : CastRule(), call.mkldnn_input, arguments);
   const ContiguousStandIns stand_ins(call, arguments);
-  dispatch_or_widen(call, stack);
+  dispatch(call, stack);
 
   const Values results = last(stack, call.op.schema().returns().size());
   stand_ins.copy_back(results);
-  if (narrow) visit_all(results, [&](const Tensor& t) { return t.scalar_type() == at::kFloat ? t.to(*narrow) : t; });
+  casts.finish(results);
   if (reported) record(*reported, start);
   std::unordered_set<autograd::Node*> seen;
   visit_all(results, [&](const Tensor& t) {
@@ -194,7 +186,7 @@ void call_dense(DenseCall call, Stack& stack) {
       });
     }
   }
-  round_layer_input(call.rule, last(stack, count));
+  cast_layer_operands(call.rule.casts, last(stack, count));
   Routed routed = try_route(call, last(stack, count));
   if (routed.result.defined()) {
     torch::jit::drop(stack, count);

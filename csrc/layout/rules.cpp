@@ -73,25 +73,6 @@ const Names kDensifying{"adaptive_avg_pool1d",
                         "softplus",
                         "tanh"};
 
-// A bf16 model's activations meet its f32 parameters, buffers and targets in these.
-const Names kMixing{"addmm",         "baddbmm",
-                    "bilinear",      "binary_cross_entropy",
-                    "bmm",           "cross_entropy_loss",
-                    "einsum",        "grid_sampler",
-                    "gru",           "gru_cell",
-                    "huber_loss",    "lerp",
-                    "lstm",          "lstm_cell",
-                    "matmul",        "mm",
-                    "mse_loss",      "nll_loss_nd",
-                    "prelu",         "rnn_relu",
-                    "rnn_tanh",      "scaled_dot_product_attention",
-                    "smooth_l1_loss"};
-
-// A failed operator is tried again in f32 (precision.h). These two lists spare the common ones that, and serve tracers.
-const Names kWithoutBf16{"avg_pool3d", "cdist",    "complex",   "ctc_loss",  "fft_fft",   "fft_fft2",
-                         "fft_fftn",   "fft_ifft", "fft_ifft2", "fft_ifftn", "fft_irfft", "fft_irfft2",
-                         "fft_irfftn", "fft_rfft", "fft_rfft2", "fft_rfftn", "polar",     "stft"};
-
 const Names kUpdates{"_foreach_add_",  "_foreach_addcdiv_",
                      "_foreach_lerp_", "_foreach_mul_",
                      "_foreach_sub_",  "_fused_adagrad_",
@@ -135,12 +116,6 @@ Rule make_rule(const c10::OperatorHandle& op) {
   if (full_name == "aten::_mkldnn_reshape")
     rule.substitute = c10::Dispatcher::singleton().findSchemaOrThrow("aten::reshape", "");
   const bool convolves = kConvolutions.contains(name), functional = !schema.is_mutable();
-  rule.is_layer = (convolves || name == "linear") && functional;
-  // A convolution that we decline would otherwise reach oneDNN's bf16 kernels, some of which are wrong.
-  if (functional && (convolves || kWithoutBf16.contains(name))) rule.widens = Rule::always;
-  if (functional && (name == "linear" || kMixing.contains(name))) rule.widens = Rule::if_mixed;
-  rule.keeps_dtype = rule.is_layer || name == "prelu" || name == "avg_pool3d";
-  rule.is_loss = name.find("loss") != name.npos;
   rule.updates = kUpdates.contains(name) && schema.overload_name().find("out") == std::string::npos;
   rule.densifies = convolves || name == "linear" || name == "prelu" || kDensifying.contains(name);
   rule.needs_contiguous = kContiguousOnly.contains(name);
@@ -159,6 +134,7 @@ Rule make_rule(const c10::OperatorHandle& op) {
     if (i == 0 ? name != "embedding" : !kParameters.contains(argument.name()) && !rule.returns_view)
       operands |= uint64_t{1} << i;
   }
+  rule.casts = cast_rule(schema, rule.written, rule.statistics);
   const auto owners = kGradientOwners.find(qualified);
   for (int i = 0; i < 3; i++)
     rule.sets_layout[i] = owners == kGradientOwners.end() ? operands : uint64_t{1} << owners->second[i];
@@ -195,11 +171,6 @@ std::vector<std::string> watched_operators() {
         names.insert(toString(op));
     }
   }
-  return {names.begin(), names.end()};
-}
-
-std::vector<std::string> widening_operators(Rule::Widening way) {
-  const Names& names = way == Rule::always ? kWithoutBf16 : kMixing;
   return {names.begin(), names.end()};
 }
 

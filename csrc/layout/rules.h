@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "layout/precision.h"
 #include "layout/reading.h"
 #include "layout/routes.h"
 
@@ -20,8 +21,6 @@ struct Rule {
     to_mkldnn,
     view,  // succeeds whatever the strides
   };
-  // When it runs in f32 although it was given bf16.
-  enum Widening { never, if_mixed, always };
 
   c10::OperatorName name{"", ""};
   Kind kind = dense;
@@ -29,10 +28,7 @@ struct Rule {
   Reading reading;
   // The operator to run in its place on MKLDNN tensors.
   std::optional<c10::OperatorHandle> substitute;
-  Widening widens = never;
-  bool keeps_dtype = false;  // having been widened
-  bool is_layer = false;     // its first two arguments are an input and a weight that to_mkldnn may have cast
-  bool is_loss = false;
+  CastRule casts;
   bool updates = false;           // optimizers and moving averages use it
   bool densifies = false;         // sparse operands and gradients
   bool needs_contiguous = false;  // torch's kernel fails on channels-last memory
@@ -50,8 +46,5 @@ const Rule& rule_for(const c10::OperatorHandle& op);
 
 // Every operator of torch's that has a rule or a route of its own, or that we call by name.
 std::vector<std::string> watched_operators();
-
-// ATen's names of the operators that widen in that way and are no layers. Python needs them when it traces a model.
-std::vector<std::string> widening_operators(Rule::Widening way);
 
 }  // namespace mkldnn_ext

@@ -10,45 +10,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from .._native import ops
+from .._casts import cast_to
+from .._native import is_foreign_function
 from .._scope import state
 from .backend import claim_convolution
 from .lowering import CONVOLUTIONS, TRANSPOSED
+from .precision import call_with_casts, cast_of
 
 WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)  # the layers that get bf16 weights
-_LAYERS = (*CONVOLUTIONS, *TRANSPOSED, torch.nn.functional.linear)
-_WITHOUT_BF16 = tuple(ops.widening_operators(True))
-_MIXING = (*ops.widening_operators(False), "cross_entropy", "grid_sample", "nll_loss")  # as Python names the last three
 
 
 def _rounded(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda t: t.bfloat16() if t.dtype == torch.float32 else t, value)
-
-
-def _widened(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, value)
+    return tree_map_only(Tensor, lambda t: cast_to(t, torch.bfloat16), value)
 
 
 class _Precision(TorchFunctionMode):
-    """Rounds what enters a bf16 layer, and runs in f32 what torch would refuse."""
+    """Casts each call as the table says."""
+
+    def __init__(self, bf16_weights: bool) -> None:
+        super().__init__()
+        self.bf16_weights = bf16_weights
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if torch.is_autocast_enabled("cpu") or not (func in _LAYERS or name in _WITHOUT_BF16 or name in _MIXING):
-            return self.run(func, args, kwargs)
-        dtypes = [t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        if torch.bfloat16 in dtypes and func in _LAYERS:
-            args, kwargs = _rounded((args, kwargs))
-        elif torch.bfloat16 in dtypes and (name in _WITHOUT_BF16 or torch.float32 in dtypes):
-            args, kwargs = _widened((args, kwargs))
-        return self.run(func, args, kwargs)
+        kwargs = kwargs or {}
+        cast = None if torch.is_autocast_enabled("cpu") else cast_of(func, args, kwargs, self.bf16_weights)
+        return self.finish(func, func(*args, **kwargs) if cast is None else call_with_casts(func, cast, args, kwargs))
 
-    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return func(*args, **kwargs)
+    def finish(self, func: Callable[..., Any], result: Any) -> Any:
+        return result
 
 
 def _claimed(result: Tensor) -> Tensor:
@@ -61,8 +54,7 @@ def _claimed(result: Tensor) -> Tensor:
 
 
 class _Routing(_Precision):
-    def run(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = func(*args, **kwargs)
+    def finish(self, func: Callable[..., Any], result: Any) -> Any:
         return _claimed(result) if func in CONVOLUTIONS or func in TRANSPOSED else result
 
 
@@ -74,11 +66,13 @@ def _in_higher_order_operator() -> bool:
 
 
 # What torch.compiler.assume_constant_result does, without its import of all Dynamo.
-for _function in (_in_higher_order_operator, claim_convolution):
+for _function in (_in_higher_order_operator, claim_convolution, is_foreign_function):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
-def call_traced(module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_traced(
+    module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], bf16_weights: bool
+) -> Any:
     modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
     exporting = torch.compiler.is_exporting()
     if any(isinstance(mode, _Precision) for mode in modes) or (
@@ -90,5 +84,5 @@ def call_traced(module: nn.Module, forward: Callable[..., Any], args: Sequence[A
         result = forward(*_rounded(args), **_rounded(kwargs)) if rounds else forward(*args, **kwargs)
         is_stock_layer = isinstance(module, nn.modules.conv._ConvNd) and type(module).__module__ == nn.Conv2d.__module__
         return _claimed(result) if is_stock_layer and not exporting else result
-    with _Precision() if exporting else _Routing():
+    with (_Precision if exporting else _Routing)(bf16_weights):
         return forward(*args, **kwargs)

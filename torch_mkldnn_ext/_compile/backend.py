@@ -64,6 +64,7 @@ class _Backend:
         if _is_default(self.given) and _suits_our_fusion(module.graph):
 
             def run(*args: Any) -> Any:
+                native.set_bf16_weights(False)  # the graph holds its casts
                 outputs = native.call_routed(module.forward, args, {}, False, None)
                 untag([leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)])
                 return outputs
