@@ -159,8 +159,17 @@ def micro_batches_add_up_in_f32():
 
     model = fully_shard(ext.to_mkldnn(nn.Conv2d(8, 5, 1), BF16), mesh=init_device_mesh("cpu", (2,)))
     optimizer = ext.master_weights(torch.optim.SGD(model.parameters(), 1))
-    accumulate(model)
-    assert model.weight.grad.full_tensor().eq(640).all()
+
+    @contextlib.contextmanager
+    def no_sync():
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+    for context in (contextlib.nullcontext, no_sync, no_sync):
+        optimizer.zero_grad()
+        accumulate(model, context)
+        assert model.weight.grad.full_tensor().eq(640).all()
     before = masters(optimizer)[0]
     optimizer.step()
     assert torch.equal(masters(optimizer)[0], before - 640)

@@ -83,12 +83,29 @@ def _widen_shard(param: Tensor) -> None:
         param.grad = param.grad.float()
 
 
+@functools.cache
+def _follow_unsharding() -> None:
+    """Without gradient sync, FSDP2 accumulates on a full-size parameter of its own, to which it offers no hook."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    torch_init = FSDPParam.init_unsharded_param
+
+    @functools.wraps(torch_init)
+    def init_unsharded_param(self: Any) -> None:
+        torch_init(self)
+        if not torch.compiler.is_compiling() and _sum_of(self.sharded_param):
+            self._mkldnn_ext_node = accumulate_in_float32(self._unsharded_param)
+
+    FSDPParam.init_unsharded_param = init_unsharded_param  # type: ignore[method-assign]
+
+
 def _mark(param: Tensor) -> _Sum:
     trains = param.requires_grad
     param.requires_grad_()  # torch refuses hooks on a frozen parameter, which may thaw later.
     param.register_hook(own := _Sum())
     if is_distributed(param):
         param.register_post_accumulate_grad_hook(_widen_shard)
+        _follow_unsharding()
     param.requires_grad_(trains)
     return own
 
