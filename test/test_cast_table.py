@@ -26,8 +26,19 @@ MODEL = ext.to_mkldnn(Lambda(lambda _, call: call()), BF16)
 LEFT_OUT = {
     "linalg.pinv.singular",  # it makes its singular matrix by a product, which bf16 rounds to a regular one
     "view_as_complex",  # no view of bf16 memory is complex, and a copy would lose what is written through it
-    *("empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"),  # their values are arbitrary
+    *(
+        "empty",
+        "empty_like",
+        "empty_permuted",
+        "empty_strided",
+        "new_empty",
+        "new_empty_strided",
+        "resize_",
+        "resize_as_",
+    ),  # their values are arbitrary
 }
+# The first two draw other random numbers in bf16. Attention on these samples magnifies the rounding of its scores.
+NOT_COMPARABLE = ("normal", "uniform", "nn.functional.multi_head_attention_forward")
 FOREACH = [
     op
     for kind in ("unary", "binary", "pointwise", "reduce", "other")
@@ -139,12 +150,19 @@ def check_operator(op):
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         for function in (op.op, *(alias.op for alias in op.aliases)):
             refused += check(function, (args, kwargs), tolerance=tolerance_of(op))
+        results = on_stock(op.op, (args, kwargs), (), False)
+        if results and op.name not in NOT_COMPARABLE:  # stock's own bf16 answer, which `check` accepts, may be wrong
+            got = outcome(op.op, (args, kwargs), range(len(tree_leaves((args, kwargs)))), False, MODEL)
+            assert all(agrees(*pair, *SEVERAL_OPERATORS) for pair in zip(got, results, strict=True)), "far from f32"
         if "dtype" in kwargs:  # a written tensor must have that dtype
             continue
         if op.inplace_variant:
             refused += check(in_place(op.inplace_variant), (args, kwargs), writes_first=True)
-        results = on_stock(op.op, (args, kwargs), (), False) if op.supports_out else None
-        if results and all(torch.is_tensor(result) and result.layout == torch.strided for result in results):
+        if (
+            op.supports_out
+            and results
+            and all(torch.is_tensor(result) and result.layout == torch.strided for result in results)
+        ):
             out = [torch.zeros_like(result) for result in results]
             refused += check(filling(op.op), ((out[0] if len(out) == 1 else tuple(out), *args), kwargs), False)
     return refused

@@ -262,6 +262,21 @@ def test_recurrent_and_attention_layers(training):
             assert_near(network(x).float(), stock(x))
 
 
+@torch.no_grad()
+def test_compiled_attention_in_eval_mode():
+    stock = nn.Sequential(nn.Linear(3, 8), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)).eval()
+    compiled = torch.compile(ext.to_mkldnn(copy.deepcopy(stock), BF16), fullgraph=True, backend="aot_eager")
+    x = torch.randn(5, 2, 3)
+    assert_near(compiled(x).float(), stock(x))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_large_image_is_sampled_at_the_right_pixels():
+    image, grid = torch.randn(1, 2, 300, 300).to(BF16), (torch.rand(1, 20, 20, 2) * 2 - 1).to(BF16)
+    expected = F.grid_sample(image.float(), grid.float(), align_corners=False)
+    torch.testing.assert_close(in_model(lambda: F.grid_sample(image, grid, align_corners=False)), expected.to(BF16))
+
+
 def test_a_packed_sequence_enters_a_recurrent_layer():
     stock, x = nn.GRU(3, 4), torch.randn(5, 2, 3).to(BF16)
     got, expected = (

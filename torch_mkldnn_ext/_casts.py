@@ -4,7 +4,7 @@ The dispatcher's fallback (csrc/layout/precision.cpp), torch.compile, torch.expo
 
 | Policy | For an operator that | The operands become f32 if |
 |---|---|---|
-| f32 | has no bf16 kernel on the CPU, forward or backward | any is bf16 |
+| f32 | has no sound bf16 kernel on the CPU, forward or backward | any is bf16 |
 | promote | refuses mixed dtypes | some are bf16 and some f32 |
 | norm | takes bf16 input with f32 parameters, but no other mixture | they are mixed in another way |
 
@@ -15,7 +15,7 @@ operator is cast separately at each position of its lists.
 Two rules go by the schema. Every `out=` variant is promoted, if it has no line. Another library's operator runs in f32
 in a model that `to_mkldnn` gave bf16 weights, unless it writes to a bf16 tensor.
 
-test/test_casts.py checks the table against torch's operator database.
+test/test_cast_table.py checks the table against torch's operator database.
 """
 
 from typing import NamedTuple
@@ -41,13 +41,18 @@ _TABLE = {
         conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     """,
     Cast("promote", keeps_dtype=True, is_layer=True): "linear",
-    # These stand between bf16 layers, or torch gives a bf16 result for some of their arguments.
-    Cast("promote", keeps_dtype=True): "prelu _prelu_kernel",
+    # An operator keeps its dtype if it stands between bf16 layers, or if torch gives bf16 for some of its arguments.
+    Cast("promote", keeps_dtype=True): """
+        prelu _prelu_kernel
+        _native_multi_head_attention _transformer_encoder_layer_fwd | multi_head_attention_forward
+    """,
+    # torch accepts bf16 for grid_sampler and matrix_exp, but its results are then far off, or NaN.
     Cast("f32", keeps_dtype=True): """
+        grid_sampler grid_sampler_2d grid_sampler_3d | grid_sample
         avg_pool3d | local_response_norm lp_pool3d
         _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa | interpolate
         linalg_matrix_norm linalg_norm nuclear_norm | norm
-        linalg_matrix_power matrix_power special_i1 special_i1e
+        linalg_matrix_exp matrix_exp linalg_matrix_power matrix_power special_i1 special_i1e
         fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask
         _fake_quantize_learnable_per_channel_affine
     """,
@@ -92,9 +97,7 @@ _TABLE = {
         conv_tbc convolution _convolution _convolution_mode thnn_conv2d slow_conv3d slow_conv_dilated2d
         slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d
         gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell
-        _scaled_dot_product_flash_attention_for_cpu _native_multi_head_attention _transformer_encoder_layer_fwd
-        scaled_dot_product_attention | multi_head_attention_forward
-        grid_sampler grid_sampler_2d grid_sampler_3d | grid_sample
+        scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu
         fractional_max_pool2d | fractional_max_pool2d_with_indices
         fractional_max_pool3d | fractional_max_pool3d_with_indices
         embedding_bag _embedding_bag _weight_norm _weight_norm_interface _softmax_backward_data

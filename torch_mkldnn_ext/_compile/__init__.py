@@ -4,6 +4,7 @@ Under torch.compile, each convolution is claimed for `backend.py`. An exported p
 the casts that bf16 weights need.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from .lowering import CONVOLUTIONS, TRANSPOSED
 from .precision import call_with_casts, cast_of
 
 WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)  # the layers that get bf16 weights
+_ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
 def _rounded(value: Any) -> Any:
@@ -70,9 +72,21 @@ for _function in (_in_higher_order_operator, claim_convolution, is_foreign_funct
     vars(_function)["_dynamo_marked_constant"] = True
 
 
+def _without_fast_path(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Attention's fast path is one private function, which Dynamo hides from modes, so it would get no casts."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha._is_fastpath_enabled = False  # Dynamo does not trace the setter
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        torch.backends.mha._is_fastpath_enabled = enabled
+
+
 def call_traced(
     module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], bf16_weights: bool
 ) -> Any:
+    if bf16_weights and isinstance(module, _ATTENTION):
+        forward = functools.partial(_without_fast_path, forward)
     modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
     exporting = torch.compiler.is_exporting()
     if any(isinstance(mode, _Precision) for mode in modes) or (
