@@ -288,18 +288,6 @@ def test_threads_close_one_note_at_once():
     like_stock(torch.no_grad()(lambda m: [m(torch.randn(IMAGE)) for _ in range(10)]), Block(body))
 
 
-def test_native_code_that_bypasses_the_dispatcher_finds_nan_unless_fusion_is_off():
-    def body(m, x):
-        y = m.norm(m.first(x))
-        return through_pointer(torch._C.TensorBase.const_data_ptr(y), y), y
-
-    model = ext.to_mkldnn(Block(body))
-    assert model(torch.randn(IMAGE))[0].isnan().all()
-    with ext.flags(fusion=False):
-        seen, y = model(torch.randn(IMAGE))
-    assert torch.equal(seen, y.flatten())
-
-
 def test_without_fusion_nothing_is_deferred_in_either_pass():
     def checked(t):
         assert not is_deferred(t)

@@ -11,24 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._native import KEYS, has_route_key, native, ops
+from ._native import KEYS, has_route_key, native
 
 
 def _is_ours(tensor: Tensor) -> bool:
     return not torch.compiler.is_dynamo_compiling() and has_route_key(tensor)
-
-
-def _settling(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that reads the storage directly."""
-
-    @functools.wraps(method)
-    def wrapper(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(self):
-            with torch._C.DisableTorchFunction():
-                ops.settle(self)
-        return method(self, *args, **kwargs)
-
-    return wrapper
 
 
 def _plain_like(tensor: Tensor) -> Tensor:
@@ -61,8 +48,6 @@ def _wrap_legacy_type_check() -> None:
     native.type_modified(metaclass)
 
 
-for _name in ("untyped_storage", "const_data_ptr", "tolist"):
-    setattr(Tensor, _name, _settling(getattr(Tensor, _name)))
 for _name in ("new", "new_tensor"):
     setattr(Tensor, _name, _keyless(getattr(Tensor, _name)))
 _wrap_legacy_type_check()

@@ -35,9 +35,9 @@ def _set_flags(values: dict[str, bool]) -> None:
 def flags(*, winograd: bool | None = None, fusion: bool | None = None, onednn: bool | None = None) -> Iterator[None]:
     """Choose algorithms for this thread; None leaves a flag as it is. A forward pass's backward keeps its flags.
 
-    With `winograd=False`, no NaN or infinity spreads beyond the outputs that depend on it, and rounding errors are
-    those of a direct convolution. With `fusion=False` nothing is deferred: every tensor's memory holds its values as
-    soon as its operator returns. With `onednn=True`, convolutions and their gradients run on oneDNN.
+    No flag is needed for a right answer; they serve to compare speed and rounding. With `winograd=False`, no
+    convolution runs on Winograd's method. With `fusion=False` nothing is deferred: each operator writes its result
+    before it returns. With `onednn=True`, convolutions and their gradients run on oneDNN.
     """
     given = {"winograd": winograd, "fusion": fusion, "onednn": onednn}
     for name, value in given.items():

@@ -1,12 +1,14 @@
 #include "deferred/forced_view.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
-#include <torch/csrc/autograd/function.h>
 
 #include <atomic>
 #include <mutex>
 
+#include "deferred/guarded_tensor.h"
+#include "deferred/own_node.h"
 #include "deferred/storage.h"
 #include "runtime/pool.h"
 #include "runtime/report.h"
@@ -22,6 +24,9 @@ class StagingStorage;
 std::mutex lent_mutex;
 auto& lent = *new std::vector<c10::intrusive_ptr<StagingStorage>>;  // outlives Python
 std::atomic<bool> any_lent{false};
+
+// Counts the calls of pass_on_raw_writes, and so the operators that may have written to a source.
+thread_local uint64_t operators_run = 0;
 
 class StagingStorage final : public GuardedStorage {
  public:
@@ -49,7 +54,14 @@ class StagingStorage final : public GuardedStorage {
       if (before_.defined()) copy_values(memory_, before_);
     }
     kept_ = before_.defined();
+    settled_at_ = now();
     return false;
+  }
+
+  // A kernel's threads may be writing to the memory, so none of them refills it.
+  bool is_current() override {
+    const std::lock_guard lock(mutex_);
+    return at::in_parallel_region() || settled_at_ == now();
   }
 
   void used(bool released) override {
@@ -66,6 +78,12 @@ class StagingStorage final : public GuardedStorage {
   }
 
  private:
+  using Moment = std::pair<uint64_t, int64_t>;
+  Moment now() const {
+    return {operators_run,
+            source_.is_inference() ? 0 : source_.unsafeGetTensorImpl()->version_counter().current_version()};
+  }
+
   // Someone asks for a writable pointer.
   static void lend(c10::StorageImpl* storage) {
     auto* self = static_cast<StagingStorage*>(storage);
@@ -92,9 +110,10 @@ class StagingStorage final : public GuardedStorage {
   Tensor source_, memory_;  // of the same sizes; `memory_` is contiguous
   Tensor before_;           // while the pointer is lent: what `memory_` last agreed on with the source
   bool kept_ = false;       // the pointer was lent before the current operator began
+  Moment settled_at_;
 };
 
-struct ForcedViewBackward final : autograd::Node {
+struct ForcedViewBackward final : OwnNode {
   at::DimVector sizes;
 
   std::string name() const override { return "mkldnn_ext::view_backward"; }
@@ -123,8 +142,8 @@ Tensor forced_view(const Tensor& source, at::IntArrayRef sizes) {
   const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
   c10::Storage storage(
       c10::make_intrusive<StagingStorage>(source.tensor_data(), pooled(source.sizes(), source.scalar_type())));
-  Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, std::move(storage),
-                                                         source.key_set() | kOurKeys, source.dtype());
+  Tensor view = guarded(at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, std::move(storage),
+                                                                 source.key_set() | kOurKeys, source.dtype()));
   view.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   const at::DimVector source_sizes(source.sizes());
   const auto creation = c10::InferenceMode::is_enabled() ? autograd::CreationMeta::INFERENCE_MODE
@@ -149,6 +168,7 @@ Tensor forced_source(const Tensor& tensor) {
 }
 
 void pass_on_raw_writes() {
+  operators_run++;
   if (!any_lent.load(std::memory_order_relaxed)) return;
   std::vector<c10::intrusive_ptr<StagingStorage>> alive;
   {

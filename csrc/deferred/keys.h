@@ -3,6 +3,9 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
+#include <c10/util/DeadlockDetection.h>
+
+#include "runtime/flags.h"
 
 namespace mkldnn_ext {
 
@@ -22,8 +25,37 @@ void add_keys(const Tensor& tensor, c10::DispatchKeySet keys);
 void remove_keys(const Tensor& tensor, c10::DispatchKeySet keys);
 inline bool is_guarded(const Tensor& tensor) { return tensor.key_set().has(kGuardKey); }
 
+// A tensor's storage, if it has one. Unlike `storage()` and `is_alias_of`, these never settle it.
+inline const c10::Storage& storage_of(const Tensor& tensor) { return tensor.unsafeGetTensorImpl()->unsafe_storage(); }
+inline bool same_storage(const Tensor& a, const Tensor& b) {
+  return storage_of(a) && storage_of(a).unsafeGetStorageImpl() == storage_of(b).unsafeGetStorageImpl();
+}
+
+// Marks code that may look at a deferred tensor's storage without settling it, because it takes no pointer. Python code
+// that it calls, such as a dispatch mode, is not covered: that shows by its taking the GIL.
+class OwnCode {
+ public:
+  explicit OwnCode(bool own = true) : own_(own), scope_(innermost_, this) {}
+
+  // The innermost mark, if it covers the code that is running.
+  static OwnCode* running() {
+    OwnCode* const mark = innermost_;
+    return mark && mark->own_ && (mark->has_gil_ || !c10::impl::check_python_gil()) ? mark : nullptr;
+  }
+
+  // Keeps an object until the marked code ends.
+  void keep(std::shared_ptr<void> object) { kept_.push_back(std::move(object)); }
+
+ private:
+  static inline thread_local OwnCode* innermost_ = nullptr;
+  const bool own_, has_gil_ = c10::impl::check_python_gil();
+  const Override<OwnCode*> scope_;
+  c10::SmallVector<std::shared_ptr<void>, 2> kept_;
+};
+
 // Keeps the fallback and autocast out of the ATen calls that our own code makes.
 struct Unrouted {
+  OwnCode own;
   c10::impl::ExcludeDispatchKeyGuard guard{c10::DispatchKeySet({kRouteKey, c10::DispatchKey::AutocastCPU})};
 };
 

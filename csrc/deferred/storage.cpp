@@ -3,10 +3,11 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <atomic>
 #include <mutex>
 
+#include "deferred/guarded_tensor.h"
 #include "deferred/scope.h"
-#include "deferred/unwritten.h"
 #include "runtime/report.h"
 
 namespace mkldnn_ext {
@@ -65,12 +66,11 @@ struct Note {
 
 class DeferredStorage final : public GuardedStorage {
  public:
-  DeferredStorage(Note given, size_t bytes, std::shared_ptr<void> unwritten)
-      : GuardedStorage(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(unwritten.get(), at::kCPU),
+  DeferredStorage(Note given, size_t bytes)
+      : GuardedStorage(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(nullptr, at::kCPU),
                        c10::GetCPUAllocator(), /*resizable=*/true),
-        note(std::move(given)),
-        unwritten_(std::move(unwritten)) {
-    set_materializer([](c10::StorageImpl* self) { static_cast<DeferredStorage*>(self)->settle(); });
+        note(std::move(given)) {
+    refuse_pointer();
   }
 
   bool settle() override {
@@ -78,13 +78,25 @@ class DeferredStorage final : public GuardedStorage {
     if (!note) return true;
     set_data_ptr_noswap(note->close().storage().set_data_ptr({}));
     note.reset();
-    clear_materializer();
+    clear_data_ptr_access_error_msg_();
+    closed_ = true;
     return true;
+  }
+
+  bool is_current() override { return closed_; }
+
+  std::shared_ptr<void> inspection() override {
+    const std::lock_guard lock(mutex);
+    if (inspections_++ == 0) clear_data_ptr_access_error_msg_();
+    // A strong reference would hide from a kernel that it holds the last one.
+    const c10::weak_intrusive_ptr weak(c10::intrusive_ptr<DeferredStorage>::reclaim_copy(this));
+    return {nullptr, [weak](void*) {
+              if (const auto self = weak.lock()) self->end_inspection();
+            }};
   }
 
   void release_resources() override {
     note.reset();
-    unwritten_.reset();
     GuardedStorage::release_resources();
   }
 
@@ -92,7 +104,19 @@ class DeferredStorage final : public GuardedStorage {
   std::optional<Note> note;
 
  private:
-  std::shared_ptr<void> unwritten_;
+  void refuse_pointer() {
+    release_data_and_set_meta_custom_data_ptr_error_msg_(
+        "torch_mkldnn_ext: native code asked a storage for its memory before the values were written. Take the pointer "
+        "from the tensor, with const_data_ptr() or data_ptr(), or do so once in Python beforehand.");
+  }
+
+  void end_inspection() {
+    const std::lock_guard lock(mutex);
+    if (--inspections_ == 0 && note) refuse_pointer();
+  }
+
+  std::atomic<bool> closed_ = false;
+  int inspections_ = 0;
 };
 
 // A tensor's note, if it has one, locked.
@@ -117,11 +141,9 @@ Tensor tensor_with(Note note) {
   const size_t bytes = note.recipe.main.data.nbytes();
   if (!may_defer() || bytes == 0) return restrided(note.close(), sizes, strides, 0);
 
-  c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes, unwritten_memory(bytes)));
-  Tensor tensor =
-      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes));
+  Tensor tensor = guarded_tensor(std::move(storage), dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  add_keys(tensor, kOurKeys);
   watch(tensor);
   return tensor;
 }
@@ -153,12 +175,12 @@ void check_allocated(const Tensor& tensor) {
   if (tensor.numel() == 0) return;
   const size_t needed =
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-  TORCH_CHECK(tensor.storage().nbytes() >= needed, "a tensor of size ", tensor.sizes(), " needs ", needed,
-              " bytes, but its storage has been resized to ", tensor.storage().nbytes());
+  TORCH_CHECK(storage_of(tensor).nbytes() >= needed, "a tensor of size ", tensor.sizes(), " needs ", needed,
+              " bytes, but its storage has been resized to ", storage_of(tensor).nbytes());
 }
 
-GuardedStorage* guarded_storage(const Tensor& tensor) {
-  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+GuardedStorage* guarded_storage(const c10::Storage& handle) {
+  c10::StorageImpl* storage = handle.unsafeGetStorageImpl();
   return storage && typeid(*storage) != typeid(c10::StorageImpl) ? dynamic_cast<GuardedStorage*>(storage) : nullptr;
 }
 

@@ -5,8 +5,8 @@
 // The invariants:
 //  1. The storage owns the note, so views, `.data`, saved tensors and other threads all see one state.
 //  2. Whoever does not know of notes closes the note first, which gives the storage real memory in stock's order.
-//     Operators are stopped by kGuardKey, and requests for the pointer by the storage's materializer. A closed storage
-//     is ordinary for good.
+//     Operators are stopped by kGuardKey, and requests for the pointer by the tensor (guarded_tensor.h). A request that
+//     goes round both raises an error. A closed storage is ordinary for good.
 //  3. No user can reach the memory that a recipe reads, and it is never written while two hold it. So a write to a
 //     recipe's source cannot change the recipe: it either closes the source's own note or replaces it.
 //  4. Backward saves the user's tensor, not its recipe, and reads whatever the storage holds by then.
@@ -25,11 +25,18 @@ class GuardedStorage : public c10::StorageImpl {
   // Puts the values in the memory. Returns whether they stay there, so that the storage needs no more guarding.
   virtual bool settle() = 0;
 
+  // Whether the memory is known to hold the values.
+  virtual bool is_current() = 0;
+
+  // While the result lives, a request for missing memory gives null and no error. `is_alias_of` makes such a request.
+  virtual std::shared_ptr<void> inspection() { return nullptr; }
+
   // Follows an operator that has used the memory, and has kept no pointer to it if `released`.
   virtual void used(bool /*released*/) {}
 };
 
-GuardedStorage* guarded_storage(const Tensor& tensor);
+GuardedStorage* guarded_storage(const c10::Storage& storage);
+inline GuardedStorage* guarded_storage(const Tensor& tensor) { return guarded_storage(storage_of(tensor)); }
 
 // Throws if the storage is too small. FSDP and reversible networks free it while the tensor lives on.
 void check_allocated(const Tensor& tensor);

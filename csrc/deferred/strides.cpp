@@ -1,5 +1,6 @@
 #include "deferred/strides.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 
@@ -38,7 +39,11 @@ Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
   config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat,
                                                                                                   at::kMeta);
   config.add_owned_output(Tensor());
-  for (const Tensor& operand : operands) config.add_const_input(operand);
+  // The iterator takes each operand's pointer, which a deferred tensor lacks. It reads through none.
+  static const Tensor& empty = *new Tensor(at::detail::empty_cpu({0}, at::kFloat));
+  for (const Tensor& operand : operands)
+    config.add_owned_const_input(is_guarded(operand) ? restrided(empty, operand.sizes(), operand.strides(), 0)
+                                                     : operand);
   return Strides(config.build().output().strides());
 }
 
@@ -59,7 +64,7 @@ bool is_row_major(const Tensor& tensor) {
 }
 
 Tensor restrided(const Tensor& memory, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
-  Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(memory.storage()),
+  Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage_of(memory)),
                                                            c10::DispatchKeySet(c10::DispatchKey::CPU), memory.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return result;

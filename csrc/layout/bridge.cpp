@@ -1,11 +1,11 @@
 #include "layout/bridge.h"
 
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <mutex>
 
 #include "deferred/forced_view.h"
+#include "deferred/own_node.h"
 #include "deferred/scope.h"
 #include "deferred/storage.h"
 #include "layout/descriptor.h"
@@ -88,7 +88,7 @@ Tensor unwrap_values(const Tensor& mkldnn) {
   return alias_with_version_of(copy_from_stock(mkldnn), mkldnn);
 }
 
-struct WrapBackward final : autograd::Node {
+struct WrapBackward final : OwnNode {
   std::string name() const override { return "mkldnn_ext::wrap_backward"; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
@@ -100,22 +100,24 @@ struct WrapBackward final : autograd::Node {
   }
 };
 
-struct UnwrapBackward final : autograd::Node {
+struct UnwrapBackward final : OwnNode {
   std::string name() const override { return "mkldnn_ext::unwrap_backward"; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
     if (!grads[0].defined()) return {Tensor()};
     const Unrouted unrouted;
     Tensor grad = densified(std::exchange(grads[0], {}));
+    const autograd::Edge& next = next_edge(0);
+    if (next.function->input_metadata(next.input_nr).layout() != at::kMkldnn) return {std::move(grad)};  // if compiled
     TORCH_CHECK(grad.has_storage() && !grad.key_set().has_any(c10::functorch_transforms_ks),
                 "an MKLDNN tensor cannot take a batched gradient; differentiate with respect to a dense tensor");
     // torch keeps an MKLDNN gradient as a leaf's .grad without the checks that it makes for a dense one. It must share
     // no memory, and fused optimizers count on it to be ordered like the leaf.
-    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(next_edge(0).function.get())) {
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(next.function.get())) {
       const Owner* owner = owner_of(leaf->variable);
       const bool gapless = owner && owner->dense.is_non_overlapping_and_dense();
       const bool ordered = gapless ? grad.strides() == owner->dense.strides() : grad.is_contiguous();
-      if (!ordered || grad.use_count() > 1 || grad.storage().use_count() > 1) {
+      if (!ordered || grad.use_count() > 1 || storage_of(grad).use_count() > 1) {
         grad = (gapless ? pooled(grad.sizes(), owner->dense.strides(), grad.scalar_type())
                         : pooled(grad.sizes(), grad.scalar_type()))
                    .copy_(grad);
@@ -126,7 +128,7 @@ struct UnwrapBackward final : autograd::Node {
 };
 
 // Inputs: a tensor, and what has overwritten it.
-struct OverwrittenBackward final : autograd::Node {
+struct OverwrittenBackward final : OwnNode {
   std::string name() const override { return "mkldnn_ext::overwritten_backward"; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
@@ -151,7 +153,7 @@ Tensor home_of(const Tensor& dense) {
 
 // The view of `root` that `model` is of an alias of it.
 Tensor same_view(const Tensor& root, const Tensor& model) {
-  const Tensor source = model.is_alias_of(root) ? Tensor() : forced_source(model);
+  const Tensor source = same_storage(model, root) ? Tensor() : forced_source(model);
   const Tensor base = source.defined() ? forced_view(same_view(root, source), {source.numel()}) : root;
   return base.as_strided(model.sizes(), model.strides(), model.storage_offset());
 }
@@ -299,7 +301,7 @@ void unlink_view(const Tensor& view) {
   if (Owner* owner = owner_of(view)) owner->base.reset(), owner->original.reset(), owner->followed = {};
 }
 
-bool shares_values(const Tensor& a, const Tensor& b) { return home_of(a).is_alias_of(home_of(b)); }
+bool shares_values(const Tensor& a, const Tensor& b) { return same_storage(home_of(a), home_of(b)); }
 
 void return_values(const Tensor& mkldnn, const Tensor& dense) {
   const Tensor root = root_of(mkldnn);

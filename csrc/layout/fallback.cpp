@@ -33,7 +33,7 @@ class Crossing {
   }
 
   void run(c10::DispatchKeySet remaining) {
-    if (rule_.kind == Rule::identity) return op_.callBoxed(&stack_);
+    if (rule_.kind == Rule::identity) return run_as_given();
     if (rule_.kind == Rule::stock) return run_stock();
     if (!mkldnn_arguments_) return run_dense(remaining);
     TORCH_CHECK(rule_.kind != Rule::refused, rule_.name.name,
@@ -57,6 +57,12 @@ class Crossing {
   void finish(Tensor result) {
     stack_.resize(first_);
     stack_.emplace_back(std::move(result));
+  }
+
+  void run_as_given() {
+    // `x.data = y` makes this check, and then puts y's storage in x's TensorImpl, which may not guard it.
+    if (rule_.name.name == "aten::_has_compatible_shallow_copy_type") settle(stack_.back().toTensor());
+    op_.callBoxed(&stack_);
   }
 
   void convert_to_dense() {
@@ -171,7 +177,7 @@ class Crossing {
     }
     if (!wanted || !is_ordinary(result) || !has_mkldnn_dtype(result)) return result;
     for (const Tensor& argument : dense_arguments_) {
-      if (argument.has_storage() && argument.is_alias_of(result)) return result;
+      if (same_storage(argument, result)) return result;
     }
     bool same_kind = false, scalar_operand = false;
     for (const Pair& pair : pairs_) {

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "deferred/forced_view.h"
+#include "deferred/guarded_tensor.h"
 #include "deferred/scope.h"
 #include "deferred/storage.h"
 #include "layout/rules.h"
@@ -105,7 +106,7 @@ class ThroughNotes {
       return has_note(t) && t.dim() >= 3 && t.dim() <= 5 && lies_channels_last(t, /*sliced=*/true);
     };
     if (!is_f32_or_bf16(self) || self.dtype() != other.dtype() || self.sizes() != other.sizes() ||
-        self.is_alias_of(other) || !arguments_[2].toScalar().isIntegral(false) ||
+        same_storage(self, other) || !arguments_[2].toScalar().isIntegral(false) ||
         arguments_[2].toScalar().toLong() != 1 || !is_image(self) || !is_image(other) ||
         (rule_.written && !recipe_of(self))) {
       return false;
@@ -134,7 +135,7 @@ class ThroughNotes {
     const Tensor& self = tensors_[0];
     const Values others = arguments_.subspan(1);
     // torch has to see an overlap, to refuse it.
-    if (any_tensor(others, [&](const Tensor& t) { return t.is_alias_of(self); })) return false;
+    if (any_tensor(others, [&](const Tensor& t) { return same_storage(t, self); })) return false;
     Stack operands(arguments_.begin(), arguments_.end());
     visit_all(Values(operands).subspan(1), memory);
     const auto write = [&](const Tensor& target) {
@@ -173,7 +174,7 @@ class ThroughNotes {
     const Strides strides =
         format == at::MemoryFormat::Preserve ? preserved_strides(self) : strides_in(self.sizes(), format);
     // A copy of a whole storage shares its recipe until either is written.
-    if (same_dtype && self.nbytes() == self.storage().nbytes() && self.is_non_overlapping_and_dense()) {
+    if (same_dtype && self.nbytes() == storage_of(self).nbytes() && self.is_non_overlapping_and_dense()) {
       const std::optional<Recipe> recipe = recipe_of(self);
       return answer(deferred(recipe ? *recipe : Recipe{shuffled(memory_of(self), self, strides)}, strides));
     }
@@ -252,11 +253,13 @@ class ThroughNotes {
   c10::SmallVector<Tensor, 4> tensors_;
 };
 
-void guard(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+void run_guarded(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Rule& rule = rule_for(op);
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kGuardKey);
-  if (rule.reading.kind == Reading::passes) return op.redispatchBoxed(keys, stack);
-  if (rule.reading.kind != Reading::closes && ThroughNotes(op, rule, keys, *stack).run()) return;
+  if (rule.reading.kind != Reading::closes) {
+    const OwnCode own;
+    if (rule.reading.kind == Reading::passes) return op.redispatchBoxed(keys, stack);
+    if (ThroughNotes(op, rule, keys, *stack).run()) return;
+  }
 
   const Values arguments = last(*stack, op.schema().arguments().size());
   settle_all(arguments);
@@ -270,13 +273,22 @@ void guard(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
   }
 }
 
+// torch's kernels make a view with a plain TensorImpl. Autograd has not seen it yet, so it can still be replaced. An
+// operator that returns several views takes each through the dispatcher.
+void guard(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  run_guarded(op, keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kGuardKey), stack);
+  for (c10::IValue& result : last(*stack, op.schema().returns().size())) {
+    if (result.isTensor() && is_guarded(result.toTensor())) result = guarded(std::move(result).toTensor());
+  }
+}
+
 }  // namespace
 
 void settle_all(Values arguments) {
   for (c10::IValue& value : arguments) {
     visit_tensors(value, settle);
     if (!value.isStorage()) continue;
-    if (auto* storage = dynamic_cast<GuardedStorage*>(value.toStorage().unsafeGetStorageImpl())) storage->settle();
+    if (auto* storage = guarded_storage(value.toStorage())) storage->settle();
   }
 }
 

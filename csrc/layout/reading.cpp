@@ -66,8 +66,9 @@ std::optional<Reading> listed(const std::string& name) {
 Reading reading_of(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& qualified = schema.name();
-  // Our convolution follows notes itself.
-  if (qualified == "_mkldnn_ext::convolve" || qualified.starts_with("mkldnn_ext::mkldnn_convolution"))
+  // Our convolution and our nodes follow notes themselves.
+  if (qualified == "_mkldnn_ext::convolve" || qualified == "_mkldnn_ext::run_node" ||
+      qualified.starts_with("mkldnn_ext::mkldnn_convolution"))
     return {Reading::passes};
   if (!qualified.starts_with("aten::") || std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return {};
 

@@ -28,9 +28,10 @@ KernelNode::KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs) :
 }
 
 void KernelNode::save(const Tensor& tensor) {
-  if (!tensor.defined()) return saved_.push_back({autograd::SavedVariable(), {}, at::kFloat});
-  const bool is_output = !tensor.is_view() && autograd::impl::grad_fn_unsafe(tensor) == this;
-  saved_.push_back({autograd::SavedVariable(tensor, is_output), at::DimVector(tensor.sizes()), tensor.scalar_type()});
+  const bool is_output = tensor.defined() && !tensor.is_view() && autograd::impl::grad_fn_unsafe(tensor) == this;
+  const OwnCode pack_hook(false);
+  saved_.emplace_back(tensor, is_output);
+  saved_shapes_.push_back(tensor.defined() ? Shape{at::DimVector(tensor.sizes()), tensor.scalar_type()} : Shape{});
 }
 
 void KernelNode::attach(const Tensor& output) {
@@ -41,7 +42,7 @@ std::string KernelNode::name() const { return c10::str("mkldnn_ext::", operator_
 
 void KernelNode::release_variables() {
   const std::lock_guard lock(mutex_);
-  for (Saved& saved : saved_) saved.data.reset_data();
+  for (autograd::SavedVariable& saved : saved_) saved.reset_data();
 }
 
 Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const variable_list&) const {
@@ -114,23 +115,25 @@ variable_list KernelNode::differentiate(const Tensor& grad, const variable_list&
   return result;
 }
 
-// An unpack hook, or an assignment to `.data`, may have put anything in a saved tensor's place.
-variable_list KernelNode::unpack() {
-  variable_list tensors;
-  const std::lock_guard lock(mutex_);
-  for (const Saved& saved : saved_) {
-    Tensor& tensor = tensors.emplace_back(saved.data.unpack(getptr()));
-    if (!tensor.defined()) continue;
-    TORCH_CHECK(tensor.sizes() == at::IntArrayRef(saved.sizes), operator_name_, ": a tensor of size ",
-                at::IntArrayRef(saved.sizes), " was saved for backward, but it now has size ", tensor.sizes());
-    if (tensor.scalar_type() != saved.dtype) tensor = tensor.to(saved.dtype);
-  }
-  return tensors;
-}
-
 variable_list KernelNode::apply(variable_list&& grads) {
   if (!grads[0].defined()) return variable_list(num_outputs());
-  const variable_list saved = unpack();
+  variable_list saved;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const autograd::SavedVariable& variable : saved_) saved.push_back(variable.unpack(getptr()));
+  }
+  return apply_to(std::move(grads), std::move(saved));
+}
+
+variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
+  // An unpack hook, or an assignment to `.data`, may have put anything in a saved tensor's place.
+  for (size_t i = 0; i < saved.size(); i++) {
+    if (!saved[i].defined()) continue;
+    const at::IntArrayRef sizes = saved_shapes_[i].sizes;
+    TORCH_CHECK(saved[i].sizes() == sizes, operator_name_, ": a tensor of size ", sizes,
+                " was saved for backward, but it now has size ", saved[i].sizes());
+    if (saved[i].scalar_type() != saved_shapes_[i].dtype) saved[i] = saved[i].to(saved_shapes_[i].dtype);
+  }
   const Override same_flags(flags, flags_);
   const Override same_module(running_module, module_);
   const Unrouted unrouted;

@@ -2,9 +2,7 @@
 // which serve double backward, batched gradients and verify().
 #pragma once
 
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/saved_variable.h>
-
+#include "deferred/own_node.h"
 #include "deferred/storage.h"
 #include "layout/routes.h"
 #include "runtime/flags.h"
@@ -12,8 +10,6 @@
 #include "runtime/verify.h"
 
 namespace mkldnn_ext {
-
-using torch::autograd::variable_list;
 
 // With fewer elements than this a kernel gains nothing, unless it continues a recipe.
 constexpr int64_t kSmallestActivation = 16384;
@@ -26,7 +22,7 @@ bool needs_history(at::ArrayRef<Tensor> inputs);
 // Whether a route may overwrite the tensor; otherwise torch has to raise its error, or to track a view.
 bool may_overwrite(const Tensor& tensor);
 
-class KernelNode : public torch::autograd::Node {
+class KernelNode : public OwnNode {
  public:
   // `operator_name` is the name in report() and verify().
   KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs);
@@ -68,7 +64,7 @@ class KernelNode : public torch::autograd::Node {
   bool next_reads_formulas(size_t index) const;
 
   // A saved tensor without its history; undefined if hooks hold it.
-  Tensor peek(size_t index) const { return saved_[index].data.get_raw_data().value_or(Tensor()); }
+  Tensor peek(size_t index) const { return saved_[index].get_raw_data().value_or(Tensor()); }
 
   // Lets go of `grad`, and returns its values as kernels can read them.
   static Operand consume(Tensor& grad);
@@ -89,15 +85,15 @@ class KernelNode : public torch::autograd::Node {
 
  private:
   variable_list apply(variable_list&& grads) final;
-  variable_list unpack();
+  variable_list apply_to(variable_list&& grads, variable_list saved) final;
+  bool breaks_graph() const final { return OwnNode::breaks_graph() || verifying(operator_name_); }
 
-  struct Saved {
-    torch::autograd::SavedVariable data;
+  struct Shape {
     at::DimVector sizes;
     at::ScalarType dtype;
   };
   const int64_t module_ = running_module;
-  std::vector<Saved> saved_;
+  std::vector<Shape> saved_shapes_;
   std::vector<int> relieved_in_;  // graph tasks
   mutable std::mutex relief_mutex_;
 };
