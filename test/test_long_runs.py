@@ -2,6 +2,7 @@
 
 import os
 import random
+import textwrap
 
 import pytest
 import torch
@@ -34,6 +35,80 @@ def test_the_pool_does_not_grow_with_the_number_of_shapes():
     for _ in range(600):
         conv(torch.randn(2, 16, rng.randint(8, 64), rng.randint(8, 64))).sum().backward()
     assert ops.pool_usage()[1] - before <= 2 * largest + (4 << 20)
+
+
+POOL_STEPS = """
+    import os, resource, threading, time, torch, torch_mkldnn_ext
+    torch.set_num_threads(1)
+    model = torch_mkldnn_ext.to_mkldnn(torch.nn.Sequential(torch.nn.Conv2d(1, 64, 1), torch.nn.Conv2d(64, 1, 1)))
+    held = lambda: torch.ops._mkldnn_ext.pool_usage()[1] >> 20
+    resident = lambda: int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
+
+    def train(batch, steps=1):
+        for _ in range(steps):
+            model(torch.ones(batch, 1, 64, 64)).sum().backward()
+"""
+
+
+def run_steps(source):
+    run_python(textwrap.dedent(POOL_STEPS) + textwrap.dedent(source))
+
+
+def test_memory_returns_when_the_steps_get_smaller():
+    run_steps("""
+        train(1)
+        train(100)
+        peak = resident()
+        assert held() >= 100
+        train(1, 40)
+        assert held() <= 8 and resident() <= peak - 90
+    """)
+
+
+@pytest.mark.parametrize("small_steps", [5, 60])
+def test_the_pool_keeps_what_alternating_steps_need(small_steps):
+    run_steps(f"""
+        for epoch in range(4):
+            train(50)
+            peak = held()
+            train(1, {small_steps})
+            assert held() >= peak or (epoch == 0 and {small_steps} > 16)
+    """)
+
+
+def test_an_idle_process_gets_its_memory_back_and_so_does_its_child():
+    run_steps("""
+        os.environ["_TORCH_MKLDNN_EXT_FAST_TIMER"] = "1"
+        train(1)
+        child = os.fork()
+        train(100)
+        for _ in range(600):
+            time.sleep(0.1)
+            if held() <= 8:
+                break
+        if child == 0:
+            os._exit(held() > 8)
+        assert held() <= 8 and os.wait()[1] == 0
+    """)
+
+
+def test_training_needs_no_file_and_threads_keep_little():
+    run_steps("""
+        train(1)
+        mappings = lambda: len(open("/proc/self/maps").readlines())
+        before, done = mappings(), threading.Event()
+        for _ in range(20):
+            served = threading.Event()
+            threading.Thread(target=lambda: (train(16), served.set(), done.wait()), daemon=True).start()
+            assert served.wait(60)
+        assert mappings() - before < 20 * 10
+        done.set()
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join()
+        for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE):
+            resource.setrlimit(limit, (0, resource.getrlimit(limit)[1]))
+        train(32)
+    """)
 
 
 def test_a_failed_allocation_is_an_ordinary_error():

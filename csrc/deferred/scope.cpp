@@ -6,6 +6,7 @@
 #include "deferred/forced_view.h"
 #include "deferred/storage.h"
 #include "runtime/flags.h"
+#include "runtime/pool.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -67,6 +68,7 @@ void watch(const Tensor& tensor) {
 void settle_escaped() {
   pass_on_raw_writes();
   if (in_backward()) return;
+  pool::end_pass();
   in_this_forward.drain([](const Tensor& tensor) {
     if (!is_held_by_python(tensor)) return;
     settle(tensor);

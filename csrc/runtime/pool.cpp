@@ -6,9 +6,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <csignal>
 #include <cstdint>
+#include <cstdlib>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -27,6 +31,26 @@ constexpr std::size_t kGrowth = 2 << 20;  // a huge page
 // kernel's own choice of address, where nothing stands in the way of its growing in place.
 constexpr std::uintptr_t kHeadroom = std::uintptr_t{1} << 40;
 
+// A page is returned after so many forward passes without a use, unless the job has shown longer gaps. A few passes, as
+// of a GAN's two models, then never cost a page fault.
+constexpr std::uint64_t kFirstPatience = 16;
+
+// A page is also returned after this many periods of the timer. To fault it in again takes under a millisecond.
+constexpr std::uint64_t kIdlePeriods = 6;
+constexpr std::chrono::milliseconds kPeriod{5000};
+
+constexpr std::size_t kTimerStack = 256 << 10;  // the default of 8 MB would count against `ulimit -v`
+
+struct Time {
+  std::uint64_t passes = 0, periods = 0;
+};
+
+// kGrowth bytes of a region.
+struct Page {
+  Time used;              // when a buffer on it was last allocated or freed
+  bool returned = false;  // to the operating system, since then
+};
+
 std::size_t rounded(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 // `hint` is only a wish.
@@ -42,6 +66,43 @@ struct Region {
   std::size_t size;
   std::size_t touched = 0;                  // no page beyond this offset is resident
   std::map<std::size_t, std::size_t> gaps;  // offset -> size
+  std::vector<Page> pages = {};             // up to `touched`
+
+  // Marks the pages of a buffer as used. Returns the longest wait, in passes, of those that were returned too soon.
+  std::uint64_t use(std::size_t offset, std::size_t bytes, Time now) {
+    touched = std::max(touched, offset + bytes);
+    pages.resize(rounded(touched, kGrowth) / kGrowth);
+    std::uint64_t wait = 0;
+    for (std::size_t i = offset / kGrowth; i * kGrowth < offset + bytes; i++) {
+      const Page before = std::exchange(pages[i], {now});
+      if (before.returned && now.periods - before.used.periods < kIdlePeriods)
+        wait = std::max(wait, now.passes - before.used.passes);
+    }
+    return wait;
+  }
+
+  // Returns the free pages for which is_stale(time of last use) holds, and tells whether there were any.
+  template <class F>
+  bool return_pages(const F& is_stale) {
+    bool any = false;
+    for (const auto& [start, bytes] : gaps) {
+      const std::size_t end = std::min((start + bytes) / kGrowth, pages.size());
+      for (std::size_t i = rounded(start, kGrowth) / kGrowth; i < end; i++) {
+        if (pages[i].returned || !is_stale(pages[i].used)) continue;
+        madvise(base + i * kGrowth, kGrowth, MADV_DONTNEED);
+        any = pages[i].returned = true;
+      }
+    }
+    return any;
+  }
+
+  std::size_t held() const {
+    std::size_t bytes = 0;
+    for (std::size_t i = 0; i < pages.size(); i++) {
+      if (!pages[i].returned) bytes += std::min(kGrowth, touched - i * kGrowth);
+    }
+    return bytes;
+  }
 
   void add_gap(std::size_t offset, std::size_t bytes) {
     const auto gap = gaps.emplace(offset, bytes).first;
@@ -62,9 +123,9 @@ struct Region {
   // Grows until `bytes` are free at the end.
   bool extend(std::size_t bytes) {
     const std::size_t more = rounded(bytes - free_at_end(), kGrowth);
-    char* const pages = map_pages(base + size, more);
-    if (pages != base + size) {
-      if (pages) munmap(pages, more);
+    char* const mapped = map_pages(base + size, more);
+    if (mapped != base + size) {
+      if (mapped) munmap(mapped, more);
       return false;
     }
     add_gap(std::exchange(size, size + more), more);
@@ -79,6 +140,7 @@ struct Region {
     }
     touched = size - free_at_end();
     const std::size_t kept = rounded(touched, kGrowth);
+    pages.resize(kept / kGrowth);
     if (kept == size || munmap(base + kept, size - kept) != 0) return;
     gaps.erase(touched);
     size = kept;
@@ -99,7 +161,8 @@ class Pool {
     gap.key() += bytes;
     gap.mapped() -= bytes;
     if (gap.mapped()) region->gaps.insert(std::move(gap));
-    region->touched = std::max(region->touched, offset + bytes);
+    patience_ = std::max(patience_, 2 * region->use(offset, bytes, now_));
+    if (!std::exchange(has_timer_, true)) start_timer();
     char* const data = region->base + offset;
     blocks_.emplace(data, bytes);
     account(data, static_cast<int64_t>(bytes));
@@ -111,12 +174,21 @@ class Pool {
     const std::size_t bytes = blocks_.extract(data).mapped();
     auto& region = *std::ranges::find_if(regions_, [&](auto& r) { return data >= r.base && data < r.base + r.size; });
     region.add_gap(data - region.base, bytes);
+    region.use(data - region.base, bytes, now_);
     account(data, -static_cast<int64_t>(bytes));
+  }
+
+  void end_pass() {
+    const std::lock_guard lock(mutex_);
+    if (++now_.passes % kFirstPatience != 0) return;
+    for (Region& region : regions_)
+      region.return_pages([&](Time used) { return now_.passes - used.passes > patience_; });
   }
 
   void empty_cache() {
     const std::lock_guard lock(mutex_);
     trim();
+    patience_ = kFirstPatience;
   }
 
   Usage usage() {
@@ -131,6 +203,7 @@ class Pool {
       pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
                      [] {
                        instance().trim();
+                       instance().has_timer_ = false;  // threads do not survive a fork
                        instance().mutex_.unlock();
                      });
       return new Pool;
@@ -139,6 +212,39 @@ class Pool {
   }
 
  private:
+  // The timer serves a process that has stopped running models. If no thread can be had, only passes return memory.
+  static void start_timer() {
+    const auto run = [](void*) -> void* {
+      const bool hurried = std::getenv("_TORCH_MKLDNN_EXT_FAST_TIMER");  // spares tests the wait
+      for (;;) {
+        std::this_thread::sleep_for(hurried ? kPeriod / 100 : kPeriod);
+        instance().end_period();
+      }
+    };
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, kTimerStack);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    // The thread inherits this mask, and so leaves every signal to the program's own threads.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    pthread_create(&thread, &attributes, run, nullptr);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    pthread_attr_destroy(&attributes);
+  }
+
+  // Pages that stay unused for this long mean that the job has changed, so its gaps are forgotten.
+  void end_period() {
+    const std::lock_guard lock(mutex_);
+    now_.periods++;
+    for (Region& region : regions_) {
+      if (region.return_pages([&](Time used) { return now_.periods - used.periods >= kIdlePeriods; }))
+        patience_ = kFirstPatience;
+    }
+  }
+
   // The best fit among resident gaps; failing that, the gap that makes the fewest new pages resident. A region's last
   // gap can grow, so it counts as the largest.
   std::pair<Region*, std::size_t> best_gap(std::size_t bytes) {
@@ -174,7 +280,7 @@ class Pool {
 
   std::size_t held() const {
     std::size_t bytes = 0;
-    for (const Region& region : regions_) bytes += region.touched;
+    for (const Region& region : regions_) bytes += region.held();
     return bytes;
   }
 
@@ -187,6 +293,9 @@ class Pool {
   std::vector<Region> regions_;
   std::unordered_map<char*, std::size_t> blocks_;  // the size of each live one
   std::size_t live_ = 0;
+  Time now_;
+  std::uint64_t patience_ = kFirstPatience;
+  bool has_timer_ = false;
 };
 
 void release(void* data) { Pool::instance().release(static_cast<char*>(data)); }
@@ -198,6 +307,8 @@ c10::DataPtr allocate(std::size_t bytes) {
   void* const data = Pool::instance().allocate(rounded(bytes, kGranule));
   return {data, data, &release, c10::kCPU};
 }
+
+void end_pass() { Pool::instance().end_pass(); }
 
 void empty_cache() { Pool::instance().empty_cache(); }
 

@@ -1,5 +1,6 @@
 // The buffer pool. Large buffers come from a mapped region that stays resident between steps, so that a training step
 // takes no page faults. Free neighbours merge, which keeps the pool near the largest live total when shapes vary.
+// Pages go back to the operating system once they have been unused for some forward passes, or for half a minute.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -8,6 +9,9 @@ namespace mkldnn_ext::pool {
 
 // Returns 64-byte aligned memory, or throws torch's out-of-memory error.
 c10::DataPtr allocate(std::size_t bytes);
+
+// Counts a forward pass, and returns the pages that recent passes have not needed.
+void end_pass();
 
 // Returns all unused memory to the operating system.
 void empty_cache();
