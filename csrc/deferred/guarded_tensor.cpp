@@ -16,11 +16,11 @@ bool is_known_code(const T& object) {
 }
 
 // Before the engine adds two gradients, it asks for the storage of the one that it alone holds, to see whether it can
-// add in place. No flag marks that moment, so this rules out every other caller: a custom Function, a hook, any Python
-// code, and a checkpoint that recomputes.
+// add in place. No flag marks that moment, so this rules out every other caller: our code, a custom Function, a hook,
+// any Python code, and a checkpoint that recomputes.
 bool is_engine_asking(const c10::TensorImpl& tensor) {
   const auto node = torch::autograd::get_current_node();
-  if (!node || c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) != 1 ||
+  if (!node || OwnCode::running() || c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) != 1 ||
       c10::impl::check_python_gil() || !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
     return false;
   }
@@ -35,14 +35,20 @@ class GuardedTensor final : public c10::TensorImpl {
  public:
   using c10::TensorImpl::TensorImpl;
 
+  // Every request for the tensor's pointer begins here, our own too.
   bool has_storage() const override {
-    expose();
+    if (GuardedStorage* storage = unsettled(); storage && !is_engine_asking(*this)) storage->settle();
     return TensorImpl::has_storage();
   }
 
   const c10::Storage& storage() const override {
-    if (GuardedStorage* unsettled = expose(); unsettled && OwnCode::running())
-      OwnCode::running()->keep(unsettled->inspection());
+    if (GuardedStorage* storage = unsettled()) {
+      if (OwnCode* own = OwnCode::running()) {
+        own->keep(storage->inspection());
+      } else if (!is_engine_asking(*this)) {
+        storage->settle();
+      }
+    }
     return TensorImpl::storage();
   }
 
@@ -65,13 +71,9 @@ class GuardedTensor final : public c10::TensorImpl {
   }
 
  private:
-  // Settles the storage, unless the caller takes no pointer. Returns the storage if it was left as it is.
-  GuardedStorage* expose() const {
+  GuardedStorage* unsettled() const {
     GuardedStorage* storage = key_set_.has(kGuardKey) ? guarded_storage(unsafe_storage()) : nullptr;
-    if (!storage || storage->is_current()) return nullptr;
-    if (OwnCode::running() || is_engine_asking(*this)) return storage;
-    storage->settle();
-    return nullptr;
+    return storage && !storage->is_current() ? storage : nullptr;
   }
 };
 

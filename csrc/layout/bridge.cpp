@@ -109,7 +109,7 @@ struct UnwrapBackward final : OwnNode {
     Tensor grad = densified(std::exchange(grads[0], {}));
     const autograd::Edge& next = next_edge(0);
     if (next.function->input_metadata(next.input_nr).layout() != at::kMkldnn) return {std::move(grad)};  // if compiled
-    TORCH_CHECK(grad.has_storage() && !grad.key_set().has_any(c10::functorch_transforms_ks),
+    TORCH_CHECK(storage_of(grad) && !grad.key_set().has_any(c10::functorch_transforms_ks),
                 "an MKLDNN tensor cannot take a batched gradient; differentiate with respect to a dense tensor");
     // torch keeps an MKLDNN gradient as a leaf's .grad without the checks that it makes for a dense one. It must share
     // no memory, and fused optimizers count on it to be ordered like the leaf.
