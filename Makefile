@@ -7,7 +7,7 @@ PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs plans sweep-onednn sweep-shapes bench trainers lint format sanitize always
+.PHONY: build demo test programs plans sweep-onednn sweep-shapes bench trainers lint format sanitize sanitize-kernels always
 
 build: build/installed
 
@@ -24,7 +24,7 @@ programs: build $(VENV)/extras-test
 	PROGRAMS=10000 $(PYTEST) -q test/test_random_programs.py $(ARGS)
 
 plans: build $(VENV)/extras-test
-	PLANS=2000 $(PYTEST) -q test/test_plans.py $(ARGS)
+	PLANS=2000 $(PYTEST) -q test/test_plans.py test/test_contract.py $(ARGS)
 
 sweep-onednn: build
 	$(PYTHON) test/sweep_onednn.py 20000
@@ -50,14 +50,34 @@ format: $(VENV)/extras-lint
 	ruff format .
 	clang-format -i $(NATIVE) benchmarks/*.cpp
 
-# A second build, beside the ordinary one. Python itself is not instrumented, so the runtime has to be preloaded.
+# Python itself is not instrumented, so the sanitizer's runtime has to be preloaded.
+SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1
+
+# A second build, beside the ordinary one.
 sanitize: $(VENV)/extras-test
 	TORCH_MKLDNN_EXT_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \
-		$(PYTHON) setup.py --quiet build --build-base build/sanitize --build-lib build/sanitize/lib
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/sanitize/lib) \
-		$(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
-		$(patsubst %,test/test_%.py,kernels plans random_programs tiers convolution layout conversion aliasing gradient_hooks) $(ARGS)
+		$(PYTHON) setup.py --quiet build --build-lib build/sanitize/lib build_ext --build-temp build/sanitize/objects
+	$(SANITIZED) PYTHONPATH=$(abspath build/sanitize/lib) $(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
+		$(patsubst %,test/test_%.py,kernels plans contract random_programs tiers convolution layout conversion aliasing gradient_hooks) $(ARGS)
+
+# The short run: only the portable tier and what allocates its memory are compiled again, with AddressSanitizer.
+INSTRUMENTED := csrc/kernels/tier_portable csrc/runtime/parallel csrc/runtime/pool
+UNITS := $(addprefix build/units/,deferred layout ops) \
+	$(basename $(filter-out csrc/deferred/% csrc/layout/% csrc/ops/% %.h,$(NATIVE)))
+TORCH_FOLDER = $(wildcard $(VENV)/lib/python*/site-packages/torch)
+
+build/asan/%.o: %.cpp $(NATIVE) | $(VENV)/torch-$(TORCH)
+	@mkdir -p $(@D)
+	$(CXX) -std=c++20 -O0 -g1 -fsanitize=address -fPIC -fopenmp -fvisibility=hidden -Wno-psabi -Icsrc \
+		-isystem $(TORCH_FOLDER)/include -c $< -o $@
+
+sanitize-kernels: build $(VENV)/extras-test $(INSTRUMENTED:%=build/asan/%.o)
+	rm -rf build/asan/torch_mkldnn_ext && cp -r torch_mkldnn_ext build/asan/
+	$(CXX) -shared -fopenmp -fsanitize=address $(INSTRUMENTED:%=build/asan/%.o) \
+		$(patsubst %,build/objects/%.o,$(filter-out $(INSTRUMENTED),$(UNITS))) \
+		-L$(TORCH_FOLDER)/lib -lc10 -ltorch -ltorch_cpu -o build/asan/torch_mkldnn_ext/_C.abi3.so
+	$(SANITIZED) PYTHONPATH=$(abspath build/asan):test ATEN_CPU_CAPABILITY=default $(PYTHON) test/sanitized_run.py
 
 $(VENV)/torch-$(TORCH):
 	python3 -m venv $(VENV)

@@ -68,5 +68,6 @@ setup(
         )
     ],
     cmdclass={"build_ext": BuildExtension},
-    options={"build_ext": {"force": True}},  # ninja decides what is out of date
+    # The objects are kept between builds, and ninja decides which are out of date.
+    options={"build_ext": {"force": True, "build_temp": "build/objects"}},
 )

@@ -76,7 +76,6 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   const auto define = [&](const char* name, auto function) {
     m.def(name, torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function));
   };
-  define("settle", settle);
   define("has_note", has_note);
   define("borrow", borrow);
   define("give_back", return_written);

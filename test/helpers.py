@@ -22,6 +22,7 @@ from torch_mkldnn_ext._native import ops
 ROOT = Path(__file__).parents[1]
 F32, BF16 = torch.float32, torch.bfloat16
 LIMITS = {F32: 2e-5, BF16: 1e-2}
+DEVIATIONS = 6  # the largest of 1e8 normal errors, over the root mean square that the limits bound
 _TIERS = {
     "portable": {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "AVX2"},
     "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"},
@@ -43,9 +44,25 @@ def relative_error(got, expected, floor=1e-30):
 
 
 def assert_close(got, expected, limit=None, what="", floor=1e-30):
-    """The relative L2 error is within the limit for `got`'s dtype."""
+    """Each element is right, and so is the whole: the limit for `got`'s dtype also bounds the relative L2 error.
+
+    An element may be a sum that cancels, so its error is judged against its own size plus the tensor's typical one.
+    `floor` is the least L2 norm to go by. What is NaN or infinite has to be just that in `expected`.
+    """
+    limit = LIMITS[got.dtype] if limit is None else limit
+    got, expected = dense64(got), dense64(expected)
+    assert got.shape == expected.shape, f"{what}: shape {got.shape} for {expected.shape}"
+    if not (finite := expected.isfinite()).all():
+        assert finite.any(), f"{what}: nothing is finite in the reference"
+        torch.testing.assert_close(got[~finite], expected[~finite], equal_nan=True, msg=lambda text: f"{what}: {text}")
+        got, expected = got[finite], expected[finite]
+    if got.numel() == 0:
+        return
+    typical = expected.norm().clamp_min(floor) / expected.numel() ** 0.5
+    worst = ((got - expected).abs() / (expected.abs() + DEVIATIONS * typical)).max().item()
+    assert worst <= limit, f"{what}: an element has a relative error of {worst:.3g}"
     error = relative_error(got, expected, floor)
-    assert error <= (LIMITS[got.dtype] if limit is None else limit), f"{what}: relative error {error:.3g}"
+    assert error <= limit, f"{what}: relative error {error:.3g}"
 
 
 def mkldnn(tensor):
@@ -244,15 +261,20 @@ def threads(count):
 
 
 @contextlib.contextmanager
-def planned(method="", product="", rank=0, threads=0):
-    """Run the plan of that rank among those of a method, as it is cut for so many threads."""
+def planned(method="", product="", rank=0, thread_count=None, passes=None):
+    """Run the plan of that rank among those of a method, on so many threads.
+
+    A pass that the method does not cover runs on its cheapest plan. So this fails unless the method has computed all of
+    `passes` (0 is forward, 1 and 2 the gradients), or by default any. It yields a set that gets those it has computed.
+    """
+    granted = set()
     ops.wish(method, product, rank)
-    ops.model_threads(threads)
     try:
-        yield
+        with threads(thread_count or torch.get_num_threads()):
+            yield granted
     finally:
-        ops.wish("", "", 0)
-        ops.model_threads(0)
+        granted.update(ops.wish("", "", 0))
+    assert granted if passes is None else granted >= set(passes), f"{method} {product} computed only passes {granted}"
 
 
 def run_python(code, *args, **env):

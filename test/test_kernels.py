@@ -143,21 +143,20 @@ def test_winograd(rng):
     padding, (x_dtype, w_dtype) = rng.choices([0, 1, 1, 2, 4], k=rank), rng.choice(MIXES)
     transposed = rng.random() < 0.25 and max(padding) < 3
     function = (CONV_TRANSPOSE if transposed else CONV)[rank]
-    with ext.report() as report, planned("Winograd"):
+    with planned("Winograd", passes=range(3)):
         check_function(
             lambda *inputs: function(*inputs, padding=padding, groups=groups),
             mkldnn_channels_last(torch.randn(4, (cout if transposed else cin) * groups, *size, dtype=x_dtype)),
             any_layout(rng, torch.randn(cout * groups, cin, *[3] * rank, dtype=w_dtype)),
             torch.randn((cin if transposed else cout) * groups, dtype=w_dtype),
         )
-    if w_dtype == F32 and min(size) > 7:
-        assert "Winograd" in str(report)
 
 
 @pytest.mark.parametrize("size", [(8, 512, 7, 7), (1, 256, 14, 14), (2, 16, 20, 20, 20), (2, 128, 8, 8, 8)])
 def test_winograd_with_many_blocks_and_a_large_mean(size):
     weight = torch.randn(size[1], size[1], *[3] * (len(size) - 2))
-    check_function(lambda x, w: CONV[x.dim() - 2](x, w, padding=1), mkldnn(torch.rand(size) + 1), weight)
+    with planned("Winograd", passes=range(3)):
+        check_function(lambda x, w: CONV[x.dim() - 2](x, w, padding=1), mkldnn(torch.rand(size) + 1), weight)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -173,10 +172,9 @@ def test_winograd_is_exact_on_a_zero_background(rng):
     reference = dense64(x).requires_grad_()
     expected = CONV[rank](reference, w.double(), padding=padding)
     expected.backward(grad := spotted(expected.shape[2:]).double())
-    with ext.report() as report, planned("Winograd"):
+    with planned("Winograd", passes=(0, 1)):
         y = CONV[rank](x, w, bias, padding=padding)
         y.backward(grad.to(dtype).to_mkldnn())
-    assert {name for _, name in rows_of(report, "convolution")} == {"Winograd"}
     offset = 0 if bias is None else bias.to(dtype).view(-1, *[1] * rank)
     for got, want in ((y.to_dense() - offset, expected), (x.grad.to_dense(), reference.grad)):
         assert want.eq(0).any() and not got[want == 0].any()
@@ -265,10 +263,14 @@ def test_large_results_with_fused_statistics_and_gates(rng, seed):
     x = torch.randint(2, (3, 3, 1300 // channels * 4, 83)) - 0.5
     second = torch.randn(channels if groups > 1 else 16, channels // groups, kernel, kernel)
     inputs = x, torch.randint(-3, 4, (channels, 3, 1, 1)) + 0.5, torch.randn(channels) / 2, second
-    with ext.report() as report, planned("Winograd" if seed % 4 == 1 else "direct" if groups == 1 else ""):
+    method = "depthwise" if groups > 1 else "Winograd" if kernel == 3 and seed % 2 else "direct"
+    with ext.report() as report, planned(method, passes=(1,)):
         check_function(block, *inputs, run=routed(block))
-    fused = ("backward", "in convolution") in rows_of(report, "relu") | rows_of(report, "hardtanh")
-    assert fused == (observer is None) or observer == "asked for"  # whose second backward pass is unobserved
+    calls = {"in convolution": 0, "fused": 0}
+    for row in report.rows:
+        if row.operator in ("relu", "hardtanh") and row.direction == "backward":
+            calls[row.implementation] += row.calls
+    assert calls == {"in convolution": int(observer is None), "fused": int(observer is not None)}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -442,6 +444,56 @@ def test_pooling_interpolation_and_mirrored_padding(rng):
             return y, torch.autograd.grad(y, hidden, order(torch.ones_like(y)))
 
         like_stock(use, Lambda(None), limit=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("size", "pool"),
+    [
+        ([3000], lambda x: F.avg_pool1d(x, 1201, 1, 600, count_include_pad=False)),
+        ([3000], lambda x: F.avg_pool1d(x, 700, 3, 11, ceil_mode=True)),
+        ([300, 9], lambda x: F.avg_pool2d(x, (151, 3), 2, (75, 1), count_include_pad=False)),
+        ([20, 20, 700], lambda x: F.adaptive_avg_pool3d(x, (2, 3, 1))),
+    ],
+)
+def test_windows_that_take_several_rounds(size, pool):
+    with ext.report() as report:
+        check_function(pool, torch.randn(2, 24, *size), run=routed(lambda x: pool(deferred(x))))
+    assert rows_of(report, "avg_pool") == {("forward", "fused"), ("backward", "fused")}
+
+
+def test_a_long_mean_keeps_its_last_digits():
+    x = torch.rand(1, 16, 1_000_000) + 1
+    with ext.report() as report:
+        got = routed(lambda x: F.adaptive_avg_pool1d(deferred(x), 1))(x)
+    assert rows_of(report, "avg_pool") == {("forward", "fused")}
+    assert_close(got, x.double().mean(2, keepdim=True), 2e-7)
+
+
+@pytest.mark.parametrize("flush", [False, True])
+def test_every_thread_flushes_denormals_as_the_caller_does(flush):
+    x, weight = torch.full((64, 16, 32, 32), 1e-20), torch.full((16, 16, 1, 1), 1e-20)
+    model = routed(F.conv2d)
+    with threads(4):
+        model(x, weight)  # the workers exist by now, and so do not inherit the mode
+        try:
+            assert torch.set_flush_denormal(flush)
+            y = model(x, weight)
+        finally:
+            torch.set_flush_denormal(False)
+        assert y.count_nonzero() == (0 if flush else y.numel())
+        assert model(x, weight).all()
+
+
+def test_onednn_is_not_called_while_torch_has_it_disabled():
+    x, weight = torch.randn(2, 16, 12, 12), torch.randn(16, 16, 3, 3)
+    for enabled in (True, False):
+        with (
+            torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None),
+            ext.flags(onednn=True),
+            ext.report() as report,
+        ):
+            check_function(F.conv2d, x, weight, run=routed(F.conv2d))
+        assert {name == "oneDNN" for _, name in rows_of(report, "convolution")} == {enabled}
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import os
 import random
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,94 +10,20 @@ import torch.nn.functional as F
 from helpers import (
     BF16,
     F32,
-    LIMITS,
     assert_close,
     channels_last,
     check_function,
     deferred,
     planned,
-    relative_error,
     routed,
     rows_of,
 )
+from layers import ENTRIES, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
 from torch import nn
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._native import ops
 
-SEEDS = int(os.environ.get("PLANS", "40"))
 THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
-# A product that needs hardware has a stand-in on the narrower tiers.
-FEATURES = torch.cpu.get_capabilities()
-HAS = {
-    "f32": True,
-    "bf16": ops.tier() != "avx512" or FEATURES["avx512_bf16"],
-    "int16": ops.tier() != "avx512" or FEATURES["avx512_vnni"],
-}
-ENTRIES = [
-    *(
-        (method, "f32")
-        for method in ("direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN")
-    ),
-    *((method, "bf16") for method in ("direct", "clipped", "scatter") if HAS["bf16"]),
-    *([("Winograd", "int16")] if HAS["int16"] else []),
-]
-JOINT = [("joint", product) for product in ("f32", "bf16") if HAS[product]]
-
-
-class Layer(NamedTuple):
-    x: list
-    weight: list
-    padding: list
-    stride: list
-    dilation: list
-    groups: int
-
-    def dense(self, x, weight):
-        convolve = getattr(F, f"conv{len(self.stride)}d")
-        return convolve(x, weight, None, self.stride, self.padding, self.dilation, self.groups)
-
-    def run(self, which, operands, bias=None, weight_last=False):
-        first, second = (t for i, t in enumerate(operands) if i != which)
-        return ops.convolve(which, first, second, bias, *self, first.dtype, True, which < 2 or weight_last, False)
-
-    def both_gradients(self, y, x, weight):
-        leaves = [t.detach().requires_grad_() for t in (x, weight)]
-        with ext.report() as report:
-            gradients = torch.autograd.grad(routed(self.dense)(*leaves), leaves, y)
-        assert ("both gradients", "direct") in rows_of(report, "convolution")
-        return gradients
-
-
-def random_layer(rng, method):
-    while True:
-        rank = rng.choice([1, 2, 2, 3])
-        kernel = [
-            rng.choice([[1, 2, 3, 5, 7, 16, 33], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3, 3]][rank - 1]) for _ in range(rank)
-        ]
-        stride = [rng.choice([1, 1, 1, 2, 2, 3, 4]) for _ in range(rank)]
-        dilation = [rng.choice([1, 1, 1, 1, 2, 5]) for _ in range(rank)]
-        padding = [rng.randint(0, k * d) // rng.choice([1, 2]) for k, d in zip(kernel, dilation, strict=True)]
-        size = [rng.randint(1, [300, 30, 11][rank - 1]) for _ in range(rank)]
-        groups = rng.choice([1, 1, 1, 2, 3, 10])
-        inputs, outputs = (rng.choice([1, 2, 3, 4, 8, 13, 16, 24, 40, 64, 70, 128, 150, 300]) for _ in range(2))
-        if method == "depthwise":
-            groups, inputs, outputs = rng.choice([2, 8, 16, 37, 64, 150]), 1, 1
-            if (kind := rng.random()) < 0.15:
-                kernel, stride, padding = [1] * rank, [1] * rank, [0] * rank
-            elif kind < 0.3:  # one window covers the image
-                size, padding, dilation = kernel, [0] * rank, [1] * rank
-        elif method == "joint":
-            kernel, stride, padding, groups = [1] * rank, [1] * rank, [0] * rank, 1
-        elif method == "sparse":
-            kernel, stride, padding, groups, outputs = [1] * rank, [1] * rank, [0] * rank, 1, rng.choice([128, 384])
-        elif groups > 1 and rng.random() < 0.3:
-            inputs = outputs = rng.choice([2, 4, 8])
-        x = [rng.choice([1, 2, 3, 9]), inputs * groups, *size]
-        fits = all(s + 2 * p > (k - 1) * d for s, p, k, d in zip(size, padding, kernel, dilation, strict=True))
-        pixels = math.prod(s + 2 * p for s, p in zip(size, padding, strict=True)) * x[0]
-        if fits and pixels * math.prod(kernel) * inputs * outputs * groups < 1e8:
-            return Layer(x, [outputs * groups, inputs, *kernel], padding, stride, dilation, groups)
 
 
 def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands: None):
@@ -124,14 +48,12 @@ def test_each_entry_matches_float64(method, product):
         for which in [0, 1, 2] * 3:
             bias = torch.randn(expected[which].shape[1]) if which < 2 and rng.random() < 0.5 else None
             want = expected[which] if bias is None else (expected[which].movedim(1, -1) + bias).movedim(-1, 1)
-            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS)):
+            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS), ()) as granted:
                 got = layer.run(which, operands, bias, rng.random() < 0.5)
-                plan = ops.plan(which, *layer, dtype)[0]
+                plan = layer.plan(which, dtype)
             assert_close(got, want, what=f"seed {seed}, pass {which} of {layer} by {plan}")
-            if plan.startswith(f"{method} {product}"):
-                passes.add(which)
-    partial = {("scatter", product): {1}, ("sparse", "f32"): {0, 2}, ("clipped", "bf16"): {0, 1}}
-    assert passes == partial.get((method, product), {0, 1, 2})
+            passes |= granted
+    assert passes == passes_of(method, product)
 
 
 @pytest.mark.parametrize(("method", "product"), JOINT)
@@ -140,7 +62,7 @@ def test_both_gradients_at_once_match_float64(method, product):
         rng = random.Random(f"{method} {product} {seed}")
         layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
         operands, expected = operands_and_results(layer, dtype)
-        with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS)):
+        with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS), (1, 2)):
             got = layer.both_gradients(*(channels_last(t) if rng.random() < 0.5 else t for t in operands))
         for which in (1, 2):
             assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
@@ -149,7 +71,7 @@ def test_both_gradients_at_once_match_float64(method, product):
 @pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
 def test_each_entry_with_what_is_fused_into_it(method, product):
     """verify() compares each operator with float64, which a whole network's gradients are too touchy for."""
-    fused = set()
+    fused, passes = set(), set()
     for seed in range(SEEDS // 3):
         rng = random.Random(f"fused {method} {product} {seed}")
         layer, dtype = random_layer(rng, method), rng.choice([F32, BF16]) if product == "f32" else BF16
@@ -164,11 +86,13 @@ def test_each_entry_with_what_is_fused_into_it(method, product):
         layers = conv(2, inputs, 1), norms[0], activation, middle, norms[1], conv(outputs, outputs, 1), *tail
         model = ext.to_mkldnn(nn.Sequential(*layers), dtype)
         x = torch.randn(max(layer.x[0], 4), 2, *layer.x[2:], requires_grad=True)
-        with planned(method, product, rng.randrange(50), rng.choice(THREADS)), ext.verify(), ext.report() as report:
+        wish = planned(method, product, rng.randrange(50), rng.choice(THREADS), ())
+        with wish as granted, ext.verify(), ext.report() as report:
             y = model(x)
             y.backward(torch.randn_like(y))
         fused |= {row.implementation for row in report.rows}
-    assert "in convolution" in fused
+        passes |= granted
+    assert "in convolution" in fused and passes == passes_of(method, product)
 
 
 FORMULAS = [
@@ -181,6 +105,7 @@ FORMULAS = [
 
 @pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
 def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(method, product):
+    passes = set()
     for seed in range(SEEDS // 4):
         rng = random.Random(f"parts {method} {product} {seed}")
         transposed = method == "scatter" or (method != "joint" and rng.random() < 0.3)
@@ -205,9 +130,11 @@ def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(method, produ
             rest = [(size + 2 * p - (k - 1) * d - 1) % s for size, k, p, s, d in axes]
             return convolve(x, weight, None, layer.stride, layer.padding, rest, layer.groups, layer.dilation)
 
-        with planned(method, product, rng.randrange(50), rng.choice(THREADS)), ext.report() as report:
+        with planned(method, product, rng.randrange(50), rng.choice(THREADS), ()) as granted, ext.report() as report:
             check_function(block, *(torch.randn(s, dtype=dtype) for s in (size, layer.weight)), run=routed(block))
         assert rows_of(report, "cat") == {("forward", "fused")}, f"seed {seed}: the parts were joined"
+        passes |= granted
+    assert passes == passes_of(method, product)
 
 
 LAYERS = [
@@ -225,12 +152,12 @@ def test_tasks_follow_the_threads_and_results_repeat(layer):
     ]
     for which in range(3):
         for threads in (1, 16, 64, 256):
-            with planned(threads=threads):
+            with planned(thread_count=threads, passes=()):
                 first = layer.run(which, operands)
-                plan = dict(field.split("=") for field in ops.plan(which, *layer, F32)[0].split() if "=" in field)
+                assert torch.equal(first, layer.run(which, operands))
+                plan = dict(field.split("=") for field in layer.plan(which, F32).split() if "=" in field)
             assert int(plan["tasks"]) >= min(threads * 3 // 4, 48) and int(plan["threads"]) <= threads
-        assert torch.equal(layer.run(which, operands), layer.run(which, operands))
-        assert relative_error(first, layer.run(which, operands)) < LIMITS[F32]
+        assert_close(first, layer.run(which, operands))
 
 
 def by_channels(y, x, weight):
@@ -272,9 +199,11 @@ def tiny_gradients(y, x, weight):
 def test_16_bit_products_keep_each_channel(method, product, shape):
     layer = Layer([4, 256, 14, 14], [64, 256, 3, 3], [1, 1], [1, 1], [1, 1], 1)
     operands, expected = operands_and_results(layer, BF16, shape=shape)
-    for which in range(3):
-        with planned(method, product):
+    is_out_of_range = product == "int16" and shape is tiny_gradients  # and so left to another plan
+    for which in passes_of(method, product):
+        with planned(method, product, passes=() if is_out_of_range else [which]):
             got = layer.run(which, operands)
+        assert_within_contract(layer, which, operands, got)
         for dim in (0, 1) if which == 2 else (1,):
             for c, (a, b) in enumerate(zip(got.unbind(dim), expected[which].unbind(dim), strict=True)):
                 assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
@@ -285,7 +214,7 @@ def test_16_bit_products_keep_each_channel(method, product, shape):
 def test_both_gradients_at_once_keep_each_channel(method, product, shape):
     layer = Layer([3, 40, 15, 15], [72, 40, 1, 1], [0, 0], [1, 1], [1, 1], 1)
     operands, expected = operands_and_results(layer, BF16, shape=shape)
-    with planned(method, product):
+    with planned(method, product, passes=(1, 2)):
         got = layer.both_gradients(*operands)
     for which, dim in [(1, 1), (2, 0), (2, 1)]:
         for c, (a, b) in enumerate(zip(got[which - 1].unbind(dim), expected[which].unbind(dim), strict=True)):
@@ -297,10 +226,11 @@ def test_winograd_shares_x_in_rounds(groups):
     layer = Layer([16, 400, 14, 14], [256, 400 // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
     operands, expected = operands_and_results(layer, F32)
     for rank in range(300):
-        with planned("Winograd", "f32", rank, threads=2):
-            if "rounds=1 " not in ops.plan(2, *layer, F32)[0]:
-                return assert_close(layer.run(2, operands), expected[2])
-    pytest.fail("no plan has rounds")
+        with planned("Winograd", "f32", rank, 2, ()) as granted:
+            if has_rounds := "rounds=1 " not in layer.plan(2, F32):
+                assert_close(layer.run(2, operands), expected[2])
+                break
+    assert has_rounds and granted == {2}
 
 
 @pytest.mark.parametrize(("method", "product"), ENTRIES)
@@ -319,10 +249,12 @@ def test_what_is_not_finite_comes_through(method, product, value):
 
         operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
         for which in {0, 1, 2} - {poisoned}:
-            with planned(method, product):
+            # A weight gradient that is not finite may be left to another method, and Winograd leaves such weights too.
+            is_own = which in passes_of(method, product) - {2} and (method != "Winograd" or poisoned != 2)
+            with planned(method, product, passes=[which] if is_own else ()):
                 got = layer.run(which, operands)
-            lost = ~expected[which].isfinite()
-            assert lost.any() and not got[lost].isfinite().any()
+            assert not expected[which].isfinite().all()
+            assert_close(got, expected[which])
 
 
 @pytest.mark.parametrize("zeros", [0.0, 0.9])

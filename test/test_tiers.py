@@ -18,4 +18,4 @@ def run_again(condition, *names, **env):
 
 @pytest.mark.parametrize("tier", list(TIERS)[:-1])
 def test_tier(tier):
-    run_again(f"ops.tier() == {tier!r}", "kernels", "plans", "random_programs", **TIERS[tier])
+    run_again(f"ops.tier() == {tier!r}", "kernels", "plans", "contract", "random_programs", **TIERS[tier])

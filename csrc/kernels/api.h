@@ -83,11 +83,15 @@ struct Convolution {
   int64_t groups = 1;
   Moments* moments = nullptr;  // of what is written; filled in if that saves reading it again
   FusedBackward* fused = nullptr;
-  const float *x_sizes = nullptr, *y_sizes = nullptr;  // for int16: each channel's root mean square
   // A depthwise or joint input gradient computes the weight gradient as well if it is given these.
   Source saved_x = {};
   Weights weight_gradient = {};
 };
+
+// How a pass went. The first two leave a result. The others ask for another plan: Winograd's guard has failed the
+// values or the weights, or a weight gradient is not finite and its kernel may be to blame.
+enum class Verdict { clean, repaired, unfit_values, unfit_weights, not_finite };
+constexpr bool has_result(Verdict verdict) { return verdict <= Verdict::repaired; }
 
 // One sweep over `grad`: out = grad * act'(input), with per-channel sums of the result in `sums`, laid out
 // [set][kSums][channel]. A set is a sample if `per_sample`, else the batch. All images share one dtype.
@@ -109,11 +113,6 @@ struct Matrices {
   int64_t matrix_stride, row_stride;
 };
 
-// Over each channel of an image: the sum of absolute values, and of squares.
-struct Magnitudes {
-  std::vector<double> absolute, squares;
-};
-
 // What a layer norm keeps of a row. `rest` is what rounding took from the mean.
 struct RowMoments {
   float mean, rest, inverse_deviation;
@@ -130,9 +129,8 @@ struct LayerNorm {
 struct Table {
   const char* name;
   int64_t lanes, registers;
-  void (*convolve)(const Convolution&, Pass, const Plan&);
+  Verdict (*convolve)(const Convolution&, Pass, const Plan&);
   Moments (*moments)(const Image& x, bool per_sample);
-  Magnitudes (*magnitudes)(const Source& x);
   // out = act(x + residual); `residual` is optional, and `out` may share memory with any of them.
   void (*apply)(const Source& x, const Source& residual, const Activation& act, const Image& out);
   void (*gradient_sweep)(const GradientSweep&);

@@ -12,6 +12,11 @@ struct Box {
   std::array<Range, 3> axis;
 
   int64_t points() const { return samples.count * axis[0].count * axis[1].count * axis[2].count; }
+
+  bool has_size_of(const Box& other) const {
+    return samples.count == other.samples.count &&
+           std::ranges::equal(axis, other.axis, {}, &Range::count, &Range::count);
+  }
 };
 
 // A grid point: its sample and position, and its offset in the staged copy.
@@ -101,6 +106,32 @@ class Boxes {
     for_rows(box, [&](Point point) INLINE_LAMBDA {
       for (; point.at[2] < box.axis[2].end(); point.at[2]++, point.staged += step) body(index++, point);
     });
+  }
+
+  // Where the staged copy of a box ends. One that is cut short by the grid's edge leaves gaps before that.
+  int64_t staged_end(const Box& box) const {
+    int64_t end = (box.samples.count - 1) * sample_stride_ + strides_[2];
+    for (int d = 0; d < 3; d++) end += (axes_[d].staged(box.axis[d].count) - 1) * strides_[d];
+    return end;
+  }
+
+  // Calls body(pixels) for each run of staged pixels between those gaps.
+  template <class F>
+  ALWAYS_INLINE void for_staged_runs(const Box& box, F body) const {
+    Extent count, step;
+    for (int d = 0; d < 3; d++) count[d] = axes_[d].staged(box.axis[d].count), step[d] = strides_[d] / strides_[2];
+    const int64_t sample = sample_stride_ / strides_[2];
+    Range run{0, 0};
+    for (int64_t n = 0; n < box.samples.count; n++) {
+      for (int64_t d = 0; d < count[0]; d++) {
+        for (int64_t h = 0; h < count[1]; h++) {
+          const int64_t first = n * sample + d * step[0] + h * step[1];
+          if (first != run.end()) body(std::exchange(run, {first, 0}));
+          run.count += count[2];
+        }
+      }
+    }
+    body(run);
   }
 
   // With T = Bf16, an odd channel's partner is zero only if the pitch holds whole vectors.

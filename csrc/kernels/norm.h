@@ -57,46 +57,6 @@ inline Moments moments(const Image& image, bool per_sample) {
   return result;
 }
 
-// Squares are also summed at a larger scale, for the channels whose own would underflow.
-inline Magnitudes magnitudes(const Source& given) {
-  constexpr float kLarger = 0x1p60f;
-  Fold fold({&given}, given.sample_stride);
-  const Source x = fold(given);
-  const Rows rows(x);
-  const TaskSums totals(rows, 3);
-  const int64_t pitch = round_up(rows.width, kLanes), block = round_up(ceil_div(2048, pitch), 4),
-                channels = given.channels;
-  rows.run((block + 3) * pitch, [&](const Rows::Task& task, float* sums) {
-    float* const values = sums + 3 * pitch;
-    fill(sums, 0, 3 * pitch);
-    for_blocks(task.rows, block, [&](Range own) {
-      load_pixels(x, {task.set, own.first, own.count}, task.channels, values, pitch);
-      for_row_groups(own.count, round_up(task.channels.count, kLanes),
-                     [=](int64_t row, auto count, int64_t c, auto) INLINE_LAMBDA {
-                       Vec absolute{}, squares{}, larger{};
-                       UNROLL for (int i = 0; i < count.value; i++) {
-                         const Vec value = load(values + (row + i) * pitch + c), scaled = value * kLarger;
-                         absolute += abs(value), squares += value * value, larger += scaled * scaled;
-                       }
-                       add_to(sums + c, absolute), add_to(sums + pitch + c, squares),
-                           add_to(sums + 2 * pitch + c, larger);
-                     });
-    });
-    totals.add(task, true, sums, pitch);
-  });
-  std::vector<double> sums(x.batch * 3 * channels);
-  totals.write(fold.factor, channels, sums.data());
-  Magnitudes result{std::vector<double>(channels), std::vector<double>(channels)};
-  for (const double* set = sums.data(); set != sums.data() + sums.size(); set += 3 * channels) {
-    for (int64_t c = 0; c < channels; c++) {
-      const double squares = set[channels + c];
-      result.absolute[c] += set[c];
-      result.squares[c] += squares < 1e-20 ? set[2 * channels + c] / kLarger / kLarger : squares;
-    }
-  }
-  return result;
-}
-
 inline void apply(const Source& main, const Source& second, const Activation& activation, const Image& result) {
   const Source target{result};
   Fold fold({&main, &second, &target}, main.sample_stride || second.sample_stride);

@@ -21,6 +21,7 @@ bool onednn_takes_bf16(const Problem& p, const Machine& machine) {
 
 void offer_onednn(const Problem& p, const Machine& m, const Offer& offer) {
   const Window& w = p.window;
+  if (!p.allows_onednn) return;
   // With both a stride and a dilation the weight gradient can be wrong, in any order and dtype.
   if (volume(w.stride) > 1 && volume(w.dilation) > 1) return;
   for (int d = 0; d < 3; d++) {  // its padding is the same on both sides

@@ -32,10 +32,11 @@ struct Problem {
   bool bf16 = false;  // both operands and the result, so that 16-bit products lose nothing
   // The tensors that an operand's formula reads. With 0 it is plain memory.
   int64_t x_terms = 0, y_terms = 0;
-  bool winograd = true, rescaled = true;  // are allowed; the second stands for int16
-  bool onednn = false;                    // is asked for
-  int64_t x_eighths = 8;                  // of its values that are not zero
-  bool x_exponential = false;             // its formula has an exponential
+  bool allows_winograd = true, allows_int16 = true, allows_onednn = true;
+  bool only_direct = false;    // with f32 products
+  bool onednn = false;         // is asked for
+  int64_t x_eighths = 8;       // of its values that are not zero
+  bool x_exponential = false;  // its formula has an exponential
   // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
   double input_gradient_cost = 0;
 
@@ -72,6 +73,7 @@ struct Plan {
   Extent tile{1, 1, 1}, taps{1, 1, 1};  // Winograd's m and r along each axis
   bool joins = false;                   // planar: rows into one line. Winograd: a stride's pixels into channels
   int64_t tasks = 1;                    // of the main parallel region
+  bool forced = false;                  // by a wish, so that Winograd keeps to it however many results it has to repair
   double cost = 0;                      // estimated cycles
 };
 

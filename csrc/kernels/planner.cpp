@@ -24,7 +24,9 @@ std::optional<Candidate> wished_for(const Problem& problem, Machine machine, con
   }
   if (matching.empty()) return std::nullopt;
   std::ranges::stable_sort(matching, {}, [](const Candidate& c) { return c.plan.cost; });
-  return matching[wanted.rank % matching.size()];
+  Candidate chosen = matching[wanted.rank % matching.size()];
+  chosen.plan.forced = true;
+  return chosen;
 }
 
 struct Question {
@@ -70,14 +72,19 @@ std::string describe(const Plan& plan) {
 
 Candidate best_candidate(const Problem& problem, const Machine& machine, const Wish& wanted) {
   std::optional<Candidate> best;
+  const auto keep_cheapest = [&](const Candidate& c) {
+    if (!best || c.plan.cost < best->plan.cost) best = c;
+  };
+  if (problem.only_direct) {
+    offer_direct(problem, machine, [&](const Candidate& c) {
+      if (c.plan.product == Product::f32) keep_cheapest(c);
+    });
+    return *best;
+  }
   if (problem.onednn) offer_onednn(problem, machine, [&](const Candidate& c) { best = c; });
   if (!best && wanted != Wish{}) best = wished_for(problem, machine, wanted);
   if (best) return *best;
-  for (const auto implementation : kImplementations) {
-    implementation(problem, machine, [&](const Candidate& c) {
-      if (!best || c.plan.cost < best->plan.cost) best = c;
-    });
-  }
+  for (const auto implementation : kImplementations) implementation(problem, machine, keep_cheapest);
   return *best;  // a direct plan always applies
 }
 

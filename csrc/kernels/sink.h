@@ -35,6 +35,8 @@ class Outlet {
   // Whether a microkernel can do without a Sink.
   bool is_plain() const { return to.dtype == Dtype::f32 && !fused && !measures; }
 
+  bool has_sums() const { return !boxes_.empty(); }
+
   // Lists what writing box number `index` will touch. A store that misses the cache holds up the core as a load does.
   void look_ahead(const Boxes& boxes, int64_t index, Range channels, Lookahead& ahead) const {
     if (fused) boxes.look_ahead(*fused, index, channels, ahead);
@@ -135,7 +137,7 @@ class Sink final : public Taker {
           differentiate<A>(values, static_cast<const T*>(outlet_.fused->data) + base, rows, count);
         });
       } else if (outlet_.measures || outlet_.bias) {
-        measure(values, count);
+        measure(values, count, outlet_.bias);
       }
       T* const to = static_cast<T*>(outlet_.to.data) + base;
       const bool streamed = streamed_;
@@ -148,8 +150,29 @@ class Sink final : public Taker {
     rows_ += count;
   }
 
+  // Gathers the sums from rows that are in the image already.
+  [[gnu::noinline]] void recount(std::span<const int64_t> rows) {
+    alignas(64) float values[kRecountedRows * kPanel];
+    with_type(outlet_.to.dtype, [&]<class T>(T) {
+      for_blocks({0, std::ssize(rows)}, kRecountedRows, [&](Range own) {
+        for (int64_t i = 0; i < own.count; i++) {
+          const T* const from = static_cast<const T*>(outlet_.to.data) + channels_.first + rows[own.first + i];
+          for_vectors(channels_.count, [&](int64_t c, auto lanes)
+                                           INLINE_LAMBDA { store(values + i * kPanel + c, load(from + c, lanes)); });
+        }
+        if (outlet_.fused) {
+          const T* const x = static_cast<const T*>(outlet_.fused->data) + channels_.first;
+          differentiate<Activator<Act::none>>(values, x, &rows[own.first], own.count);
+        } else {
+          measure(values, own.count, nullptr);
+        }
+        rows_ += own.count;
+      });
+    });
+  }
+
   void finish() {
-    if (outlet_.boxes_.empty()) return;
+    if (!outlet_.has_sums()) return;
     if (outlet_.measures && rows_) recentre();
     for (int i = 0; i < 3; i++)
       convert(sums_ + i * kPanel, outlet_.sums_of(box_) + i * outlet_.pitch_ + channels_.first, channels_.count);
@@ -157,6 +180,8 @@ class Sink final : public Taker {
   }
 
  private:
+  static constexpr int64_t kRecountedRows = 32;
+
   // Moves the pivot to the mean. The sum of the distances is then small, and f32 holds it with what rounding had lost.
   void recentre() {
     const double rows = rows_;
@@ -168,11 +193,11 @@ class Sink final : public Taker {
     }
   }
 
-  ALWAYS_INLINE void measure(float* values, int64_t count) {
+  ALWAYS_INLINE void measure(float* values, int64_t count, const float* biases) {
     for (int64_t c = 0; c < channels_.count; c += kLanes) {
       float* const column = values + c;
-      if (outlet_.bias) {
-        const Vec bias = load(outlet_.bias + channels_.first + c);
+      if (biases) {
+        const Vec bias = load(biases + channels_.first + c);
         for (int64_t i = 0; i < count; i++) add_to(column + i * kPanel, bias);
       }
       if (!outlet_.measures) continue;

@@ -1,43 +1,64 @@
-// A sparse matrix from the positions along one axis to the results along it.
+// A sparse matrix from the positions along one axis to the results along it. It holds runs of positions that share a
+// weight, so its size follows the length of the axis whatever the window.
 #pragma once
 
-#include <cstdint>
 #include <numeric>
 #include <span>
-#include <vector>
+
+#include "kernels/grid.h"
 
 namespace mkldnn_ext::kernels {
 
 class Stencil {
  public:
-  struct Tap {
-    std::int64_t position;
+  struct Run {
+    Range positions;
     float weight;
   };
 
-  void add(std::int64_t position, double weight) { taps_.push_back({position, static_cast<float>(weight)}); }
-  void end_result() { starts_.push_back(taps_.size()); }
+  // A stencil is made of single positions alone, or of one window for each result. Windows never move back.
+  void add(int64_t position, double weight) { runs_.push_back({{position, 1}, static_cast<float>(weight)}); }
+  void add_window(Range positions, double weight) {
+    runs_.push_back({positions, static_cast<float>(weight)});
+    has_windows_ = true;
+  }
+  void end_result() { starts_.push_back(runs_.size()); }
 
-  std::span<const Tap> operator[](std::int64_t result) const {
-    return {taps_.data() + starts_[result], taps_.data() + starts_[result + 1]};
+  std::span<const Run> operator[](int64_t result) const {
+    return {runs_.data() + starts_[result], runs_.data() + starts_[result + 1]};
   }
 
-  // That of the gradient.
-  Stencil transposed(std::int64_t positions) const {
+  // A further factor for a position, in whichever run it is read.
+  float scale(int64_t position) const { return scales_.empty() ? 1 : scales_[position]; }
+
+  // The stencil of the gradient.
+  Stencil transposed(int64_t positions) const {
     Stencil other;
-    other.taps_.resize(taps_.size()), other.starts_.resize(positions + 1);
-    for (const Tap& tap : taps_) other.starts_[tap.position + 1]++;
+    if (has_windows_) {
+      for (const Run& window : runs_) other.scales_.push_back(window.weight);
+      for (int64_t position = 0, first = 0, end = 0; position < positions; position++) {
+        while (first < std::ssize(runs_) && runs_[first].positions.end() <= position) first++;
+        while (end < std::ssize(runs_) && runs_[end].positions.first <= position) end++;
+        if (first < end) other.add_window({first, end - first}, 1);
+        other.end_result();
+      }
+      return other;
+    }
+    other.runs_.resize(runs_.size()), other.starts_.resize(positions + 1);
+    for (const Run& run : runs_) other.starts_[run.positions.first + 1]++;
     std::partial_sum(other.starts_.begin(), other.starts_.end(), other.starts_.begin());
     std::vector<std::size_t> next = other.starts_;
-    for (std::int64_t result = 0; result + 1 < std::ssize(starts_); result++) {
-      for (const Tap& tap : (*this)[result]) other.taps_[next[tap.position]++] = {result, tap.weight};
+    for (int64_t result = 0; result + 1 < std::ssize(starts_); result++) {
+      for (const Run& run : (*this)[result]) other.runs_[next[run.positions.first]++] = {{result, 1}, run.weight};
     }
     return other;
   }
 
  private:
-  std::vector<Tap> taps_;
+  std::vector<Run> runs_;
   std::vector<std::size_t> starts_{0};
+  std::vector<float> scales_;
+  bool has_windows_ = false;
 };
 
 }  // namespace mkldnn_ext::kernels

@@ -22,27 +22,41 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-inline void convolve(const Convolution& conv, Pass pass, const Plan& plan) {
+inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
   const bool backward = pass == Pass::input_gradient, gathers = pass != Pass::weight_gradient;
   switch (plan.method) {
     case Method::direct:
     case Method::clipped:
-      return gathers ? DirectGather(conv, backward, plan).run() : DirectWeightGradient(conv, plan).run();
+      gathers ? DirectGather(conv, backward, plan).run() : DirectWeightGradient(conv, plan).run();
+      break;
     case Method::scatter:
-      return Scatter(conv, plan).run();
+      Scatter(conv, plan).run();
+      break;
     case Method::joint:
-      return JointGradients(conv, plan).run();
+      JointGradients(conv, plan).run();
+      break;
     case Method::sparse:
-      return gathers ? sparse_forward(conv, plan) : sparse_weight_gradient(conv, plan);
+      gathers ? sparse_forward(conv, plan) : sparse_weight_gradient(conv, plan);
+      break;
     case Method::planar:
-      return gathers ? PlanarGather(conv, backward, plan).run() : PlanarWeightGradient(conv, plan).run();
+      gathers ? PlanarGather(conv, backward, plan).run() : PlanarWeightGradient(conv, plan).run();
+      break;
     case Method::depthwise:
-      return Depthwise(conv, pass, plan).run();
+      Depthwise(conv, pass, plan).run();
+      break;
     case Method::winograd:
       return gathers ? winograd_gather(conv, backward, plan) : WinogradWeightGradient(conv, plan).run();
     case Method::onednn:
-      return;  // which works on tensors
+      break;  // which works on tensors
   }
+  // These kernels also multiply x by zeros that fill up y's vectors and boxes, and a NaN in x would spread through
+  // them.
+  const bool fills_y =
+      plan.method == Method::planar || plan.method == Method::depthwise || plan.product == Product::bf16;
+  const Weights& gradient = gathers ? conv.weight_gradient : conv.weights;
+  return fills_y && gradient.data && !conv.window.is_pointwise() && !is_finite(gradient, conv.y.channels, plan.threads)
+             ? Verdict::not_finite
+             : Verdict::clean;
 }
 
 const Table kTable{
@@ -51,7 +65,6 @@ const Table kTable{
     .registers = TIER_REGISTERS,
     .convolve = convolve,
     .moments = moments,
-    .magnitudes = magnitudes,
     .apply = apply,
     .gradient_sweep = gradient_sweep,
     .layer_norm = layer_norm,

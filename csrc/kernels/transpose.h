@@ -21,6 +21,17 @@ ALWAYS_INLINE void transpose_block(Vec* rows) {
   if constexpr (Step > 1) transpose_block<Step / 2>(rows);
 }
 
+// Lane i of the result is the sum of the lanes of rows[i].
+template <int Step = kLanes / 2>
+ALWAYS_INLINE Vec totals(Vec* rows) {
+  UNROLL for (int i = 0; i < Step; i++) {
+    exchange<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kLanes>{});
+    rows[i] += rows[i + Step];
+  }
+  if constexpr (Step > 1) return totals<Step / 2>(rows);
+  return rows[0];
+}
+
 // to(j)[i] = from(i)[j], where `from` and `to` give the address of a row. A last partial block overlaps the one before.
 template <class From, class To>
 void transpose(int64_t rows, int64_t columns, From from, To to) {

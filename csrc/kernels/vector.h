@@ -35,6 +35,14 @@ ALWAYS_INLINE bool any_lane(Bits mask) {
 #endif
 }
 
+ALWAYS_INLINE bool any_zero_lane(Bits v) {
+#if defined(TIER_AVX512_INTRINSICS)
+  return _mm512_testn_epi32_mask(__m512i(v), __m512i(v));
+#else
+  return any_lane(Bits(v == 0));
+#endif
+}
+
 // Bit i says whether lane i is other than zero.
 ALWAYS_INLINE unsigned nonzero_lanes(Vec v) {
 #if defined(TIER_AVX512_INTRINSICS)
@@ -111,6 +119,7 @@ ALWAYS_INLINE void stream(Bf16* p, Vec first, Vec second) {
 
 ALWAYS_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+ALWAYS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 ALWAYS_INLINE Vec sqrt(Vec v) {
   UNROLL for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
@@ -127,6 +136,11 @@ ALWAYS_INLINE Bits lane_numbers() {
 ALWAYS_INLINE Vec total(Vec v) {
   UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v += __builtin_shuffle(v, lane_numbers() ^ d);
   return v;
+}
+
+ALWAYS_INLINE float largest(Vec v) {
+  UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v = max(v, __builtin_shuffle(v, lane_numbers() ^ d));
+  return v[0];
 }
 
 // sum + a * b. For the 16-bit products a lane holds two factors, whose products are added; with int16 the sum is an

@@ -47,4 +47,22 @@ void reduce_weight_blocks(const Plan& plan, const WeightBlocks& blocks, int64_t 
   });
 }
 
+// Whether a weight gradient of that many filters holds no NaN or infinity.
+inline bool is_finite(const Weights& gradient, int64_t filters, int64_t threads) {
+  const int64_t size = filters * gradient.k_stride, pieces = threads_for(0.2 * size, threads);
+  std::vector<char> is_spoilt(pieces);
+  parallel_tasks(pieces, pieces, 0, [&](int64_t task, float*) {
+    const Range own = share(size, pieces, task);
+    Bits found{};
+    with_type(gradient.dtype, [&]<class T>(T) {
+      for_vectors(own.count, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+        const Vec value = load(static_cast<const T*>(gradient.data) + own.first + i, lanes);
+        found |= Bits(value - value);
+      });
+    });
+    is_spoilt[task] = any_lane(found);
+  });
+  return std::ranges::count(is_spoilt, 1) == 0;
+}
+
 }  // namespace mkldnn_ext::kernels::TIER

@@ -1,6 +1,9 @@
 #include "ops/algorithm.h"
 
+#include <ATen/Context.h>
 #include <torch/library.h>
+
+#include <set>
 
 #include "runtime/model.h"
 
@@ -10,6 +13,8 @@ using kernels::Method;
 using kernels::Pass;
 
 namespace {
+
+thread_local std::set<int64_t> granted_passes;
 
 // The plan for pass number `which` of a layer with plain operands, and each kind of work with its count.
 std::tuple<std::string, c10::Dict<std::string, double>> plan_for(int64_t which, at::IntArrayRef x,
@@ -31,8 +36,13 @@ std::tuple<std::string, c10::Dict<std::string, double>> plan_for(int64_t which, 
 
 TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   m.def("plan", plan_for);
+  // Returns the passes that were computed by the wish before.
   m.def(
-      "wish", +[](std::string method, std::string product, int64_t rank) { kernels::wish = {method, product, rank}; });
+      "wish", +[](std::string method, std::string product, int64_t rank) {
+        kernels::wish = {method, product, rank};
+        const std::set<int64_t> passes = std::exchange(granted_passes, {});
+        return std::vector(passes.begin(), passes.end());
+      });
   m.def(
       "model_threads", +[](int64_t threads) {
         std::tuple<std::vector<int64_t>, std::vector<std::vector<double>>> lists;
@@ -53,6 +63,24 @@ const char* Algorithm::name() const {
   const bool direct = plan.method == Method::clipped || plan.method == Method::scatter ||
                       plan.method == Method::joint || plan.method == Method::planar;
   return name_of(direct ? Method::direct : plan.method);
+}
+
+void Algorithm::note_run(Pass pass) const {
+  if (plan.forced) granted_passes.insert(static_cast<int64_t>(pass));
+}
+
+void Algorithm::fall_back(kernels::Verdict verdict) {
+  const bool by_weights = verdict == kernels::Verdict::unfit_weights;
+  if (verdict == kernels::Verdict::not_finite) {
+    problem.only_direct = true, reason = "the gradient is not finite";
+  } else if (!by_weights && plan.product == kernels::Product::int16) {
+    problem.allows_int16 = false, reason = "the values vary too much for int16";
+  } else {
+    problem.allows_winograd = false;
+    reason = by_weights ? "the filters are masked, whole numbers or not finite"
+                        : "the values vary too much within tiles, or not at all";
+  }
+  static_cast<kernels::Choice&>(*this) = kernels::choose(problem);
 }
 
 kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
@@ -79,11 +107,12 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
   const auto mostly = [&](bool (*test)(const Activation&)) { return p.x_terms && operands[1].share(test) >= 0.5; };
   if (mostly([](const Activation& act) { return act.kind == kernels::Act::clamp && act.low == 0; })) p.x_eighths = 4;
   p.x_exponential = mostly([](const Activation& act) { return kernels::has_exponential(act.kind); });
-  p.winograd = pass.flags.winograd, p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
+  p.allows_winograd = pass.flags.winograd, p.allows_onednn = at::globalContext().userEnabledMkldnn();
+  p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
   return p;
 }
 
-Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands& operands) {
+Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
   Algorithm a{{}, problem_of(g, pass, operands)};
   kernels::Choice& choice = a;
   // Zeros matter only in a 1x1 layer that is large enough to repay the look.
@@ -92,20 +121,11 @@ Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, Convo
                                              1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7)
     a.problem.x_eighths = std::ceil(8 * operands[1].density() - 0.25);
   choice = kernels::choose(a.problem);
-  if (a.plan.method == Method::winograd && pass.pass != Pass::weight_gradient && has_exact_taps(operands[2].data)) {
-    a.problem.winograd = false, a.reason = "the filters are masked or whole numbers";
-    choice = kernels::choose(a.problem);
-  }
-  if (a.plan.product == kernels::Product::int16 && ((pass.pass != Pass::forward && !operands[0].sizes()) ||
-                                                    (pass.pass != Pass::input_gradient && !operands[1].sizes()))) {
-    a.problem.rescaled = false, a.reason = "the values do not fit int16";
-    choice = kernels::choose(a.problem);
-  }
   if (a.plan.method == Method::onednn) {
     a.reason = pass.flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";
   } else if (pass.flags.onednn) {
-    a.reason = "the layer is both strided and dilated";
-  } else if (!*a.reason && a.plan.method != Method::winograd && a.plan.method != Method::depthwise) {
+    a.reason = a.problem.allows_onednn ? "the layer is both strided and dilated" : "torch.backends.mkldnn is disabled";
+  } else if (a.plan.method != Method::winograd && a.plan.method != Method::depthwise) {
     const char* const obstacle = kernels::winograd_obstacle(a.problem);
     a.reason = obstacle ? obstacle : "too few channels or pixels to gain by transforms";
   }

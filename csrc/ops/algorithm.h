@@ -12,11 +12,17 @@ struct Algorithm : kernels::Choice {
   const char* reason = "";  // why not a faster one
 
   const char* name() const;  // in report()
+
+  // Lets a test see that the plan which it wished for has computed a pass.
+  void note_run(kernels::Pass pass) const;
+
+  // Takes the next best plan, after this one has left no result.
+  void fall_back(kernels::Verdict verdict);
 };
 
 kernels::Problem problem_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
 
 // The operands have to be prepared.
-Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, ConvolutionOperands& operands);
+Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
 
 }  // namespace mkldnn_ext

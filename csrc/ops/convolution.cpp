@@ -48,8 +48,9 @@ Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels:
 }
 
 // A depthwise or joint input gradient also writes `weight_gradient`, if that is given.
-Recipe run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorithm& algorithm,
-                  ConvolutionOperands& operands, const Tensor& bias, const Tensor& weight_gradient = {}) {
+std::pair<Recipe, kernels::Verdict> run_kernel(const Geometry& g, const ConvolutionPass& pass,
+                                               const Algorithm& algorithm, ConvolutionOperands& operands,
+                                               const Tensor& bias, const Tensor& weight_gradient = {}) {
   const Tensor result = allocate(g, pass);
   const auto source = [&](const Factor& factor, const kernels::Extent& size) {
     kernels::Source image = factor.source();
@@ -71,14 +72,11 @@ Recipe run_kernel(const Geometry& g, const ConvolutionPass& pass, const Algorith
   if (pass.may_fuse) fused.x = source(operands[1], p.x_size), conv.fused = &fused;
   if (weight_gradient.defined())
     conv.saved_x = source(operands[1], p.x_size), conv.weight_gradient = weights_of(weight_gradient);
-  if (algorithm.plan.product == kernels::Product::int16) {
-    if (pass.pass != Pass::forward) conv.y_sizes = operands[0].sizes();
-    if (pass.pass != Pass::input_gradient) conv.x_sizes = operands[1].sizes();
-  }
-  algorithm.table->convolve(conv, pass.pass, algorithm.plan);
-  if (!moments.mean.empty()) return {{result}, {}, std::make_shared<KnownMoments>(std::move(moments))};
-  if (fused.sums.empty()) return {{result}};
-  return {{result}, {}, std::make_shared<GradientSums>(operands[1].affine, std::move(fused.sums))};
+  const kernels::Verdict verdict = algorithm.table->convolve(conv, pass.pass, algorithm.plan);
+  Recipe recipe{{result}};
+  if (!moments.mean.empty()) recipe.fact = std::make_shared<KnownMoments>(std::move(moments));
+  if (!fused.sums.empty()) recipe.fact = std::make_shared<GradientSums>(operands[1].affine, std::move(fused.sums));
+  return {std::move(recipe), verdict};
 }
 
 Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionOperands& operands, const Tensor& bias) {
@@ -91,16 +89,44 @@ Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionO
   Tensor weight = pass.pass == Pass::weight_gradient ? Tensor() : operands[2].data;
   if (weight.defined()) weight = trimmed.live_part(is_channels_last(weight) ? weight : as_contiguous(weight));
   const Override live_weight(operands[2].data, std::move(weight));
-  const Algorithm algorithm = choose_algorithm(g, pass, operands);
-  Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shown, algorithm.reason);
-  trace.backdate(start);
-  Recipe result = algorithm.plan.method == Method::onednn
-                      ? Recipe{{run_onednn(g, pass, algorithm.plan, operands, bias)}}
-                      : run_kernel(g, pass, algorithm, operands, bias);
+  Algorithm algorithm = choose_algorithm(g, pass, operands);
+  Recipe result;
+  while (!result.main.data.defined()) {
+    Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shown, algorithm.reason);
+    trace.backdate(start);
+    if (algorithm.plan.method == Method::onednn) {
+      result = {{run_onednn(g, pass, algorithm.plan, operands, bias)}};
+    } else if (auto [values, verdict] = run_kernel(g, pass, algorithm, operands, bias); has_result(verdict)) {
+      if (verdict == kernels::Verdict::repaired) trace.explain("some results were computed again without transforms");
+      result = std::move(values);
+    } else {
+      trace.cancel();
+      algorithm.fall_back(verdict);
+    }
+  }
+  algorithm.note_run(pass.pass);
   if (pass.pass != Pass::weight_gradient || trimmed.first.empty()) return result;
   const Tensor gradient = allocate(whole, pass);
   trimmed.restore(result.main.data, gradient);
   return {{gradient}};
+}
+
+// Whether the padding's zeros are multiplied differs between stock's own kernels. So where a weight, or for a weight
+// gradient a gradient, is not finite, the results that meet it only through padding may be finite or not.
+Tensor undecided_results(const Geometry& g, Pass pass, std::array<Tensor, 3> values) {
+  const int partner = pass == Pass::weight_gradient ? 0 : 2;
+  if (std::ranges::max(g.padding) == 0 && pass != Pass::input_gradient) return {};
+  if (values[partner].isfinite().all().item<bool>()) return {};
+  for (int i = 0; i < 3; i++) {
+    if (!values[i].defined()) continue;
+    values[i] =
+        i == partner ? values[i].isfinite().logical_not().to(at::kDouble) : values[i].new_ones(values[i].sizes());
+  }
+  const Tensor met = convolve_dense(g, pass, values);
+  const Tensor in_channel = met.transpose(0, pass == Pass::weight_gradient ? 0 : 1).flatten(1).any(1);
+  at::DimVector sizes(met.dim(), 1);
+  sizes[pass == Pass::weight_gradient ? 0 : 1] = -1;
+  return met.eq(0).logical_and(in_channel.view(sizes));
 }
 
 void verify_pass(const Geometry& g, Pass pass, const ConvolutionOperands& operands, const Tensor& bias,
@@ -115,6 +141,8 @@ void verify_pass(const Geometry& g, Pass pass, const ConvolutionOperands& operan
     expected = torch::autograd::grad({x.act.dense(normalized)}, {normalized}, {expected})[0];
   }
   if (bias.defined()) expected.movedim(1, -1).add_(bias);
+  if (const Tensor undecided = undecided_results(g, pass, values); undecided.defined())
+    expected = result.to(at::kDouble).where(undecided, expected);
   Terms terms{1, 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0] / result.numel()};
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
   verify("convolution", kPassNames[static_cast<int>(pass)], tensors_read(operands, pass), result, expected, terms);
@@ -158,13 +186,16 @@ std::pair<Recipe, Tensor> convolve_both(const Geometry& g, const ConvolutionPass
     Tensor weight_gradient = checked_pass(g, weight_pass, operands, {}).main.data;
     return {checked_pass(g, input_pass, operands, {}), std::move(weight_gradient)};
   }
-  const Tensor weight_gradient = allocate(g, weight_pass);
+  Tensor weight_gradient = allocate(g, weight_pass);
   Recipe input_gradient;
+  kernels::Verdict verdict;
   {
     const Trace trace("convolution", "both gradients", joint->name(), tensors_read(operands, Pass::weight_gradient));
     operands[2].data = as_contiguous(operands[2].data);
-    input_gradient = run_kernel(g, input_pass, *joint, operands, {}, weight_gradient);
+    std::tie(input_gradient, verdict) = run_kernel(g, input_pass, *joint, operands, {}, weight_gradient);
+    joint->note_run(Pass::input_gradient), joint->note_run(Pass::weight_gradient);
   }
+  if (!has_result(verdict)) weight_gradient = run_pass(g, weight_pass, operands, {}).main.data;
   verify_pass(g, Pass::input_gradient, operands, {}, input_gradient);
   verify_pass(g, Pass::weight_gradient, operands, {}, {{weight_gradient}});
   return {std::move(input_gradient), weight_gradient};

@@ -31,12 +31,6 @@ struct Factor : Operand {
 
   // The share of the values that are not zero, judged by a few pixels.
   double density() const;
-
-  // For int16 products: a size for each channel, or null if the values are too wild for any. Measured once.
-  const float* sizes();
-
- private:
-  std::shared_ptr<const std::vector<float>> sizes_;
 };
 
 // sum(y * conv(x, weight)) is linear in each of the three, and each pass is its derivative by one of them. So the
@@ -46,9 +40,5 @@ using ConvolutionOperands = std::array<Factor, 3>;
 
 // The weight has to be contiguous or channels-last.
 kernels::Weights weights_of(const Tensor& weight);
-
-// Whether the filters are masked, or are small whole numbers times a power of two. Users count on such filters to give
-// exact zeros and to ignore masked pixels altogether, which Winograd's transforms would not.
-bool has_exact_taps(const Tensor& weight);
 
 }  // namespace mkldnn_ext

@@ -55,12 +55,26 @@ void pool_moments(Statistics& s, int64_t first, int64_t count, int64_t step) {
   for (int64_t i = 0; i < count; i++) s.mean[first + i * step] = mean, s.variance[first + i * step] = variance / count;
 }
 
+// The kernels square in f32, which overflows from 1e19 on.
+kernels::Moments wide_moments(const Tensor& x, bool per_sample) {
+  const Undisturbed undisturbed;
+  const Tensor rows = x.movedim(1, -1).reshape({per_sample ? x.size(0) : 1, -1, x.size(1)}).to(at::kDouble);
+  const auto listed = [](const Tensor& t) {
+    const Tensor values = t.contiguous();
+    return std::vector(values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel());
+  };
+  const Tensor mean = rows.mean(1, /*keepdim=*/true);
+  return {listed(mean), listed(rows.sub_(mean).square_().mean(1))};
+}
+
 Statistics measure(Kind kind, const Tensor& x, const KnownMoments* known, int64_t group_size, double eps) {
   const bool per_sample = kind != Kind::batch;
   const int64_t sets = per_sample ? x.size(0) : 1, channels = x.size(1);
   Statistics s{sets, channels, group_size, 1.0 * (x.numel() / sets / channels) * group_size, eps, true};
   const bool serves = known && std::ssize(known->moments.mean) >= sets * channels;
   kernels::Moments moments = serves ? known->moments : kernels::table().moments(image_of(x), per_sample);
+  if (!std::ranges::all_of(moments.variance, [](double v) { return std::isfinite(v); }))
+    moments = wide_moments(x, per_sample);
   s.zeroes_constants = kind != Kind::group;
   s.mean = std::move(moments.mean), s.variance = std::move(moments.variance);
   if (std::ssize(s.mean) > sets * channels) {

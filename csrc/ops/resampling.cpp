@@ -120,8 +120,7 @@ Routed average_pool(Arguments a) {
     map.set(d, results, [&](int64_t i, Stencil& stencil) {
       const kernels::Range window = kernels::overlap({i * stride - padding, kernel}, {-padding, size + 2 * padding});
       const kernels::Range inside = kernels::overlap(window, {0, size});
-      for (int64_t j = inside.first; j < inside.end(); j++)
-        stencil.add(j, 1.0 / (a[5].toBool() ? window : inside).count);
+      stencil.add_window(inside, 1.0 / (a[5].toBool() ? window : inside).count);
     });
   }
   return run(x, std::move(map));
@@ -195,7 +194,7 @@ Routed adaptive_average_pool(Arguments a, size_t rank) {
     map.set(d, results[d], [&](int64_t i, Stencil& stencil) {
       const int64_t first = at::native::start_index(i, results[d], x.size(d + 2)),
                     end = at::native::end_index(i, results[d], x.size(d + 2));
-      for (int64_t j = first; j < end; j++) stencil.add(j, 1.0 / (end - first));
+      stencil.add_window({first, end - first}, 1.0 / (end - first));
     });
   }
   return run(x, std::move(map));

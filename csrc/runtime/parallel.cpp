@@ -29,6 +29,35 @@ float* kept_scratch() {
   return static_cast<float*>(memory.get());
 }
 
+// torch.set_flush_denormal sets the mode of the thread that calls it. Which thread runs a task must not matter, so a
+// worker takes on the caller's mode for the length of a region.
+class DenormalMode {
+ public:
+#if defined(__x86_64__)
+  static constexpr uint64_t kBits = 0x8040;  // MXCSR's flush-to-zero and denormals-are-zero
+  static uint64_t control() { return __builtin_ia32_stmxcsr(); }
+  static void set_control(uint64_t value) { __builtin_ia32_ldmxcsr(value); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kBits = 1 << 24;  // FPCR's flush-to-zero
+  static uint64_t control() { return __builtin_aarch64_get_fpcr(); }
+  static void set_control(uint64_t value) { __builtin_aarch64_set_fpcr(value); }
+#else
+  static constexpr uint64_t kBits = 0;
+  static uint64_t control() { return 0; }
+  static void set_control(uint64_t) {}
+#endif
+
+  explicit DenormalMode(uint64_t callers) : changed_((control() ^ callers) & kBits) { toggle(); }
+  ~DenormalMode() { toggle(); }
+
+ private:
+  void toggle() const {
+    if (changed_) set_control(control() ^ changed_);
+  }
+
+  const uint64_t changed_;
+};
+
 // Each thread starts on a run of its own, so that consecutive layers find their data in its cache. The rest goes out
 // in ever shorter runs, which takes few atomic operations and ends evenly.
 class Dealer {
@@ -93,7 +122,9 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, cons
   };
   if (modelled_threads) return run_modelled(threads, tasks, scratch_of(0), body);
   Dealer dealer(threads, tasks);
+  const uint64_t control = DenormalMode::control();
   at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t end) {
+    const DenormalMode mode(control);
     float* const scratch = scratch_of(thread);
     for (int64_t i = thread;; i++) {
       const auto [first, last] = i < end ? dealer.first_run(i) : dealer.next_run();

@@ -49,6 +49,13 @@ class Trace {
   // Counts the time that it took to choose the kernel as well.
   void backdate(Clock::time_point start) { start_ = start; }
 
+  void explain(const char* reason) {
+    if (call_) call_->reason = reason;
+  }
+
+  // Leaves this run out of report(), for a kernel that gave way to another.
+  void cancel() { call_.reset(); }
+
  private:
   at::RecordFunction profiled_{at::RecordScope::FUNCTION};
   std::optional<Call> call_;

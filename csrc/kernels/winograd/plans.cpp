@@ -125,14 +125,6 @@ std::vector<Tile> best_tiles(const Problem& p, const Machine& m, Product product
   return tiles;
 }
 
-// An int16 pass reads an image once more first, for the sizes of its channels.
-void measure(Estimate& e, const Side& side, const Machine& m) {
-  Work work{.measured = side.pixels * side.channels / m.lanes};
-  work.normalized = work.measured * side.effort;
-  e.move(work, side.bytes);
-  e.region(4 * m.threads, work);
-}
-
 std::vector<BoxSize> tile_boxes(const Problem& p, const Tile& t, std::initializer_list<int64_t> sizes) {
   std::vector<BoxSize> boxes;
   for (const int64_t most : sizes) {
@@ -187,10 +179,10 @@ void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer
             e.move(read, e.from.bytes, t.phases * (shares_input ? 1 : blocks)), e.move(work, e.to.bytes);
             e.pack(filter, p.groups * p.taps() * reduced * vectors, filters * t.phases);
             filter.filtered += weights * filters * t.steps;
-            if (t.quantized()) {
-              read.quantized += t.inputs * depth * reads, filter.quantized += weights * filters;
-              measure(e, e.from, m);
-            }
+            if (t.quantized()) read.quantized += t.inputs * depth * reads, filter.quantized += weights * filters;
+            // The guard adds up the lanes of each pixel, which takes as long as reading three vectors.
+            read.measured += staged.pixels * t.phases * p.groups * chunks * (m.vectors(chunk) + 3);
+            filter.measured += 2 * p.groups * p.taps() * reduced * vectors;
             const double own = v + sums + copy + (shares_weights ? std::min(block_u, cache / 2) : u);
             e.spill(work, own,
                     (v * panels + 2 * sums + !shares_weights * 2 * u * panels) / m.lanes * chunks * count * all_blocks *
@@ -268,10 +260,10 @@ void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, co
                     t.outputs / t.planes * t.area / (box.size[2] * plan.tile[2]), y_reads, of_y);
             t.transform(for_v, t.inputs, depth, x_reads), t.transform(for_z, t.outputs, m.vectors(of_y), y_reads);
             e.move(for_v, e.x.bytes, shares_v ? 1 : y_cuts), e.move(for_z, e.y.bytes, shares_z ? 1 : x_cuts);
-            if (t.quantized()) {
+            if (t.quantized())
               for_v.quantized += t.inputs * depth * x_reads, for_z.quantized += t.outputs * m.vectors(of_y) * y_reads;
-              measure(e, e.x, m), measure(e, e.y, m);
-            }
+            for_v.measured += staged.pixels * m.vectors(p.x_channels),
+                for_z.measured += e.y.pixels * m.vectors(p.y_channels);
             e.spill(work, own + box.staged_pixels(t.axes) * of_x, 2 * own / m.lanes * count * blocks);
             const double round_v = all_v / plan.rounds;
             if (shares_v) {
@@ -304,7 +296,7 @@ const char* winograd_obstacle(const Problem& p) {
       return "the stride passes over some pixels";
   }
   if (!overlaps) return "the windows do not overlap";
-  if (!p.winograd) return "turned off by flags()";
+  if (!p.allows_winograd) return "turned off by flags()";
   return p.groups > 1 && std::max(p.inputs(), p.outputs()) < 8 ? "the groups are too narrow to gain by transforms"
                                                                : nullptr;
 }
@@ -312,7 +304,7 @@ const char* winograd_obstacle(const Problem& p) {
 void offer_winograd(const Problem& p, const Machine& m, const Offer& offer) {
   if (winograd_obstacle(p)) return;
   for (const Product product : {Product::f32, Product::int16}) {
-    if (product == Product::int16 && !(p.bf16 && p.rescaled && m.int16_products && p.reduced() % 2 == 0)) continue;
+    if (product == Product::int16 && !(p.bf16 && p.allows_int16 && m.int16_products && p.reduced() % 2 == 0)) continue;
     for (const Tile& tile : best_tiles(p, m, product))
       (p.pass == Pass::weight_gradient ? offer_weight_gradient : offer_gather)(p, m, tile, offer);
   }

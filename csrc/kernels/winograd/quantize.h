@@ -1,8 +1,9 @@
 // Operands for int16 products. The values that enter one sum are scaled to a Euclidean norm of kNorm. So each fits 16
-// bits, and by the Cauchy-Schwarz inequality no sum can overflow 32. The channels are brought to one size first.
+// bits, and by the Cauchy-Schwarz inequality no sum can overflow 32.
 #pragma once
 
 #include "kernels/transpose.h"
+#include "kernels/winograd/error_limit.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -10,30 +11,15 @@ constexpr float kNorm = 32700;
 
 // The unit in which values with this sum of squares are counted. What is too small to square counts as zero, and NaN or
 // infinity makes the unit so too.
-ALWAYS_INLINE Vec unit_of(Vec squares) { return sqrt(squares + 1e-30f) * (1 / kNorm); }
+ALWAYS_INLINE Vec unit_of(Vec squares) { return sqrt(squares + kLeastSquare) * (1 / kNorm); }
 
 // The nearest integers, in the low 16 bits.
 ALWAYS_INLINE Bits counted(Vec v, Vec inverse_unit) { return Bits(v * inverse_unit + 0x1.8p23f); }
 
-// 1 / size, and 0 for a channel of zeros.
-ALWAYS_INLINE Vec equalizer(Vec size) { return size > 0.f ? 1.f / size : Vec{}; }
-
-// Lane i of the result is the sum of the lanes of rows[i].
-template <int Step = kLanes / 2>
-ALWAYS_INLINE Vec totals(Vec* rows) {
-  UNROLL for (int i = 0; i < Step; i++) {
-    exchange<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kLanes>{});
-    rows[i] += rows[i + Step];
-  }
-  if constexpr (Step > 1) return totals<Step / 2>(rows);
-  return rows[0];
-}
-
-// Each row of `length` floats, times `equalizers`, enters one sum. Vector v of row i goes to
-// to + i * to_row + v * to_vector, and the row's unit times `size` to units[i * to_row].
-[[gnu::noinline]] inline void quantize_rows(const float* from, int64_t pitch, int64_t rows, int64_t length,
-                                            const float* equalizers, float size, float* to, int64_t to_row,
-                                            int64_t to_vector, float* units) {
+// Each row of `length` floats enters one sum. Vector v of row i goes to
+// to + i * to_row + v * to_vector, and the row's unit to units[i * to_row].
+[[gnu::noinline]] inline void quantize_rows(const float* from, int64_t pitch, int64_t rows, int64_t length, float* to,
+                                            int64_t to_row, int64_t to_vector, float* units) {
   for (int64_t first = 0; first < rows; first += kLanes) {
     const int64_t count = std::min<int64_t>(kLanes, rows - first);
     const float* const block = from + first * pitch;
@@ -41,19 +27,19 @@ ALWAYS_INLINE Vec totals(Vec* rows) {
     for (int64_t i = 0; i < kLanes; i++) {
       Vec sum{};
       for (int64_t j = 0; j < length && i < count; j += kLanes) {
-        const Vec value = load(block + i * pitch + j) * load(equalizers + j);
+        const Vec value = load(block + i * pitch + j) * kPrescale;
         sum += value * value;
       }
       squares[i] = sum;
     }
     const Vec unit = unit_of(totals(squares));
     alignas(64) float inverse[kLanes], scaled[kLanes];
-    store(inverse, 1.f / unit), store(scaled, unit * size);
+    store(inverse, kPrescale / unit), store(scaled, unit * (1 / kPrescale));
     for (int64_t i = 0; i < count; i++) {
       float* target = to + (first + i) * to_row;
       const Vec factor = splat(inverse[i]);
       for (int64_t j = 0; j < length; j += kLanes, target += to_vector) {
-        const Bits values = counted(load(block + i * pitch + j) * load(equalizers + j), factor);
+        const Bits values = counted(load(block + i * pitch + j), factor);
         *reinterpret_cast<UnalignedHalves*>(target) = narrowed(values & 0xffff);
       }
       units[(first + i) * to_row] = scaled[i];
@@ -65,7 +51,7 @@ ALWAYS_INLINE Vec totals(Vec* rows) {
 // the column, and returns the unit.
 ALWAYS_INLINE Vec quantize_column(const float* from, int64_t pitch, int64_t rows, Vec size, float* to,
                                   int64_t to_pitch) {
-  const Vec scale = equalizer(size);
+  const Vec scale = size > 0.f ? 1.f / size : Vec{};
   const auto row = [&](int64_t i) INLINE_LAMBDA { return load(from + i * pitch) * scale; };
   Vec squares[4] = {};
   int64_t i = 0;

@@ -85,20 +85,42 @@ class TileWriter {
 
   int64_t scratch_floats() const { return std::ssize(rows_) * kPanel; }
 
+  struct Place {
+    int64_t base;  // the offset of a tile's first result in the image
+    Extent room;   // the results from there to the end of the image
+  };
+
+  Place place(const Point& tile) const {
+    const Image& y = outlet_.to;
+    auto [sample, at] = boxes.origin(tile.sample);
+    Extent room;
+    for (int d = 0; d < 3; d++) {
+      at[d] += tile.at[d] * tile_[d] * spacing_[d];
+      room[d] = std::max<int64_t>(spacing_[d] == 1 ? y.size[d] - at[d] : ceil_div(y.size[d] - at[d], spacing_[d]), 0);
+    }
+    return {(sample * volume(y.size) + pixel_at(y, at)) * y.pitch, room};
+  }
+
+  // Calls body(position in the tile, offset in the image) for each result of a tile that is inside the image.
+  template <class F>
+  void for_results(const Point& tile, F body) const {
+    const auto [base, room] = place(tile);
+    for (int64_t d = 0; d < std::min(tile_[0], room[0]); d++) {
+      for (int64_t h = 0; h < std::min(tile_[1], room[1]); h++) {
+        for (int64_t w = 0; w < std::min(tile_[2], room[2]); w++)
+          body(Extent{d, h, w}, base + d * steps_[0] + h * steps_[1] + w * steps_[2]);
+      }
+    }
+  }
+
   [[gnu::noinline]] void write(const float* m, const Box& box, Range k, Sink& sink, float* values) const {
     const Image& y = outlet_.to;
     const int64_t vectors = ceil_div(k.count, kLanes), width = vectors * kLanes, area = volume(tile_);
     const bool in_place = outlet_.is_plain() && !outlet_.bias && !outlet_.streamed && k.count == width;
     boxes.for_rows(box, [&](const Point& row) {
-      auto [sample, at] = boxes.origin(row.sample);
-      Extent room;  // results from the row's first to the end of the image
-      for (int d = 0; d < 3; d++) {
-        at[d] += row.at[d] * tile_[d] * spacing_[d];
-        room[d] = std::max<int64_t>(ceil_div(y.size[d] - at[d], spacing_[d]), 0);
-      }
+      const auto [base, room] = place(row);
       const int64_t tiles = box.axis[2].count, tile_step = tile_[2] * steps_[2];
       const int64_t whole = room[0] >= tile_[0] && room[1] >= tile_[1] ? std::min(tiles, room[2] / tile_[2]) : 0;
-      const int64_t base = (sample * volume(y.size) + pixel_at(y, at)) * y.pitch;
       int64_t t = 0;
       if (in_place && whole) {
         to_image_(m, static_cast<float*>(y.data) + base + k.first, {whole, width, tile_step},

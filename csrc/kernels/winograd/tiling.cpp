@@ -14,6 +14,7 @@ std::vector<TiledAxis> tile_axis(const Gather& gather, int d, int64_t m, int64_t
     const int64_t classes = joins ? 1 : step;  // of taps whose inputs are a whole number of steps apart
     const int64_t own_r = joins || distance == spacing ? std::min(r, ceil_div(count, classes)) : 1;
     TiledAxis& axis = result.emplace_back(own_r > 1 ? m : 1, own_r, step);
+    for (const Phase::Tap& tap : taps) axis.taps.push_back({tap.index, (tap.offset - taps[0].offset) / spacing});
     int64_t high = 0;
     for (int64_t start = 0; start < count; start += own_r * classes) {
       for (int64_t j = start; j < std::min(start + classes, count); j++) {
@@ -29,6 +30,12 @@ std::vector<TiledAxis> tile_axis(const Gather& gather, int d, int64_t m, int64_t
     axis.results = {tiles, axis.m, 0, axis.m - 1, spacing * result_step, phase.first, residues};
   }
   return result;
+}
+
+double Tiling::amplification() const {
+  double product = 1;
+  for (const TiledAxis& axis : axes) product *= kPoints[axis.n()].amplification;
+  return product;
 }
 
 std::array<Branch, 3> Tiling::branch(int64_t index) const {

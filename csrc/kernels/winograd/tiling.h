@@ -3,6 +3,7 @@
 // is so many interleaved images, and an axis with m = r = 1 is left alone.
 #pragma once
 
+#include <cmath>
 #include <functional>
 
 #include "kernels/plan.h"
@@ -28,6 +29,12 @@ constexpr InterpolationPoints kPoints[kMostPoints + 1] = {{},
                                                           {{0.25, 0.6875, 1.125, 2.1875}, 6.6},
                                                           {{0.4375, 0.8125, 1.25, 2.375}, 10}};
 
+// The relative error of a sum of that many products, before a tile amplifies it. It grows with the root of their
+// number, except that f32's transforms leave it no smaller for short sums.
+inline double product_error(Product product, double length) {
+  return product == Product::int16 ? 1.4e-4 * std::sqrt(length / 128) : 1.7e-7 * std::sqrt(std::max(length / 128, 1.0));
+}
+
 struct Branch {
   int64_t position;  // of its first input, in the staged tile
   int64_t first_tap, tap_step, taps;
@@ -39,6 +46,7 @@ struct TiledAxis {
   int64_t step;  // between a branch's inputs
   Axis input, results;
   std::vector<Branch> branches;
+  std::vector<Phase::Tap> taps;  // with their offsets from a result's first input, in the staged tile
 
   int64_t n() const { return m + r - 1; }
 
@@ -57,10 +65,26 @@ struct Tiling {
   Extent each(F value) const {
     return {std::invoke(value, axes[0]), std::invoke(value, axes[1]), std::invoke(value, axes[2])};
   }
+
+  // Calls body(number in the kernel, offsets in the staged tile) for each tap of this phase.
+  template <class F>
+  void for_taps(const Extent& kernel, F body) const {
+    for (const Phase::Tap& d : axes[0].taps) {
+      for (const Phase::Tap& h : axes[1].taps) {
+        for (const Phase::Tap& w : axes[2].taps)
+          body((d.index * kernel[1] + h.index) * kernel[2] + w.index, Extent{d.offset, h.offset, w.offset});
+      }
+    }
+  }
+
   Axes input_axes() const { return {axes[0].input, axes[1].input, axes[2].input}; }
   Axes result_axes() const { return {axes[0].results, axes[1].results, axes[2].results}; }
   int64_t planes() const { return volume(each(&TiledAxis::n)); }
   int64_t branches() const { return axes[0].branches.size() * axes[1].branches.size() * axes[2].branches.size(); }
+  int64_t taps() const { return axes[0].taps.size() * axes[1].taps.size() * axes[2].taps.size(); }
+  double amplification() const;
+  // How many times fewer multiplications it takes than a direct convolution.
+  double saving() const { return 1.0 * volume(each(&TiledAxis::m)) * taps() / volume(each(&TiledAxis::products)); }
   std::array<Branch, 3> branch(int64_t index) const;
   bool multiplies(int64_t branch, int64_t plane) const;
 };

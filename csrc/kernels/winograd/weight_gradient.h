@@ -1,10 +1,14 @@
 // Winograd's weight gradient. With V = B^T x and Z = A grad_y it is G^T (V^T Z), where each plane's product sums over
 // the tiles. A block of channels of x and of y needs those channels' V and Z. It makes them as it goes, unless the plan
 // shares them.
+//
+// The channels' sizes are measured on the way. The channels that the guard marks (overlap.h) are then computed again
+// (marked_channels.h).
 #pragma once
 
 #include "kernels/weight_blocks.h"
 #include "kernels/winograd/filters.h"
+#include "kernels/winograd/marked_channels.h"
 #include "kernels/winograd/plane_gemm.h"
 #include "kernels/winograd/quantize.h"
 #include "kernels/winograd/tiles.h"
@@ -18,9 +22,7 @@ class GradientOperand {
   GradientOperand(Carried what, const Convolution& conv, const Plan& plan, const Tiling& tiling, int64_t fold)
       : is_x_(what == Carried::input),
         image_(is_x_ ? conv.x : conv.y),
-        sizes_(plan.product != Product::int16 ? nullptr
-               : is_x_                        ? conv.x_sizes
-                                              : conv.y_sizes),
+        quantized_(plan.product == Product::int16),
         block_(is_x_ ? plan.reduced_block : plan.result_block),
         per_group_(image_.channels / conv.groups),
         fold_(fold),
@@ -29,8 +31,9 @@ class GradientOperand {
         branch(round_up(block_ * fold, kLanes)),
         pitch(staged_pitch(branches_ * branch)),
         units(tiling.box.points() * pitch),
-        plane(odd_lines(units + (sizes_ ? pitch : 0))),
-        reader_(what, image_.batch, tiling, fold > 1 ? block_ : compact_pitch(block_, !is_x_ || sizes_), plane) {}
+        plane(odd_lines(units + (quantized_ ? pitch : 0))),
+        reader_(what, image_.batch, tiling, fold > 1 ? block_ : compact_pitch(block_, !is_x_ || quantized_), plane),
+        squares_(2 * boxes().count() * image_.channels) {}
 
   const Boxes& boxes() const { return reader_.boxes; }
   int64_t blocks_per_group() const { return ceil_div(per_group_, block_); }
@@ -51,7 +54,7 @@ class GradientOperand {
       ahead.clear();
       const int64_t block = blocks.first + task / boxes().count(), box = task % boxes().count();
       ahead.pace(look_ahead(block, box + 1, ahead));
-      float* const own = planes_of(block, box, staged, all.data() + task * planes_ * plane, ahead);
+      float* const own = planes_of(block, box, staged, all.data() + task * planes_ * plane, true, ahead);
       for (int64_t i = 0; i < planes_; i++) finish(block, boxes()[box].points(), own + i * plane);
     });
     shared_ = std::move(all), first_shared_ = blocks.first;
@@ -64,34 +67,101 @@ class GradientOperand {
     return reader_.work(boxes().most_points(), branch / kLanes);
   }
 
-  // Each of these planes needs `finish` before it is multiplied.
-  float* planes_of(int64_t block, int64_t index, float* staged, float* own, Lookahead& ahead) const {
+  // Each of these planes needs `finish` before it is multiplied. One caller for each block and box `measures`.
+  float* planes_of(int64_t block, int64_t index, float* staged, float* own, bool measures, Lookahead& ahead) const {
     if (shared_.data()) return shared_.data() + ((block - first_shared_) * boxes().count() + index) * planes_ * plane;
     const Box box = boxes()[index];
     boxes().stage(image_, box, channels(block), staged);
+    if (measures) measure(staged, index, channels(block));
     reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
     return own;
   }
 
   [[gnu::noinline]] void finish(int64_t block, int64_t tiles, float* values) const {
-    if (shared_.data() || !sizes_) return;
+    if (shared_.data() || !quantized_) return;
     const Range c = channels(block);
     for (int64_t b = 0; b < branches_; b++, values += branch) {
       for (int64_t j = 0; j < c.count; j += kLanes)
-        store(values + units + j,
-              quantize_column(values + j, pitch, tiles, load(sizes_ + c.first + j), values + j, pitch));
+        store(values + units + j, quantize_column(values + j, pitch, tiles, splat(1 / kPrescale), values + j, pitch));
     }
   }
 
   void look_ahead_plane(const float* values, Lookahead& ahead) const {
-    ahead.add(values, (sizes_ ? units / 2 + pitch : units) * sizeof(float));
-    if (sizes_) ahead.add(values + units, pitch * sizeof(float));
+    ahead.add(values, (quantized_ ? units / 2 + pitch : units) * sizeof(float));
+    if (quantized_) ahead.add(values + units, pitch * sizeof(float));
+  }
+
+  // Each channel's root mean square, once all boxes have been read. It is infinite for a channel that is out of range.
+  std::vector<float> sizes() const {
+    std::vector<float> sizes(image_.channels + kChannelSlack);
+    const float pixels = image_.pixels();
+    for_vectors(image_.channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+      Vec squares{};
+      Bits bits{};
+      for (int64_t box = 0; box < boxes().count(); box++) {
+        const float* const own = squares_.data() + 2 * box * image_.channels + c;
+        squares += load(own, lanes), bits |= Bits(load(own + image_.channels, lanes));
+      }
+      const Vec mean = squares / pixels;  // int16 counts what lies under kLeastSquare as zero, which has to be little
+      const Vec size = squares < kMostSquare && mean > 1e6f * kLeastSquare ? sqrt(mean) / kPrescale : splat(kInfinity);
+      store(&sizes[c], bits << 1 == 0 ? Vec{} : size);
+    });
+    return sizes;
   }
 
  private:
+  // Keeps the sum of each channel's squares, and the OR of its bits, which tells zeros from values too small to square.
+  [[gnu::noinline]] void measure(const float* staged, int64_t index, Range c) const {
+    const int64_t step = boxes().strides()[2];
+    float* const own = squares_.data() + 2 * index * image_.channels + c.first;
+    const Box box = boxes()[index];
+    // Whole vectors at a time: `period` floats from each pixel, or with few channels from each kLanes pixels.
+    const bool is_compact = step < kLanes;
+    const int64_t period = is_compact ? step * kLanes : round_up(c.count, kLanes);
+    alignas(64) float compact[2 * kLanes * kLanes];
+    for (int64_t j = 0; j < period; j += 4 * kLanes) {
+      with_constant<4>((period - j) / kLanes, [&](auto vectors) INLINE_LAMBDA {
+        constexpr int kSets = vectors() > 2 ? 1 : 2;  // of sums, to hide the FMA's latency
+        Vec squares[kSets][vectors()] = {};
+        Bits bits[vectors()] = {};
+        const auto add = [&](int set, int v, Vec value) INLINE_LAMBDA {
+          bits[v] |= Bits(value), value *= kPrescale;
+          squares[set][v] += value * value;
+        };
+        boxes().for_staged_runs(box, [&](Range run) INLINE_LAMBDA {
+          const int64_t stride = is_compact ? period : step;
+          const float *from = staged + run.first * step + j, *const end = staged + run.end() * step;
+          int64_t rows = is_compact ? run.count / kLanes : run.count;
+          for (; rows >= kSets; rows -= kSets) {
+            UNROLL for (int set = 0; set < kSets; set++, from += stride) {
+              UNROLL for (int v = 0; v < vectors.value; v++) add(set, v, load(from + v * kLanes));
+            }
+          }
+          for (; from < end; from += stride) {
+            UNROLL for (int v = 0; v < vectors.value; v++)
+                add(0, v, load(from + v * kLanes, std::clamp<int>(end - from - v * kLanes, 0, kLanes)));
+          }
+        });
+        UNROLL for (int v = 0; v < vectors.value; v++) {
+          const Vec sum = kSets == 1 ? squares[0][v] : squares[0][v] + squares[kSets - 1][v];
+          const int64_t at = j + v * kLanes;
+          const int lanes = is_compact ? kLanes : std::min<int64_t>(c.count - at, kLanes);
+          store((is_compact ? compact : own) + at, sum, lanes);
+          store((is_compact ? compact + period : own + image_.channels) + at, Vec(bits[v]), lanes);
+        }
+      });
+    }
+    if (!is_compact) return;
+    Vec squares{};
+    Bits bits{};
+    for (int64_t i = 0; i < period; i += step)
+      squares += load(compact + i, c.count), bits |= Bits(load(compact + period + i, c.count));
+    store(own, squares, c.count), store(own + image_.channels, Vec(bits), c.count);
+  }
+
   const bool is_x_;
   const Source& image_;
-  const float* const sizes_;
+  const bool quantized_;
   const int64_t block_, per_group_, fold_, branches_, planes_;
 
  public:
@@ -99,6 +169,7 @@ class GradientOperand {
 
  private:
   const TileReader reader_;
+  const Scratch squares_;  // [box][squares, bits][channel]
   Scratch shared_;
   int64_t first_shared_ = 0;
 };
@@ -107,18 +178,42 @@ class WinogradWeightGradient {
  public:
   WinogradWeightGradient(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
 
-  void run() {
+  Verdict run() {
+    const bool bf16_result = conv_.weights.dtype == Dtype::bf16 || plan_.product == Product::int16;
+    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), bf16_result));
+    // Costs are in units of a direct convolution's, of which Winograd's transforms take about 0.28.
+    const double own_cost = 0.28 + 1 / tiling_.saving();
+    double marks_cost = guard.mark();
+    if (!plan_.forced && marks_cost > 0 && own_cost + marks_cost > 1) return Verdict::unfit_values;
+    multiply();
+
+    bool was_misled = false;  // by a sample that missed a channel's large values
+    for (const auto& [side, operand] : {std::pair(&guard.x, &x_), std::pair(&guard.y, &y_)}) {
+      const std::vector<float> sampled = std::exchange(side->size, operand->sizes());
+      for (int64_t c = 0; c < side->channels(); c++) {
+        if (side->size[c] == kInfinity) return Verdict::unfit_values;
+        for (int64_t tap = 0; side->size[c] > 4 * sampled[c] && tap < side->taps; tap++)
+          was_misled |= !side->is_marked(c, tap);
+      }
+    }
+    if (was_misled) marks_cost = guard.mark();
+    if (!plan_.forced && marks_cost > 1) return Verdict::unfit_values;
+    return marks_cost > 0 && MarkedChannels(conv_, tiling_, guard).run(plan_.threads) ? Verdict::repaired
+                                                                                      : Verdict::clean;
+  }
+
+ private:
+  void multiply() {
     if (plan_.shares_gradient) y_.share(plan_.threads, {0, conv_.groups * y_.blocks_per_group()});
     for (int64_t round = 0; round < plan_.rounds; round++) {
       const Range x_blocks = share(conv_.groups * x_.blocks_per_group(), plan_.rounds, round);
       if (plan_.shares_input) x_.share(plan_.threads, x_blocks);
-      run(x_blocks);
+      multiply(x_blocks);
     }
   }
 
- private:
   // Each block of x meets each block of y in its group.
-  void run(Range x_blocks) const {
+  void multiply(Range x_blocks) const {
     const auto x_block = [&](int64_t block) { return x_blocks.first + block % x_blocks.count; };
     const auto y_block = [&](int64_t block) {
       return x_block(block) / x_.blocks_per_group() * y_.blocks_per_group() + block / x_blocks.count;
@@ -162,7 +257,8 @@ class WinogradWeightGradient {
       later.clear();
       const double reading = x_.look_ahead(of_x, index + 1, later) + y_.look_ahead(of_y, index + 1, later);
       later.pace(reading + 1.0 * volume(tiling_.each(&TiledAxis::products)) * rows * length * vectors);
-      float *v = x_.planes_of(of_x, index, staged, own_v, later), *z = y_.planes_of(of_y, index, staged, own_z, later);
+      float* v = x_.planes_of(of_x, index, staged, own_v, (index - of_y) % y_.blocks_per_group() == 0, later);
+      float* z = y_.planes_of(of_y, index, staged, own_z, (index - of_x) % x_.blocks_per_group() == 0, later);
       for (int64_t plane = 0; plane < planes_; plane++, v += x_.plane, z += y_.plane) {
         const std::vector<int64_t>& branches = filters_.branches_of(plane);
         float* const sums = u + plane * u_plane_;
