@@ -1,4 +1,4 @@
-"""A short run of every kind of kernel on small inputs, for `make sanitize-kernels`. The sanitizer aborts at a bad access."""
+"""A short run of the kernels on small inputs, for `make sanitize-kernels`. The sanitizer aborts at a bad access."""
 
 import math
 import random

@@ -219,7 +219,7 @@ def test_ordinary_values_need_no_repair(product):
 
 
 def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():
-    y, x, weight = operands = [torch.randn(size) for size in (IMAGE_LAYER.y, IMAGE_LAYER.x, IMAGE_LAYER.weight)]
+    y, x, _ = operands = [torch.randn(size) for size in (IMAGE_LAYER.y, IMAGE_LAYER.x, IMAGE_LAYER.weight)]
     y[..., ::5, ::5] *= 1e6
     x[..., ::5, ::5] *= 1e6
     for which in (0, 1):
