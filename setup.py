@@ -54,6 +54,15 @@ def translation_units() -> list[str]:
     return list(map(str, sources))
 
 
+class Build(BuildExtension):
+    """An editable install keeps its objects, for the next build and for `make sanitize-kernels`."""
+
+    def build_extensions(self) -> None:
+        if self.editable_mode:
+            self.build_temp = "build/objects"
+        super().build_extensions()
+
+
 setup(
     ext_modules=[
         CppExtension(
@@ -67,7 +76,6 @@ setup(
             py_limited_api=True,
         )
     ],
-    cmdclass={"build_ext": BuildExtension},
-    # The objects are kept between builds, and ninja decides which are out of date.
-    options={"build_ext": {"force": True, "build_temp": "build/objects"}},
+    cmdclass={"build_ext": Build},
+    options={"build_ext": {"force": True}},  # ninja decides what is out of date
 )

@@ -100,6 +100,10 @@ def random_layer(rng, method):
             kernel, stride, padding, groups = [1] * rank, [1] * rank, [0] * rank, 1
         elif method == "sparse":
             kernel, stride, padding, groups, outputs = [1] * rank, [1] * rank, [0] * rank, 1, rng.choice([128, 384])
+        elif method == "scatter":
+            inputs, groups = min(inputs, rng.choice([3, 8, 40])), 1
+        elif method == "planar":
+            inputs, outputs = (min(n, rng.choice([1, 3, 5, 20])) for n in (inputs, outputs))
         elif groups > 1 and rng.random() < 0.3:
             inputs = outputs = rng.choice([2, 4, 8])
         x = [rng.choice([1, 2, 3, 9]), inputs * groups, *size]

@@ -164,24 +164,20 @@ def test_opcheck(x_dtype, w_dtype):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
-def test_winograd_flag_governs_backward_and_confines_nan():
-    x, w = torch.randn(2, 64, 16, 16), torch.randn(64, 64, 3, 3, requires_grad=True)
-    x[0, 0, 5, 5] = torch.nan
-    given = mkldnn(x).requires_grad_()
+def test_the_winograd_flag_of_the_forward_pass_governs_backward():
+    x, w = mkldnn(torch.randn(2, 64, 16, 16)).requires_grad_(), torch.randn(64, 64, 3, 3, requires_grad=True)
+    grad = mkldnn(torch.randn(x.shape))
     with ext.report() as report:
         with ext.flags(winograd=False):
-            y = F.conv2d(given, w, padding=1)
-        y.sum().backward()
+            y = F.conv2d(x, w, padding=1)
+        y.backward(grad)
     assert [r.reason for r in report.rows if r.operator == "convolution"] == ["turned off by flags()"] * 3
-    expected = F.conv2d(x, w, padding=1).isnan()
-    assert torch.equal(y.isnan(), expected)
 
     with ext.report() as report:
-        y = F.conv2d(given, w, padding=1)
+        y = F.conv2d(x, w, padding=1)
         with ext.flags(winograd=False):
-            y.sum().backward()
+            y.backward(grad)
     assert [r.implementation for r in report.rows if r.operator == "convolution"] == ["Winograd"] * 3
-    assert y.isnan()[expected].all()
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

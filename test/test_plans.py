@@ -236,8 +236,8 @@ def test_winograd_shares_x_in_rounds(groups):
 @pytest.mark.parametrize(("method", "product"), ENTRIES)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_what_is_not_finite_comes_through(method, product, value):
-    inputs, groups = (16, 16) if method == "depthwise" else (16, 1)
-    layer = Layer([2, inputs, 12, 12], [16, inputs // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
+    channels, groups = 4 if method in ("planar", "scatter") else 16, 16 if method == "depthwise" else 1
+    layer = Layer([2, channels, 12, 12], [channels, channels // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
     if method == "sparse":
         layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
     for poisoned in range(3):

@@ -15,6 +15,9 @@ import torch_mkldnn_ext as ext
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+# Training is slow on the portable tier, whose kernels test_tiers.py covers.
+TRAINED_TIERS = list(TIERS)[-2:]
+
 
 def colours():
     """Noisy images whose class is their brightest channel."""
@@ -92,13 +95,13 @@ def test_finetune_example_with_frozen_batch_norm(tmp_path):
         assert torch.equal(after[name], tensor) == ("normalization" in name), name
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("tier", TRAINED_TIERS)
 def test_demo_learns_digits_in_bf16_on_mkldnn_input(tier):
     output = run_example("demo.py", "--bf16", "--mkldnn-input", "--skip-stock", "--epochs=1", **TIERS[tier])
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 90
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("tier", TRAINED_TIERS)
 def test_brain_example_learns(tier):
     scores = re.findall(r"matter: ([\d.]+)", run_example("segment_brain.py", "--steps=50", **TIERS[tier]))
     assert len(scores) == 2 and min(map(float, scores)) > 0.7

@@ -21,13 +21,19 @@ ALWAYS_INLINE void transpose_block(Vec* rows) {
   if constexpr (Step > 1) transpose_block<Step / 2>(rows);
 }
 
+// Adds lanes that are Step apart: those of `a` in the first of each two places, and those of `b` in the second. One of
+// its two shuffles is a blend, which is cheaper than what `exchange` needs.
+template <int Step, int... J>
+ALWAYS_INLINE Vec pair_sums(Vec a, Vec b, std::integer_sequence<int, J...>) {
+  return __builtin_shuffle(a, b, Bits{(J & Step ? J + kLanes : J)...}) +
+         __builtin_shuffle(a, b, Bits{(J & Step ? J - Step + kLanes : J + Step)...});
+}
+
 // Lane i of the result is the sum of the lanes of rows[i].
 template <int Step = kLanes / 2>
 ALWAYS_INLINE Vec totals(Vec* rows) {
-  UNROLL for (int i = 0; i < Step; i++) {
-    exchange<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kLanes>{});
-    rows[i] += rows[i + Step];
-  }
+  UNROLL for (int i = 0; i < Step; i++) rows[i] =
+      pair_sums<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kLanes>{});
   if constexpr (Step > 1) return totals<Step / 2>(rows);
   return rows[0];
 }

@@ -45,7 +45,9 @@ std::vector<Line> lines_along(const Problem& p, const Gather& gather, int d) {
         const Line line(gather, d, n + 1 - r, r, joins);
         if (!best || line.products < best->products) best = line;
       }
-      if (best && best->n == n && best->products < lines.back().products) lines.push_back(*best);
+      // The last point doubles the error, which the following layers pass on. So there it has to save a tenth.
+      const double saving = n == kMostPoints && p.pass != Pass::weight_gradient ? 0.9 : 1;
+      if (best && best->n == n && best->products < saving * lines.back().products) lines.push_back(*best);
     }
   }
   return lines;
