@@ -261,6 +261,11 @@ def test_a_norm_takes_its_gradients_sums_from_the_repaired_results(spoil):
     assert any(row.direction == "input gradient" and "computed again" in row.reason for row in report.rows)
 
 
+def test_a_flat_image_in_bf16_is_normalised_to_zero():
+    model = ext.to_mkldnn(nn.Sequential(nn.Conv2d(32, 32, 3), nn.InstanceNorm2d(32)), BF16)
+    assert not model(torch.randn(2, 32, 1, 1).expand(-1, -1, 40, 40)).any()
+
+
 def test_a_fill_value_too_large_to_square_leaves_a_norm_finite():
     x = torch.randn(4, 32, 24, 24)
     x[..., 12:] = 1e20

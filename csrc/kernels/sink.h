@@ -137,7 +137,7 @@ class Sink final : public Taker {
           differentiate<A>(values, static_cast<const T*>(outlet_.fused->data) + base, rows, count);
         });
       } else if (outlet_.measures || outlet_.bias) {
-        measure(values, count, outlet_.bias);
+        measure<T>(values, count, outlet_.bias);
       }
       T* const to = static_cast<T*>(outlet_.to.data) + base;
       const bool streamed = streamed_;
@@ -164,7 +164,7 @@ class Sink final : public Taker {
           const T* const x = static_cast<const T*>(outlet_.fused->data) + channels_.first;
           differentiate<Activator<Act::none>>(values, x, &rows[own.first], own.count);
         } else {
-          measure(values, own.count, nullptr);
+          measure<T>(values, own.count, nullptr);
         }
         rows_ += own.count;
       });
@@ -193,6 +193,9 @@ class Sink final : public Taker {
     }
   }
 
+  // The moments are those of the rounded values. A norm would magnify the difference where a channel is nearly
+  // constant.
+  template <class T>
   ALWAYS_INLINE void measure(float* values, int64_t count, const float* biases) {
     for (int64_t c = 0; c < channels_.count; c += kLanes) {
       float* const column = values + c;
@@ -202,13 +205,13 @@ class Sink final : public Taker {
       }
       if (!outlet_.measures) continue;
       if (rows_ == 0) {
-        const auto row = [&](int64_t i) INLINE_LAMBDA { return load(column + i * kPanel); };
+        const auto row = [&](int64_t i) INLINE_LAMBDA { return as_stored<T>(load(column + i * kPanel)); };
         store(sums_ + c, pivot_of(std::min<int64_t>(count, kPivotRows), row));
       }
       const Vec pivot = load(sums_ + c);
       Vec distances{}, squares{};
       for (int64_t i = 0; i < count; i++) {
-        const Vec distance = load(column + i * kPanel) - pivot;
+        const Vec distance = as_stored<T>(load(column + i * kPanel)) - pivot;
         distances += distance;
         squares += distance * distance;
       }

@@ -103,6 +103,14 @@ ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
 
 ALWAYS_INLINE void store(Bf16* p, Vec v) { *reinterpret_cast<UnalignedHalves*>(p) = rounded_to_bf16(v); }
 
+// The values as they come back from memory of type T.
+template <class T>
+ALWAYS_INLINE Vec as_stored(Vec v) {
+  T stored[kLanes];
+  store(stored, v);
+  return load(stored);
+}
+
 // Writes two vectors, which fill an aligned vector of bf16, past the caches.
 ALWAYS_INLINE void stream(Bf16* p, Vec first, Vec second) {
 #if defined(TIER_AVX512_INTRINSICS)

@@ -168,7 +168,8 @@ class Contrast {
     constexpr float kLargestTerms = 1.5f;
     const Vec floor = sum - kLargestTerms * sqrt(squares);
     // A window that may hold one constant gets no floor, so that all such windows are computed in one way.
-    const auto is_flat = first == last && splat(taps_) > 1.f && abs(sum - first * taps_) <= 1e-4f * sum;
+    const Vec unevenness = abs(last - first) * taps_ + abs(sum - first * taps_);  // which rounding keeps from 0
+    const auto is_flat = unevenness <= 2e-5f * sum && splat(taps_) > 1.f;
     return floor > 0.f && !is_flat ? floor : Vec{};
   }
 
