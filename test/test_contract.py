@@ -222,7 +222,7 @@ def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():
     y, x, _ = operands = [torch.randn(size) for size in (IMAGE_LAYER.y, IMAGE_LAYER.x, IMAGE_LAYER.weight)]
     y[..., ::5, ::5] *= 1e6
     x[..., ::5, ::5] *= 1e6
-    for which in (0, 1):
+    for which in range(3):
         assert IMAGE_LAYER.plan(which, F32).startswith("Winograd")
         row = check_pass(IMAGE_LAYER, which, operands, "")
         assert row.implementation == "direct" and "vary too much" in row.reason

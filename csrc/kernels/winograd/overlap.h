@@ -17,6 +17,7 @@ struct Marks {
   int64_t taps;
   std::vector<float> size;     // of each channel: its root mean square
   std::vector<float> density;  // of each tap of each channel: negative, or if it is marked its share of nonzero values
+  bool has_outliers = false;   // that dominate most channels of the sample, so that it says little of the rest
 
   Marks(int64_t channels, int64_t per_channel)
       : taps(per_channel), size(channels + kChannelSlack), density(channels * taps) {}
@@ -35,7 +36,7 @@ class Overlap {
         y(conv.y.channels, 1),
         conv_(conv),
         threshold_(1 / std::sqrt(limit * std::sqrt(1.0 * pixels_))) {
-    parallel_tasks(threads_for(2000.0 * pitch_ / kLanes), 2, kRun * pitch_, [&](int64_t task, float* values) {
+    parallel_tasks(threads_for(2000.0 * pitch_ / kLanes), 2, (kRun + 2) * pitch_, [&](int64_t task, float* values) {
       task ? sample_sizes(y, taps_, values) : sample_sizes(x, taps_ / 2, values);
     });
   }
@@ -100,21 +101,30 @@ class Overlap {
   }
 
   void sample_sizes(Marks& side, int64_t tap, float* values) const {
+    float *const magnitudes = values + kRun * pitch_, *const nonzero = magnitudes + pitch_;
+    fill(magnitudes, 0, 2 * pitch_);
     float count = 0;
-    for (int64_t i = 0; i < kFirstWords * kRunsInWord; i++) {
+    for (int64_t i = 0; i < std::clamp<int64_t>(pixels_ / 64, 16, 64); i++) {
       const int64_t rows = load_run(i, tap, values).count;
       count += rows;
       for (int64_t c = 0; c < side.channels(); c += kLanes) {
-        Vec squares{};
+        Vec squares{}, sum{}, found{};
         for (int64_t row = 0; row < rows; row++) {
           const Vec value = load(values + row * pitch_ + c) * kPrescale;
-          squares += value * value;
+          squares += value * value, sum += abs(value), found += value != 0.f ? splat(1) : Vec{};
         }
-        add_to(&side.size[c], squares);
+        add_to(&side.size[c], squares), add_to(magnitudes + c, sum), add_to(nonzero + c, found);
       }
     }
-    for (int64_t c = 0; c < side.channels(); c += kLanes)
-      store(&side.size[c], sqrt(load(&side.size[c]) / std::max(count, 1.f)) / kPrescale);
+    // Among the values that are not zero, the squared mean is 0.64 of the mean square if they are normal, and about 0.1
+    // in the gradient behind a norm and a max pool.
+    constexpr float kLeastEvenness = 0.05f;
+    int64_t dominated = 0;
+    for (int64_t c = 0; c < side.channels(); c++) {
+      dominated += magnitudes[c] * magnitudes[c] < kLeastEvenness * nonzero[c] * side.size[c];
+      side.size[c] = std::sqrt(side.size[c] / std::max(count, 1.f)) / kPrescale;
+    }
+    side.has_outliers = 2 * dominated > side.channels();
   }
 
   // A sample's bits are [tap][word][large, nonzero][channel], with y after the last tap of x.

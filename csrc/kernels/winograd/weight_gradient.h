@@ -181,6 +181,7 @@ class WinogradWeightGradient {
   Verdict run() {
     const bool bf16_result = conv_.weights.dtype == Dtype::bf16 || plan_.product == Product::int16;
     Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), bf16_result));
+    if (!plan_.forced && (guard.x.has_outliers || guard.y.has_outliers)) return Verdict::unfit_values;
     // Costs are in units of a direct convolution's, of which Winograd's transforms take about 0.28.
     const double own_cost = 0.28 + 1 / tiling_.saving();
     double marks_cost = guard.mark();
