@@ -17,7 +17,8 @@ struct Marks {
   int64_t taps;
   std::vector<float> size;     // of each channel: its root mean square
   std::vector<float> density;  // of each tap of each channel: negative, or if it is marked its share of nonzero values
-  bool has_outliers = false;   // that dominate most channels of the sample, so that it says little of the rest
+  std::vector<float> tails = size;  // of each channel: 1 for normal values, and more the heavier its tails are
+  bool has_outliers = false;        // that dominate most channels of the sample, so that it says little of the rest
 
   Marks(int64_t channels, int64_t per_channel)
       : taps(per_channel), size(channels + kChannelSlack), density(channels * taps) {}
@@ -118,10 +119,12 @@ class Overlap {
     }
     // Among the values that are not zero, the squared mean is 0.64 of the mean square if they are normal, and about 0.1
     // in the gradient behind a norm and a max pool.
-    constexpr float kLeastEvenness = 0.05f;
+    constexpr float kNormalEvenness = 0.64f, kLeastEvenness = 0.05f;
     int64_t dominated = 0;
     for (int64_t c = 0; c < side.channels(); c++) {
-      dominated += magnitudes[c] * magnitudes[c] < kLeastEvenness * nonzero[c] * side.size[c];
+      const float evenness = side.size[c] > 0 ? magnitudes[c] / nonzero[c] * (magnitudes[c] / side.size[c]) : 1;
+      dominated += evenness < kLeastEvenness;
+      side.tails[c] = std::max(kNormalEvenness / evenness, 1.f);
       side.size[c] = std::sqrt(side.size[c] / std::max(count, 1.f)) / kPrescale;
     }
     side.has_outliers = 2 * dominated > side.channels();
@@ -152,7 +155,8 @@ class Overlap {
     for (int64_t run = 0; run < kRunsInWord; run++) {
       const Range own = load_run(word * kRunsInWord + run, tap, values);
       for (int64_t c = 0; c < channels; c += kLanes) {
-        const Vec least = load(&side.size[c]) * threshold_;
+        // Heavy tails gather the error in a few tiles, and leave fewer values well above the threshold.
+        const Vec least = load(&side.size[c]) * load(&side.tails[c]) * threshold_;
         Bits large = Bits(load(bits + c)), nonzero = Bits(load(bits + pitch + c));
         for (int64_t i = 0; i < own.count; i++) {
           const Vec value = abs(load(values + i * pitch + c));
