@@ -26,6 +26,15 @@ import torch_mkldnn_ext as ext
 THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
 
 
+def layer_for(rng, method, product, dtype):
+    """A random layer. Winograd declines most of those, so it gets one for which it has a plan in each pass."""
+    with planned(method, product, passes=()):
+        while True:
+            layer = random_layer(rng, method)
+            if method != "Winograd" or all(layer.plan(i, dtype).startswith(f"{method} {product}") for i in range(3)):
+                return layer
+
+
 def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands: None):
     """y, x and the weight, and in float64 what the pass that computes each gives."""
     x, weight = torch.randn(layer.x) * scales[1], torch.randn(layer.weight) * scales[2]
@@ -74,7 +83,8 @@ def test_each_entry_with_what_is_fused_into_it(method, product):
     fused, passes = set(), set()
     for seed in range(SEEDS // 3):
         rng = random.Random(f"fused {method} {product} {seed}")
-        layer, dtype = random_layer(rng, method), rng.choice([F32, BF16]) if product == "f32" else BF16
+        dtype = rng.choice([F32, BF16]) if product == "f32" else BF16
+        layer = layer_for(rng, method, product, dtype)
         rank, inputs, outputs = len(layer.stride), layer.x[1], layer.weight[0]
         conv, batch_norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
         norms = [
