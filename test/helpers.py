@@ -22,7 +22,7 @@ from torch_mkldnn_ext._native import ops
 ROOT = Path(__file__).parents[1]
 F32, BF16 = torch.float32, torch.bfloat16
 LIMITS = {F32: 2e-5, BF16: 1e-2}
-DEVIATIONS = 6  # the largest of 1e8 normal errors, over the root mean square that the limits bound
+DEVIATIONS = 4  # how far one error may exceed the root mean square that the limits bound
 _TIERS = {
     "portable": {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "AVX2"},
     "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"},
@@ -43,7 +43,7 @@ def relative_error(got, expected, floor=1e-30):
     return ((got - expected).norm() / expected.norm().clamp_min(floor)).item()
 
 
-def assert_close(got, expected, limit=None, what="", floor=1e-30):
+def assert_close(got, expected, limit=None, what="", floor=1e-30, deviations=DEVIATIONS):
     """Each element is right, and so is the whole: the limit for `got`'s dtype also bounds the relative L2 error.
 
     An element may be a sum that cancels, so its error is judged against its own size plus the tensor's typical one.
@@ -59,7 +59,7 @@ def assert_close(got, expected, limit=None, what="", floor=1e-30):
     if got.numel() == 0:
         return
     typical = expected.norm().clamp_min(floor) / expected.numel() ** 0.5
-    worst = ((got - expected).abs() / (expected.abs() + DEVIATIONS * typical)).max().item()
+    worst = ((got - expected).abs() / (expected.abs() + deviations * typical)).max().item()
     assert worst <= limit, f"{what}: an element has a relative error of {worst:.3g}"
     error = relative_error(got, expected, floor)
     assert error <= limit, f"{what}: relative error {error:.3g}"
@@ -111,7 +111,7 @@ def values_and_gradients(function, inputs, dtype):
     return [*outputs, *(leaf.grad for leaf in leaves)]
 
 
-def check_function(function, *inputs, run=None):
+def check_function(function, *inputs, run=None, deviations=DEVIATIONS):
     """`run` (by default `function`) gives the values and gradients that `function` gives on dense float64."""
     dtype = BF16 if any(t.dtype == BF16 for t in inputs) else F32
 
@@ -120,7 +120,7 @@ def check_function(function, *inputs, run=None):
         for i, (got, want) in enumerate(zip(results, expected, strict=True)):
             assert (got is None) == (want is None)
             if got is not None:
-                assert_close(got, want, LIMITS[dtype], f"result {i}")
+                assert_close(got, want, LIMITS[dtype], f"result {i}", deviations=deviations)
         return results[0]
 
     others = [dense64(t) for t in inputs[1:]]

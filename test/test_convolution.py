@@ -180,6 +180,15 @@ def test_the_winograd_flag_of_the_forward_pass_governs_backward():
     assert [r.implementation for r in report.rows if r.operator == "convolution"] == ["Winograd"] * 3
 
 
+@pytest.mark.parametrize("winograd", [False, True])
+def test_a_nan_reaches_only_the_windows_that_hold_it(winograd):
+    x, w = torch.randn(2, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    x[0, 0, 5, 5] = torch.nan
+    with ext.flags(winograd=winograd):
+        y = F.conv2d(mkldnn(x), w, padding=1)
+    assert torch.equal(y.isnan(), F.conv2d(x, w, padding=1).isnan())
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_onednn_flag_governs_all_three_passes(dtype, compiled):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     BF16,
+    DEVIATIONS,
     F32,
     Lambda,
     assert_close,
@@ -149,6 +150,8 @@ def test_winograd(rng):
             mkldnn_channels_last(torch.randn(4, (cout if transposed else cin) * groups, *size, dtype=x_dtype)),
             any_layout(rng, torch.randn(cout * groups, cin, *[3] * rank, dtype=w_dtype)),
             torch.randn((cin if transposed else cout) * groups, dtype=w_dtype),
+            # int16 products take half of bf16's limit, and their error gathers in the corners of a 3-D tile.
+            deviations=6 if rank == 3 and x_dtype == BF16 else DEVIATIONS,
         )
 
 

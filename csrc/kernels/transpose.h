@@ -63,6 +63,8 @@ void transpose(int64_t rows, int64_t columns, From from, To to) {
   sweep(static_cast<int>(std::min<int64_t>(rows, kLanes)), static_cast<int>(std::min<int64_t>(columns, kLanes)));
 }
 
+constexpr int kFewVectors = std::min(6, kLanes - 1);  // the most that shuffle_few() is used for
+
 // Shuffles between `count` rows and their interleaving, for so few rows that a whole block would be mostly empty.
 // Vector j of the result takes lane index[j] of vector source[j].
 template <int Count, bool Interleave>
@@ -80,14 +82,14 @@ ALWAYS_INLINE void shuffle_few(const Vec (&from)[Count], Vec (&to)[Count]) {
 template <class T>
 [[gnu::noinline]] void transpose_matrix(int64_t rows, int64_t columns, const T* from, int64_t from_pitch, T* to,
                                         int64_t to_pitch) {
-  constexpr int kFew = std::min(6, kLanes - 1);
-  const bool interleaves = rows <= kFew && to_pitch == rows, separates = columns <= kFew && from_pitch == columns;
+  const bool interleaves = rows <= kFewVectors && to_pitch == rows,
+             separates = columns <= kFewVectors && from_pitch == columns;
   const int64_t length = interleaves ? columns : rows;
   if ((!interleaves && !separates) || length < kLanes) {
     return transpose(
         rows, columns, [=](int64_t i) { return from + i * from_pitch; }, [=](int64_t j) { return to + j * to_pitch; });
   }
-  with_constant<kFew>(interleaves ? rows : columns, [&](auto count) INLINE_LAMBDA {
+  with_constant<kFewVectors>(interleaves ? rows : columns, [&](auto count) INLINE_LAMBDA {
     Vec in[count()], out[count()];
     for (int64_t at = 0; at < length; at += kLanes) {
       at = std::min(at, length - kLanes);

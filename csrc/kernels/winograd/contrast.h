@@ -26,7 +26,7 @@ class Contrast {
                float* sums) const {
     maps.for_staged_runs(box, [&](Range pixels) {
       const float* const first = staged + pixels.first * pitch;
-      const int64_t whole = pitch == channels && channels <= kFewChannels ? pixels.count / kLanes * kLanes : 0;
+      const int64_t whole = pitch == channels && channels <= kFewVectors ? pixels.count / kLanes * kLanes : 0;
       if (whole) measure_few(first, whole, channels, shares, sums + pixels.first);
       measure_run(first + whole * pitch, pitch, pixels.count - whole, channels, shares, sums + pixels.first + whole);
     });
@@ -72,12 +72,10 @@ class Contrast {
   }
 
  private:
-  static constexpr int kFewChannels = std::min(6, kLanes - 1);
-
   // With so few channels, the lanes are pixels.
   [[gnu::noinline]] void measure_few(const float* staged, int64_t pixels, int64_t channels, const float* shares,
                                      float* sums) const {
-    with_constant<kFewChannels>(channels, [&](auto count) INLINE_LAMBDA {
+    with_constant<kFewVectors>(channels, [&](auto count) INLINE_LAMBDA {
       for (int64_t first = 0; first < pixels; first += kLanes) {
         Vec mixed[count()], planes[count()], magnitude{}, square{};
         UNROLL for (int c = 0; c < count.value; c++) mixed[c] = load(staged + first * count() + c * kLanes) * kPrescale;

@@ -38,10 +38,9 @@ class Repair {
                    [&](int64_t, int64_t, bool blank) { fails = true, results += !blank; });
       tiles += fails;
     }
-    // In units of a direct convolution's time, of which Winograd's transforms take about 0.28. A repair stages and
-    // writes its tile again, and its GEMM has few rows.
+    // In units of a direct convolution's time. A repair stages and writes its tile again, and its GEMM has few rows.
     const double repairs = (0.25 * tiles + 1.25 * results / volume(tiling_.each(&TiledAxis::m))) / kMostTiles;
-    return repairs > 0.05 && 0.28 + 1 / tiling_.saving() + repairs > 1;
+    return repairs > 0.05 && tiling_.cost() + repairs > 1;
   }
 
   // `contrasts` is [box][group][tile]. Returns whether any was over the limit.

@@ -85,6 +85,8 @@ struct Tiling {
   double amplification() const;
   // How many times fewer multiplications it takes than a direct convolution.
   double saving() const { return 1.0 * volume(each(&TiledAxis::m)) * taps() / volume(each(&TiledAxis::products)); }
+  // Its time over a direct convolution's: the transforms, which take about 0.28, and the multiplications.
+  double cost() const { return 0.28 + 1 / saving(); }
   std::array<Branch, 3> branch(int64_t index) const;
   bool multiplies(int64_t branch, int64_t plane) const;
 };

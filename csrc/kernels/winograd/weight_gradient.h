@@ -182,10 +182,9 @@ class WinogradWeightGradient {
     const bool bf16_result = conv_.weights.dtype == Dtype::bf16 || plan_.product == Product::int16;
     Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), bf16_result));
     if (!plan_.forced && (guard.x.has_outliers || guard.y.has_outliers)) return Verdict::unfit_values;
-    // Costs are in units of a direct convolution's, of which Winograd's transforms take about 0.28.
-    const double own_cost = 0.28 + 1 / tiling_.saving();
+    // Costs are in units of a direct convolution's.
     double marks_cost = guard.mark();
-    if (!plan_.forced && marks_cost > 0 && own_cost + marks_cost > 1) return Verdict::unfit_values;
+    if (!plan_.forced && marks_cost > 0 && tiling_.cost() + marks_cost > 1) return Verdict::unfit_values;
     multiply();
 
     bool was_misled = false;  // by a sample that missed a channel's large values
