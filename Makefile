@@ -63,8 +63,8 @@ sanitize: $(VENV)/extras-test
 
 # The short run: only the portable tier and what allocates its memory are compiled again, with AddressSanitizer.
 INSTRUMENTED := csrc/kernels/tier_portable csrc/runtime/parallel csrc/runtime/pool
-UNITS := $(addprefix build/units/,deferred layout ops) \
-	$(basename $(filter-out csrc/deferred/% csrc/layout/% csrc/ops/% %.h,$(NATIVE)))
+JOINED := lazy mkldnn dispatch ops
+UNITS := $(JOINED:%=build/units/%) $(basename $(filter-out $(JOINED:%=csrc/%/%) %.h,$(NATIVE)))
 TORCH_FOLDER = $(wildcard $(VENV)/lib/python*/site-packages/torch)
 
 build/asan/%.o: %.cpp $(NATIVE) | $(VENV)/torch-$(TORCH)

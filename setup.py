@@ -15,6 +15,7 @@ except ImportError as error:
         "    pip install --no-build-isolation ."
     ) from error
 
+ROOT = Path("csrc")
 FLAGS = [
     "-std=c++20",
     "-g0",
@@ -42,11 +43,11 @@ os.environ.setdefault("MAX_JOBS", str(min(os.cpu_count() or 1, 8)))
 
 def translation_units() -> list[str]:
     """Most of a small file's compile time goes into torch's headers, so some folders are compiled as one file each."""
-    sources = sorted(Path("csrc").rglob("*.cpp"))
-    for folder in ("deferred", "layout", "ops"):
-        members = [source for source in sources if source.parent.name == folder]
+    sources = sorted(ROOT.rglob("*.cpp"))
+    for folder in ("lazy", "mkldnn", "dispatch", "ops"):
+        members = [source for source in sources if source.parts[1] == folder]
         unit = Path("build", "units", f"{folder}.cpp")
-        text = "".join(f'#include "{folder}/{member.name}"\n' for member in members)
+        text = "".join(f'#include "{member.relative_to(ROOT)}"\n' for member in members)
         if not unit.exists() or unit.read_text() != text:  # a newer date would have it compiled again
             unit.parent.mkdir(parents=True, exist_ok=True)
             unit.write_text(text)
@@ -68,8 +69,8 @@ setup(
         CppExtension(
             "torch_mkldnn_ext._C",
             translation_units(),
-            depends=sorted(map(str, Path("csrc").rglob("*.h"))),
-            include_dirs=[str(Path("csrc").resolve())],
+            depends=sorted(map(str, ROOT.rglob("*.h"))),
+            include_dirs=[str(ROOT.resolve())],
             define_macros=[(f"HAVE_{name}_CPU_DEFINITION", None) for name in STUB_SETS],
             extra_compile_args=FLAGS + EXTRA_FLAGS,
             extra_link_args=["-fopenmp", *EXTRA_FLAGS],

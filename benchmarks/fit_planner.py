@@ -1,4 +1,4 @@
-"""Fits the planner's prices, the cycles for each unit of work, and writes them to csrc/kernels/prices.h.
+"""Fits the planner's prices, the cycles for each unit of work, and writes them to csrc/kernels/conv/planner/prices.h.
 
 It times random layers under plans of every implementation, on the instruction set that is in use. Run it again with
 `ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2` for the other table. The plans that are tried are those which look
@@ -22,7 +22,7 @@ from contest import keep_pages
 
 from torch_mkldnn_ext._native import ops
 
-PRICES = Path(__file__).parents[1] / "csrc" / "kernels" / "prices.h"
+PRICES = Path(__file__).parents[1] / "csrc" / "kernels" / "conv" / "planner" / "prices.h"
 CYCLES_PER_SECOND = 3e9  # only sets the unit
 METHODS = ("direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN")
 Sample = dict[str, Any]
@@ -66,8 +66,8 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
     operands.append(torch.rand(weight).to(dtype))
     del operands[which]
 
-    def run(wish: tuple[str, str, int]) -> float:
-        ops.wish(*wish)
+    def run(override: tuple[str, str, int]) -> float:
+        ops.override_plan(*override)
         evict.neg_()  # in a network, the last layer has pushed the operands out of each core's own cache
         start = time.perf_counter()
         ops.convolve(which, *operands, None, *layer, dtype, True, which < 2, False)
@@ -80,17 +80,17 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
     for method, product, rank in [("", "", 0), *wishes]:
         if rank and not any(plan.startswith(f"{method} {product}") for plan in plans):
             continue
-        wish = method, product, rng.randint(rank // 3, rank)
-        ops.wish(*wish)
+        override = method, product, rng.randint(rank // 3, rank)
+        ops.override_plan(*override)
         plan, work = ops.plan(which, *layer, dtype)
         cost = float(plan.rpartition("=")[2])
         cheapest = min(cheapest, cost)
         if cost < (1.6 if rank else 3) * cheapest and (not method or plan.startswith(f"{method} {product}")):
-            plans.setdefault(plan, (wish, dict(work)))
+            plans.setdefault(plan, (override, dict(work)))
     times = {plan: math.inf for plan in plans}
     for _ in range(3 if cheapest > 3e6 else 6):
-        for plan, (wish, _) in plans.items():
-            times[plan] = min(times[plan], run(wish))
+        for plan, (override, _) in plans.items():
+            times[plan] = min(times[plan], run(override))
     for plan, (_, work) in plans.items():
         yield {
             "layer": str((which, dtype, layer)),

@@ -6,14 +6,14 @@
 #include <torch/library.h>
 #include <torch/version.h>
 
-#include "deferred/scope.h"
-#include "deferred/storage.h"
-#include "layout/bridge.h"
-#include "layout/rules.h"
-#include "layout/vanishing.h"
+#include "diagnostics/report.h"
+#include "dispatch/rules.h"
+#include "dispatch/vanishing.h"
+#include "lazy/scope.h"
+#include "lazy/storage.h"
+#include "mkldnn/bridge.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
-#include "runtime/report.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -35,7 +35,7 @@ PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
   }
   if (in_model()) return result;
   try {
-    settle_escaped();
+    materialize_escaped();
   } catch (const std::exception& error) {
     Py_XDECREF(result);
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
@@ -76,7 +76,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   const auto define = [&](const char* name, auto function) {
     m.def(name, torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, function));
   };
-  define("has_note", has_note);
+  define("is_lazy", is_lazy);
   define("borrow", borrow);
   define("give_back", return_written);
   define(

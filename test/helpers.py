@@ -207,8 +207,8 @@ def deferred(tensor, formula=False):
     return F.batch_norm(y, y.new_zeros(channels), y.new_ones(channels) - 2**-10, eps=2**-10) if formula else y
 
 
-def is_deferred(tensor):
-    return ops.has_note(tensor)
+def is_lazy(tensor):
+    return ops.is_lazy(tensor)
 
 
 class Block(nn.Module):
@@ -268,12 +268,12 @@ def planned(method="", product="", rank=0, thread_count=None, passes=None):
     `passes` (0 is forward, 1 and 2 the gradients), or by default any. It yields a set that gets those it has computed.
     """
     granted = set()
-    ops.wish(method, product, rank)
+    ops.override_plan(method, product, rank)
     try:
         with threads(thread_count or torch.get_num_threads()):
             yield granted
     finally:
-        granted.update(ops.wish("", "", 0))
+        granted.update(ops.override_plan("", "", 0))
     assert granted if passes is None else granted >= set(passes), f"{method} {product} computed only passes {granted}"
 
 

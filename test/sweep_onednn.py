@@ -1,7 +1,7 @@
 """Compares random convolutions on oneDNN, in f32 and bf16, with float64: sweep_onednn.py COUNT [FIRST]
 
 oneDNN can crash or hang, so the work is done in a child process, which is replaced when it dies. What this finds has to
-be kept from oneDNN by the rules in csrc/kernels/onednn_plans.cpp.
+be kept from oneDNN by the rules in csrc/kernels/conv/planner/onednn_plans.cpp.
 """
 
 import ctypes

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, Block, assert_close, channels_last, is_deferred, like_stock, mkldnn, routed, trained
+from helpers import IMAGE, Block, assert_close, channels_last, is_lazy, like_stock, mkldnn, routed, trained
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -219,7 +219,7 @@ def test_freeing_a_source_does_no_harm_and_freeing_what_backward_needs_is_an_err
         ext.to_mkldnn(Block(body))(torch.randn(IMAGE)).sum().backward()
 
 
-def test_nothing_is_deferred_over_memory_that_the_user_holds():
+def test_nothing_is_lazy_over_memory_that_the_user_holds():
     def body(m, x):
         array = x.numpy()
         y = m.norm(x)
@@ -288,10 +288,10 @@ def test_threads_close_one_note_at_once():
     like_stock(torch.no_grad()(lambda m: [m(torch.randn(IMAGE)) for _ in range(10)]), Block(body))
 
 
-def test_without_fusion_nothing_is_deferred_in_either_pass():
+def test_without_fusion_nothing_is_lazy_in_either_pass():
     def checked(t):
-        assert not is_deferred(t)
-        t.register_hook(lambda grad: seen.append(is_deferred(grad)))
+        assert not is_lazy(t)
+        t.register_hook(lambda grad: seen.append(is_lazy(grad)))
         return t
 
     def body(m, x):

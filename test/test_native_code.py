@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, Block, channels_last, is_deferred, like_stock, trained
+from helpers import IMAGE, Block, channels_last, is_lazy, like_stock, trained
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.cpp_extension import include_paths, library_paths
@@ -44,7 +44,7 @@ def read(library, request):
 
 def activation(m, x):
     y = F.silu(m.norm(m.first(x)))
-    assert is_deferred(y) == ext.is_converted(m)
+    assert is_lazy(y) == ext.is_converted(m)
     return y
 
 

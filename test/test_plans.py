@@ -96,8 +96,8 @@ def test_each_entry_with_what_is_fused_into_it(method, product):
         layers = conv(2, inputs, 1), norms[0], activation, middle, norms[1], conv(outputs, outputs, 1), *tail
         model = ext.to_mkldnn(nn.Sequential(*layers), dtype)
         x = torch.randn(max(layer.x[0], 4), 2, *layer.x[2:], requires_grad=True)
-        wish = planned(method, product, rng.randrange(50), rng.choice(THREADS), ())
-        with wish as granted, ext.verify(), ext.report() as report:
+        override = planned(method, product, rng.randrange(50), rng.choice(THREADS), ())
+        with override as granted, ext.verify(), ext.report() as report:
             y = model(x)
             y.backward(torch.randn_like(y))
         fused |= {row.implementation for row in report.rows if 1 in granted}

@@ -13,7 +13,7 @@ from helpers import (
     Lambda,
     channels_last,
     deferred,
-    is_deferred,
+    is_lazy,
     like_stock,
     mkldnn,
     routed,
@@ -196,7 +196,7 @@ def test_every_operator_on_deferred_input(op):
             x, args = tree_map_only(
                 torch.Tensor, lambda t: view(deferred_like(view(t).contiguous())) if is_deferrable(t) else t, given
             )
-            given_deferred.extend(is_deferred(t) for t in tree_leaves((x, args)) if torch.is_tensor(t))
+            given_deferred.extend(is_lazy(t) for t in tree_leaves((x, args)) if torch.is_tensor(t))
             results = tree_leaves(op(x, *args, **sample.kwargs))
             leaves = [t for t in tree_leaves((x, args)) if torch.is_tensor(t) and t.requires_grad]
             outputs = (
@@ -254,7 +254,7 @@ def test_what_python_holds_is_plain_when_forward_ends():
     def body(m, x):
         m.kept = m.first(x)
         y = m.norm(m.second(m.kept))
-        assert is_deferred(m.kept) and is_deferred(y)
+        assert is_lazy(m.kept) and is_lazy(y)
         return {"result": [y]}
 
     model, x = ext.to_mkldnn(Block(body)), torch.randn(IMAGE, requires_grad=True)
@@ -276,7 +276,7 @@ def test_legacy_constructors_and_type_checks():
         y = deferred(x)
         assert isinstance(y, torch.FloatTensor) and not isinstance(y, torch.DoubleTensor)
         made = y.new_tensor([1, 2]), y.new(3).zero_(), y.new([4.0])
-        assert is_deferred(y)
+        assert is_lazy(y)
         return made
 
     assert [t.tolist() for t in routed(check)(torch.randn(IMAGE))] == [[1, 2], [0, 0, 0], [4]]

@@ -1,6 +1,6 @@
 """The table of casts that lets code written for f32 run on bf16 activations.
 
-The dispatcher's fallback (csrc/layout/precision.cpp), torch.compile, torch.export and TorchScript all follow it.
+The dispatcher's fallback (csrc/dispatch/casts.cpp), torch.compile, torch.export and TorchScript all follow it.
 
 | Policy | For an operator that | The operands become f32 if |
 |---|---|---|

@@ -13,7 +13,7 @@ import torch
 from ._casts import OPERATORS
 
 _MODULE = f"{__package__}._C"
-_KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/deferred/keys.h
+_KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/lazy/keys.h
 KEYS: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
 _REBUILD = "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
 

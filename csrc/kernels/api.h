@@ -2,8 +2,8 @@
 // data has leading spatial sizes of 1. No size is 0. Sums are f32 or wider whatever the storage type.
 #pragma once
 
-#include "kernels/plan.h"
-#include "kernels/stencil.h"
+#include "kernels/conv/planner/plan.h"
+#include "kernels/pooling/stencil.h"
 
 namespace mkldnn_ext::kernels {
 

@@ -21,7 +21,7 @@
 #endif
 
 #include "kernels/api.h"
-#include "kernels/direct/panels.h"
-#include "kernels/planar/lines.h"
-#include "kernels/sparse/shape.h"
-#include "kernels/winograd/tiling.h"
+#include "kernels/conv/direct/panels.h"
+#include "kernels/conv/planar/lines.h"
+#include "kernels/conv/sparse/shape.h"
+#include "kernels/conv/winograd/tiling.h"

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "kernels/api.h"
-#include "kernels/planner.h"
+#include "kernels/conv/planner/planner.h"
 
 namespace mkldnn_ext::kernels {
 namespace {
@@ -71,7 +71,7 @@ Choice choose(const Problem& problem) {
 #ifdef __x86_64__
   // Half a vector of results may run faster in narrower ones. Beyond that it depends on the CPU.
   const bool depthwise = problem.inputs() == 1 && problem.outputs() == 1;
-  if (table().lanes == 16 && (depthwise ? problem.groups : problem.results()) <= 8 && wish == Wish{}) {
+  if (table().lanes == 16 && (depthwise ? problem.groups : problem.results()) <= 8 && plan_override == PlanOverride{}) {
     const Choice narrow{&avx2::kTable, cached_plan(problem, machine_for(avx2::kTable))};
     const bool by_channels = narrow.plan.method != Method::planar && narrow.plan.method != Method::onednn;
     if (by_channels && narrow.plan.cost < widest.plan.cost && !problem.onednn) return narrow;

@@ -1,21 +1,21 @@
 // All kernels and their table, compiled once for each instruction set.
 #pragma once
 
-#include "kernels/depthwise/depthwise.h"
-#include "kernels/direct/gather.h"
-#include "kernels/direct/joint.h"
-#include "kernels/direct/scatter.h"
-#include "kernels/direct/weight_gradient.h"
-#include "kernels/layer_norm.h"
-#include "kernels/norm.h"
-#include "kernels/planar/gather.h"
-#include "kernels/planar/weight_gradient.h"
-#include "kernels/pooling.h"
-#include "kernels/resample.h"
-#include "kernels/softmax.h"
-#include "kernels/sparse/pointwise.h"
-#include "kernels/winograd/gather.h"
-#include "kernels/winograd/weight_gradient.h"
+#include "kernels/conv/depthwise/depthwise.h"
+#include "kernels/conv/direct/gather.h"
+#include "kernels/conv/direct/joint.h"
+#include "kernels/conv/direct/scatter.h"
+#include "kernels/conv/direct/weight_gradient.h"
+#include "kernels/conv/planar/gather.h"
+#include "kernels/conv/planar/weight_gradient.h"
+#include "kernels/conv/sparse/pointwise.h"
+#include "kernels/conv/winograd/gather.h"
+#include "kernels/conv/winograd/weight_gradient.h"
+#include "kernels/norm/layer_norm.h"
+#include "kernels/norm/norm.h"
+#include "kernels/norm/softmax.h"
+#include "kernels/pooling/max_pool.h"
+#include "kernels/pooling/resample.h"
 
 #define TIER_QUOTE(name) #name
 #define TIER_NAME(name) TIER_QUOTE(name)

@@ -2,7 +2,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "deferred/scope.h"
+#include "lazy/scope.h"
 #include "ops/node.h"
 #include "ops/resampling.h"
 

@@ -3,7 +3,7 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include "layout/routes.h"
+#include "dispatch/routes.h"
 
 namespace mkldnn_ext {
 

@@ -1,5 +1,5 @@
 // Activations and residual additions: the operators that extend a norm's recipe.
-#include "deferred/scope.h"
+#include "lazy/scope.h"
 #include "ops/node.h"
 #include "ops/norm.h"
 #include "ops/rows.h"
@@ -144,7 +144,7 @@ class RowsBackward final : public KernelNode {
     const Trace trace(operator_name_, "backward", "fused", grad);
     // Memory that NumPy has seen is not resizable.
     const bool is_ours =
-        !has_note(grad) && grad.storage().use_count() == 1 && grad.use_count() == 1 && grad.storage().resizable();
+        !is_lazy(grad) && grad.storage().use_count() == 1 && grad.use_count() == 1 && grad.storage().resizable();
     const Operand rows = rows_of(grad), x = rows_of(saved[0]);
     const Tensor out = is_ours ? rows.data : pooled(rows.data.sizes(), rows.data.scalar_type());
     kernels::table().gradient_sweep({image_of(rows.data), Operand{x.data, nullptr, act_}.source(), image_of(out), {}});
@@ -296,7 +296,7 @@ class AddBackward final : public KernelNode {
  private:
   // A contiguous gradient is reordered once here, and not by each layer along a chain of residuals.
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    if (grad.dim() > 2 && grad.is_contiguous() && !lies_channels_last(grad) && !has_note(grad))
+    if (grad.dim() > 2 && grad.is_contiguous() && !lies_channels_last(grad) && !is_lazy(grad))
       grad = deferred({memory_of(grad).prepared()}, grad.strides());
     return dense_gradients(grad, saved);
   }

@@ -101,7 +101,7 @@ variable_list KernelNode::differentiate(const Tensor& grad, const variable_list&
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!inputs[i].defined()) continue;
     // verify() has to see what the kernel read, which was not rounded to bf16.
-    const bool exact = dtype == at::kDouble && has_note(inputs[i]);
+    const bool exact = dtype == at::kDouble && is_lazy(inputs[i]);
     // The alias stops differentiation here, short of the input's hooks and of its other paths to this node.
     values[i] = as_input(i, exact ? operand_of(inputs[i]).values(dtype) : inputs[i]).to(dtype).alias();
     if (wanted(i)) targets.push_back(values[i]);

@@ -2,12 +2,12 @@
 // which serve double backward, batched gradients and verify().
 #pragma once
 
-#include "deferred/own_node.h"
-#include "deferred/storage.h"
-#include "layout/routes.h"
+#include "diagnostics/report.h"
+#include "diagnostics/verify.h"
+#include "dispatch/routes.h"
+#include "lazy/own_node.h"
+#include "lazy/storage.h"
 #include "runtime/flags.h"
-#include "runtime/report.h"
-#include "runtime/verify.h"
 
 namespace mkldnn_ext {
 

@@ -7,8 +7,8 @@
 #include <ATen/ops/instance_norm.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "deferred/scope.h"
-#include "ops/factor.h"
+#include "lazy/scope.h"
+#include "ops/conv/factor.h"
 #include "ops/node.h"
 
 namespace mkldnn_ext {
@@ -196,7 +196,7 @@ class NormBackward final : public KernelNode {
     const auto formula = [&] {
       return s.from_input ? Recipe{{x, through_moments}, {grad.data, scaling}, fact} : Recipe{{grad.data, scaling}};
     };
-    if (s.from_input && next_reads_formulas(0) && !input.borrowed && !grad.borrowed && may_defer() && has_room) {
+    if (s.from_input && next_reads_formulas(0) && !input.borrowed && !grad.borrowed && may_be_lazy() && has_room) {
       result[0] = deferred(formula(), strides_);
     } else {
       Tensor out = reuse_or_allocate(grad);
@@ -248,7 +248,7 @@ struct Norm {
     }
     if (kind != Kind::batch && input.numel() < 16 * input.size(0) * input.size(1)) return "a sample has few pixels";
     // A recipe cannot be left over a user's memory, so there a change of order would gain nothing.
-    const bool reorder_pays = input.dim() != 3 && input.size(1) >= 8 && (has_note(input) || !in_model());
+    const bool reorder_pays = input.dim() != 3 && input.size(1) >= 8 && (is_lazy(input) || !in_model());
     if (!reorder_pays && !lies_channels_last(input, /*sliced=*/true) && !has_saved_tensor_hooks())
       return "not channels-last";
     return nullptr;

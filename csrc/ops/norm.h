@@ -1,7 +1,7 @@
 // What its neighbours hand to a norm, to save it a pass over memory.
 #pragma once
 
-#include "deferred/recipe.h"
+#include "lazy/recipe.h"
 
 namespace mkldnn_ext {
 

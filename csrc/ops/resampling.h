@@ -1,7 +1,7 @@
 // The routes of resampling.cpp that share an operator with another file's.
 #pragma once
 
-#include "layout/routes.h"
+#include "dispatch/routes.h"
 
 namespace mkldnn_ext {
 

@@ -6,7 +6,7 @@
 namespace mkldnn_ext {
 
 inline bool has_large_rows(const Tensor& x) {
-  return is_f32_or_bf16(x) && x.numel() >= kSmallestActivation && x.size(-1) >= 32 && x.is_contiguous() && !has_note(x);
+  return is_f32_or_bf16(x) && x.numel() >= kSmallestActivation && x.size(-1) >= 32 && x.is_contiguous() && !is_lazy(x);
 }
 
 inline Operand rows_of(const Tensor& tensor) { return {matrix_of(tensor, tensor.size(-1)), nullptr, {}, true}; }

@@ -3,10 +3,10 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
 
-#include "deferred/storage.h"
+#include "diagnostics/report.h"
+#include "diagnostics/verify.h"
+#include "lazy/storage.h"
 #include "ops/buffers.h"
-#include "runtime/report.h"
-#include "runtime/verify.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -51,7 +51,7 @@ void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output,
 
   const at::NoGradGuard no_grad;
   const Tensor grad = densified(given_grad), output = densified(given_output);
-  for (const Tensor* t : {&grad, &output, &grad_input}) settle(*t), check_allocated(*t);
+  for (const Tensor* t : {&grad, &output, &grad_input}) materialize(*t), check_allocated(*t);
   Tensor expected;
   Terms terms;
   if (verifying(kSoftmaxBackward)) {

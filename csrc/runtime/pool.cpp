@@ -53,7 +53,7 @@ struct Page {
 
 std::size_t rounded(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
-// `hint` is only a wish.
+// `hint` is only a preference.
 char* map_pages(void* hint, std::size_t bytes) {
   void* pages = mmap(hint, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) return nullptr;

@@ -1,0 +1,102 @@
+#include "diagnostics/report.h"
+
+#include <torch/library.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+namespace mkldnn_ext {
+namespace {
+
+struct Totals {
+  int64_t calls = 0, nanoseconds = 0, bytes = 0, copy_nanoseconds = 0;
+};
+
+std::atomic<bool> enabled{false};
+std::mutex mutex;
+std::map<std::pair<int64_t, std::array<std::string, 5>>, Totals> totals;
+thread_local Totals copies;  // that no call has claimed yet
+thread_local std::chrono::nanoseconds recorded{0};
+
+int64_t take_time_since(Clock::time_point start) {
+  const auto elapsed = Clock::now() - start;
+  recorded += elapsed;
+  return elapsed.count();
+}
+
+// Returns and forgets all rows so far, flattened: five strings and five numbers to a row.
+std::tuple<std::vector<std::string>, std::vector<int64_t>> drain_report(bool keep_reporting) {
+  const std::lock_guard lock(mutex);
+  enabled = keep_reporting;
+  copies = {};
+  std::vector<std::string> labels;
+  std::vector<int64_t> numbers;
+  for (const auto& [key, row] : std::exchange(totals, {})) {
+    labels.insert(labels.end(), key.second.begin(), key.second.end());
+    numbers.insert(numbers.end(), {key.first, row.calls, row.nanoseconds, row.bytes, row.copy_nanoseconds});
+  }
+  return {labels, numbers};
+}
+
+}  // namespace
+
+bool reporting() { return enabled.load(std::memory_order_relaxed); }
+
+Clock::time_point Clock::now() { return std::chrono::steady_clock::now().time_since_epoch() - recorded; }
+
+void record(const Call& call, Clock::time_point start) {
+  if (!reporting()) return;
+  const int64_t nanoseconds = take_time_since(start);
+  const Totals claimed = std::exchange(copies, {});
+  const std::lock_guard lock(mutex);
+  Totals& row = totals[{call.module, {call.name, call.pass, call.shapes, call.implementation, call.reason}}];
+  row.calls++;
+  row.nanoseconds += nanoseconds + claimed.copy_nanoseconds;
+  row.bytes += claimed.bytes;
+  row.copy_nanoseconds += claimed.copy_nanoseconds;
+}
+
+LayoutCopy::LayoutCopy(const at::Tensor& copied) {
+  if (!reporting()) return;
+  copies.bytes += copied.numel() * copied.element_size();
+  start_ = Clock::now();
+}
+
+LayoutCopy::~LayoutCopy() {
+  if (start_) copies.copy_nanoseconds += take_time_since(*start_);
+}
+
+std::string describe(at::ArrayRef<at::Tensor> tensors) {
+  std::ostringstream text;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || tensor.is_nested()) continue;
+    const auto dtype = tensor.scalar_type();
+    text << (text.tellp() ? " " : "")
+         << (dtype == at::kFloat      ? "f32"
+             : dtype == at::kBFloat16 ? "bf16"
+                                      : toString(dtype))
+         << tensor.sym_sizes();
+  }
+  return text.str();
+}
+
+Trace::Trace(const char* name, const char* pass, const char* implementation, at::ArrayRef<at::Tensor> tensors,
+             const char* reason) {
+  if (profiled_.isActive()) {
+    std::string label = c10::str("mkldnn_ext::", name, "_", pass, "_", implementation);
+    for (char& c : label) c = c == ' ' ? '_' : std::tolower(c);
+    profiled_.before(std::string_view(label), c10::ArrayRef<const c10::IValue>());
+  }
+  if (!reporting()) return;
+  call_ = Call{name, pass, describe(tensors), implementation, reason};
+  start_ = Clock::now();
+}
+
+Trace::~Trace() {
+  if (call_) record(*call_, start_);
+}
+
+TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) { m.def("drain_report", drain_report); }
+
+}  // namespace mkldnn_ext

@@ -1,0 +1,24 @@
+// Runs one operator on dense arguments: by a route if one accepts it, otherwise by torch's own kernel.
+#pragma once
+
+#include "dispatch/rules.h"
+#include "dispatch/values.h"
+
+namespace mkldnn_ext {
+
+struct DenseCall {
+  const c10::OperatorHandle& op;
+  const Rule& rule;
+  bool mkldnn_input;  // the first argument was an MKLDNN tensor
+  bool accelerate;    // inside a converted model, or on MKLDNN tensors
+  // The keys left to run, unless arguments have been replaced by tensors of another kind.
+  std::optional<c10::DispatchKeySet> remaining;
+};
+
+// Whether a tracer, a transform or a dispatch mode is on. They have to see torch's own operators.
+bool is_observed();
+
+// Replaces the arguments on the stack by the results.
+void call_dense(DenseCall call, Stack& stack);
+
+}  // namespace mkldnn_ext

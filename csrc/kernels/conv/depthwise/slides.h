@@ -1,0 +1,96 @@
+// Depthwise microkernels. A window slides along a row, so each input is loaded once for all the taps that meet it.
+#pragma once
+
+#include "kernels/io/epilogue.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+constexpr int kMostSlideTaps = kPanelVectors == 4 ? 7 : 5;  // that fit the registers beside eight sums
+
+// Taps of one row of the kernel whose inputs are as far apart as those of neighbouring results.
+struct Slide {
+  int64_t input, weights, weight_step;
+  int taps;
+  std::array<int64_t, 2> reach;  // along depth and height
+};
+
+// Calls body(first, pixels) over a row, with `pixels` a compile-time constant.
+template <class F>
+ALWAYS_INLINE void for_pixel_groups(int64_t count, F body) {
+  int64_t i = 0;
+  for (; i + 8 <= count && (count - i) % 7; i += 8) body(i, std::integral_constant<int, 8>{});
+  for (; i + 7 <= count; i += 7) body(i, std::integral_constant<int, 7>{});
+  for (; i + 3 <= count; i += 3) body(i, std::integral_constant<int, 3>{});
+  for (; i < count; i++) body(i, std::integral_constant<int, 1>{});
+}
+
+// Calls body(pixel, tap, input) for each pair of them.
+template <int Pixels, int Taps, class F>
+ALWAYS_INLINE void slide(const float* input, int64_t step, F body) {
+  UNROLL for (int i = 0; i < Pixels + Taps - 1; i++, input += step) {
+    asm("" : "+r"(input));  // or the compiler keeps an address for each vector
+    const Vec value = load(input);
+    UNROLL for (int t = 0; t < Taps; t++) {
+      if (i - t >= 0 && i - t < Pixels) body(i - t, t, value);
+    }
+  }
+}
+
+// Where a row's results go, and the optional bias with which they start.
+struct SlideResults {
+  float* values;
+  int64_t step = kPanel;
+  const float* bias = nullptr;
+};
+
+// to.values[i * to.step + j] = to.bias[j] + sum over slides s and their taps t of
+//                              input[s.input + (i + t) * step + j] * weights[s.weights + t * s.weight_step + j]
+[[gnu::noinline]] inline void slide_row(const float* input, int64_t step, int64_t count, const float* weights,
+                                        std::span<const Slide> slides, int64_t lanes, const SlideResults& target,
+                                        Lookahead& ahead, int lines) {
+  const SlideResults to = target;  // a local copy, which the stores below cannot alias
+  for_pixel_groups(count, [&](int64_t first, auto pixels) INLINE_LAMBDA {
+    for (int64_t j = 0; j < lanes; j += kLanes) {
+      ahead.fetch(lines);
+      const Vec start = to.bias ? load(to.bias + j) : Vec{};
+      Vec sum[pixels()];
+      UNROLL for (int i = 0; i < pixels.value; i++) sum[i] = start;
+      for (const Slide& s : slides) {
+        with_constant<kMostSlideTaps>(s.taps, [&](auto taps) INLINE_LAMBDA {
+          Vec w[taps()];
+          UNROLL for (int t = 0; t < taps.value; t++) w[t] = load(weights + s.weights + t * s.weight_step + j);
+          slide<pixels(), taps()>(input + s.input + first * step + j, step,
+                                  [&](int i, int t, Vec value) INLINE_LAMBDA { sum[i] += value * w[t]; });
+        });
+      }
+      UNROLL for (int i = 0; i < pixels.value; i++) store(to.values + (first + i) * to.step + j, sum[i]);
+    }
+  });
+}
+
+// sums[s.weights + t * s.weight_step + j] += sum over i of input[s.input + (i + t) * step + j] * x[i * x_step + j]
+[[gnu::noinline]] inline void correlate_row(const float* input, int64_t step, int64_t count, const float* x,
+                                            int64_t x_step, std::span<const Slide> slides, int64_t lanes, float* sums,
+                                            Lookahead& ahead, int lines) {
+  for (const Slide& s : slides) {
+    with_constant<kMostSlideTaps>(s.taps, [&](auto taps) INLINE_LAMBDA {
+      constexpr int kSets = taps() <= 3 ? 2 : 1;  // more chains of sums, to hide the FMA's latency
+      for (int64_t j = 0; j < lanes; j += kLanes) {
+        Vec sum[kSets][taps()] = {};
+        for_pixel_groups(count, [&](int64_t first, auto pixels) INLINE_LAMBDA {
+          if (&s == slides.data()) ahead.fetch(lines);
+          Vec own[pixels()];
+          const float* next = x + first * x_step + j;
+          slide<pixels(), taps()>(input + s.input + first * step + j, step, [&](int i, int t, Vec value) INLINE_LAMBDA {
+            if (t == 0) own[i] = load(next), next += x_step;
+            sum[i % kSets][t] += value * own[i];
+          });
+        });
+        UNROLL for (int t = 0; t < taps.value; t++)
+            add_to(sums + s.weights + t * s.weight_step + j, kSets == 1 ? sum[0][t] : sum[0][t] + sum[kSets - 1][t]);
+      }
+    });
+  }
+}
+
+}  // namespace mkldnn_ext::kernels::TIER

@@ -1,0 +1,46 @@
+// Stock's own route. The limits come from test/sweep_onednn.py, and keep well clear of what it finds in oneDNN 3.12.
+#include "kernels/conv/planner/estimate.h"
+
+namespace mkldnn_ext::kernels {
+
+// With a stride, the channels-last kernels can corrupt the heap or give a wrong output. The contiguous ones do not.
+bool onednn_takes_channels_last(const Window& window) { return volume(window.stride) == 1; }
+
+// Results are wrong if the layer is dilated or a side is about as short as the kernel, and compiling a long depthwise
+// kernel never ends.
+bool onednn_takes_bf16(const Problem& p, const Machine& machine) {
+  const Window& w = p.window;
+  for (int d = 0; d < 3; d++) {
+    const int64_t kernel = w.kernel[d];
+    if (w.dilation[d] > 1 || kernel > 7 || w.padding[d] >= kernel || w.stride[d] > std::max<int64_t>(kernel, 2))
+      return false;
+    if ((kernel > 1 || w.stride[d] > 1) && p.x_size[d] <= std::max<int64_t>(kernel, 3)) return false;
+  }
+  return p.bf16 && machine.onednn_bf16 && (p.groups == 1 || p.inputs() > 1);
+}
+
+void offer_onednn(const Problem& p, const Machine& m, const Offer& offer) {
+  const Window& w = p.window;
+  if (!p.allows_onednn) return;
+  // With both a stride and a dilation the weight gradient can be wrong, in any order and dtype.
+  if (volume(w.stride) > 1 && volume(w.dilation) > 1) return;
+  for (int d = 0; d < 3; d++) {  // its padding is the same on both sides
+    const int64_t room = p.x_size[d] + 2 * w.padding[d] - (w.kernel[d] - 1) * w.dilation[d] - 1;
+    if (room < 0 || room / w.stride[d] + 1 != p.y_size[d]) return;
+  }
+  const bool bf16 = onednn_takes_bf16(p, m);
+  Estimate e(p, m, {.method = Method::onednn, .product = bf16 ? Product::bf16 : Product::f32});
+  // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
+  const double speed = !bf16 ? 1 : m.amx ? 8 : 2;
+  const double width = std::max(p.inputs() * m.vectors(p.outputs()), p.outputs() * m.vectors(p.inputs()));
+  const double vectors = (e.x.pixels * m.vectors(p.x_channels) + e.y.pixels * m.vectors(p.y_channels)) / (1 + bf16);
+  // Its operands are reordered or widened, and a neighbouring norm needs passes of its own.
+  const double passes = 1 + !onednn_takes_channels_last(w) + (p.bf16 && !bf16) + (p.x_terms + p.y_terms > 0);
+  Work work{.onednn_fma = e.y.pixels * p.taps() * p.groups * width / speed, .onednn_memory = vectors * passes};
+  e.pack(work, 2 * p.taps() * p.groups * width);
+  e.main_region(16 * m.threads, work);
+  e.serial({.onednn_calls = 1});
+  offer(e.finish(/*handicap=*/1.3));  // its time is the hardest to foresee
+}
+
+}  // namespace mkldnn_ext::kernels

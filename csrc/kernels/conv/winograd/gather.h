@@ -1,0 +1,306 @@
+// Winograd's forward pass and input gradient. With V = B^T x and U = G w, the results are A^T (V U): one GEMM for each
+// plane, on a box of tiles that stays in cache. A task is one box for one block of result channels, and takes the
+// reduced channels a chunk at a time. It makes V and U as it goes, unless the plan shares them.
+//
+// On the way, one task for each box rates its tiles (contrast.h), and one for each block looks at its weights
+// (weight_profile.h). The results that those two cannot vouch for are then computed again (repair.h).
+#pragma once
+
+#include "kernels/conv/winograd/filters.h"
+#include "kernels/conv/winograd/plane_gemm.h"
+#include "kernels/conv/winograd/quantize.h"
+#include "kernels/conv/winograd/repair.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// One phase of the results. Its boxes are numbered from `first_box` in the epilogue.
+class WinogradGather {
+ public:
+  WinogradGather(const Convolution& conv, bool backward, const Plan& plan, const Tiling& tiling,
+                 const Epilogue& epilogue, const WeightProfile& profile, int64_t first_box)
+      : conv_(conv),
+        plan_(plan),
+        tiling_(tiling),
+        epilogue_(epilogue),
+        profile_(profile),
+        backward_(backward),
+        first_box_(first_box) {}
+
+  bool fails_often() const { return repair_.costs_too_much(limit_ / profile_.sampled_penalty); }
+
+  // The first phase finds the weights' penalty, and the others are given it.
+  Verdict run(std::optional<float>& penalty) {
+    if (!penalty) weight_sums_.emplace(profile_, plan_.shares_weights ? channel_pieces_ : 1, results_);
+    multiply();
+    if (!penalty) penalty = weight_sums_->penalty();
+    if (*penalty == kInfinity) return Verdict::unfit_weights;
+    return rates_ && repair_.run(plan_.threads, contrasts_.data(), limit_ / *penalty) ? Verdict::repaired
+                                                                                      : Verdict::clean;
+  }
+
+ private:
+  void multiply() {
+    const int64_t boxes = reader_.boxes.count(), chunks = conv_.groups * chunks_;
+    contrasts_ = Scratch(boxes * conv_.groups * tiling_.box.points());
+    if (plan_.shares_input) {
+      shared_v_ = Scratch(boxes * chunks * shared_floats_);
+      parallel_tasks(plan_.threads, boxes * chunks, reading_floats(), [&](int64_t task, float* scratch) {
+        thread_local Lookahead ahead;
+        ahead.clear();
+        reader_.boxes.look_ahead(from_, (task + 1) / chunks, channels_of((task + 1) % chunks), ahead);
+        ahead.pace(reader_.work(tiling_.box.points(), vectors_));
+        float *const v = shared_v_.data() + task * shared_floats_, *const sums = v + planes_ * v_plane_;
+        fill(sums, 0, contrast_.sums_floats());
+        read(task / chunks, channels_of(task % chunks), scratch, v, rates_ ? sums : nullptr, ahead);
+      });
+    }
+    // Transformed weights are several times larger than the weights, so they exist a part at a time.
+    const int64_t blocks = conv_.groups * blocks_, block_floats = chunks_ * panels_ * planes_ * u_plane_;
+    if (plan_.shares_weights) shared_u_ = Scratch(ceil_div(blocks, plan_.rounds) * block_floats);
+    for (int64_t part = 0; part < plan_.rounds; part++) {
+      const Range own = share(blocks, plan_.rounds, part);
+      const int64_t units = plan_.shares_weights ? own.count * chunks_ * panels_ : 0;
+      const int64_t threads = threads_for(0.5 * units * planes_ * u_plane_, plan_.threads);
+      parallel_tasks(threads, units * pieces_, packing_floats(), [&](int64_t task, float* scratch) {
+        const int64_t unit = task / pieces_;
+        transform_weights(own.first + unit / panels_ / chunks_, unit / panels_ % chunks_, unit % panels_,
+                          task % pieces_, scratch, shared_u_.data() + unit * planes_ * u_plane_, true);
+      });
+      parallel_tasks(
+          plan_.threads, own.count * boxes, v_floats_ + u_floats_ + m_floats_ + other_floats_ + contrast_.sums_floats(),
+          [&](int64_t task, float* scratch) {
+            const float* const u = plan_.shares_weights ? shared_u_.data() + task / boxes * block_floats : nullptr;
+            run_task(own.first + task / boxes, task % boxes, u, scratch);
+          });
+    }
+  }
+
+  bool quantized() const { return plan_.product == Product::int16; }
+  int64_t words(int64_t channels) const { return channels * filters_.fold / (quantized() ? 2 : 1); }
+  int64_t vectors(Range c) const { return ceil_div(c.count * filters_.fold, kLanes); }
+
+  // Within a group.
+  Range chunk(int64_t i) const { return piece(reduced_, plan_.reduced_block, i); }
+  Range results_of(int64_t block) const { return piece(results_, plan_.result_block, block % blocks_); }
+  Range panel(int64_t block, int64_t p) const {
+    return overlap(results_of(block), {results_of(block).first + p * width_, width_});
+  }
+  // For chunks counted over all groups.
+  Range channels_of(int64_t i) const {
+    return {i / chunks_ * reduced_ + chunk(i % chunks_).first, chunk(i % chunks_).count};
+  }
+
+  int64_t row_floats() const { return branches_ * vectors_ * kLanes; }
+  int64_t reading_floats() const {
+    return reader_.boxes.staged_floats() + (quantized() ? planes_ * odd_lines(row_floats()) : 0);
+  }
+
+  // Makes V, [plane][branch][vector][tile][channel]. With int16, each plane ends in the tiles' units. If it is given
+  // the guard's sums, it adds the box's pixels to them.
+  void read(int64_t index, Range c, float* staged, float* v, float* sums, Lookahead& ahead) const {
+    const Box box = reader_.boxes[index];
+    reader_.boxes.stage(from_, box, c, staged);
+    if (sums) contrast_.measure(staged, reader_.boxes.strides()[2], box, c.count, profile_.shares(0) + c.first, sums);
+    const int64_t count = vectors(c), length = count * kLanes;
+    if (!quantized()) return reader_.read(staged, box, count, v, {count * v_vector_, kLanes, v_vector_}, ahead);
+    float* const rows = staged + reader_.boxes.staged_floats();
+    reader_.boxes.for_points(box, [&](int64_t tile, const Point& point) {
+      reader_.read(staged + point.staged, 1, count, rows, {length, 0, kLanes}, ahead);
+      quantize_rows(rows, odd_lines(row_floats()), planes_, branches_ * length, v + tile * kLanes / 2, v_plane_,
+                    v_vector_, v + v_units_ + tile);
+    });
+  }
+
+  int64_t column_floats() const { return odd_lines(branches_ * plan_.reduced_block * kLanes); }
+  int64_t packing_floats() const {
+    if (!quantized()) return filters_.padded_taps() * piece_channels_ * width_;
+    return filters_.padded_taps() * plan_.reduced_block * kLanes + planes_ * column_floats();
+  }
+
+  // Makes one piece of a panel's U: a few channels or, with int16, one vector of lanes. Then each plane ends in the
+  // lanes' units.
+  void transform_weights(int64_t block, int64_t i, int64_t p, int64_t index, float* packed, float* u,
+                         bool scans) const {
+    const auto [weights, first_row] = profile_.weights_of(block / blocks_);
+    const Range k = panel(block, p), c = chunk(i);
+    const Range own = quantized() ? piece(k.count, kLanes, index) : piece(c.count, piece_channels_, index);
+    if (k.count == 0 || own.count <= 0) return;
+    const int64_t taps = volume(conv_.window.kernel), width = round_up(k.count, kLanes);
+    const auto pack = [&](Range filters, Range channels, int64_t pitch, int64_t number) {
+      pack_panel(weights, taps, {first_row + filters.first, filters.count}, channels, packed, pitch);
+      if (!scans || !weight_sums_) return;
+      weight_sums_->add(packed, pitch, block / blocks_, filters, channels, plan_.shares_weights ? number : 0,
+                        !plan_.shares_weights && number > 0);
+    };
+    if (!quantized()) {
+      pack(k, {c.first + own.first, own.count}, width, i * pieces_ + index);
+      return filters_.to_planes(packed, own.count * width, u + own.first * width, u_plane_, words(c.count) * width);
+    }
+    pack({k.first + own.first, own.count}, c, kLanes, i);
+    Vec most{};
+    for (int64_t j = 0; j < taps * c.count; j++) most = max(abs(load(packed + j * kLanes)), most);
+    float* const columns = packed + filters_.padded_taps() * plan_.reduced_block * kLanes;
+    filters_.to_planes(packed, c.count * kLanes, columns, column_floats(), c.count * kLanes);
+    for (int64_t plane = 0; plane < planes_; plane++) {
+      float* const to = u + plane * u_plane_ + own.first;
+      store(to + u_units_,
+            quantize_column(columns + plane * column_floats(), kLanes, branches_ * c.count, most, to, width));
+    }
+  }
+
+  void run_task(int64_t block, int64_t index, const float* shared_u, float* own_v) const {
+    float *const own_u = own_v + v_floats_, *const m = own_u + u_floats_, *const other = m + m_floats_;
+    const Box box = reader_.boxes[index];
+    const int64_t group = block / blocks_, tiles = box.points();
+    float* const sums = rates_ && index % blocks_ == block % blocks_ ? other + other_floats_ : nullptr;
+    if (sums) fill(sums, 0, contrast_.sums_floats());
+    const Range written{group * results_ + results_of(block).first, results_of(block).count};
+    thread_local Lookahead later, soon;
+    thread_local std::vector<Segment> segments;
+    for (int64_t i = 0; i < chunks_; i++) {
+      const Range c = channels_of(group * chunks_ + i);
+      const int64_t next = (i + 1) % chunks_, length = words(c.count);
+      later.clear();
+      if (!plan_.shares_input)
+        reader_.boxes.look_ahead(from_, index + !next, channels_of(group * chunks_ + next), later);
+      if (const auto [weights, first_row] = profile_.weights_of(group); !shared_u && next)
+        look_ahead(weights, volume(conv_.window.kernel), {first_row + results_of(block).first, written.count},
+                   chunk(next), later);
+      if (!next) epilogue_.look_ahead(writer_.boxes, index + 1, written, later);
+      later.pace(1.0 * products_ * tiles * length * ceil_div(written.count, kLanes) +
+                 (plan_.shares_input ? 0 : reader_.work(tiles, vectors(c))));
+      const float* v = own_v;
+      if (plan_.shares_input) {
+        v = shared_v_.data() + ((index * conv_.groups + group) * chunks_ + i) * shared_floats_;
+        for (int64_t j = 0; sums && j < contrast_.sums_floats(); j += kLanes)
+          add_to(sums + j, load(v + planes_ * v_plane_ + j));
+      } else {
+        read(index, c, chunks_ == 1 ? m : other, own_v, sums, later);
+      }
+      if (sums && !next)
+        contrast_.rate(box, sums, other, contrasts_.data() + (index * conv_.groups + group) * tiling_.box.points());
+
+      for (int64_t p = 0; panel(block, p).count; p++) {
+        const Range k{group * results_ + panel(block, p).first, panel(block, p).count};
+        for (int64_t j = 0; j < pieces_ && !shared_u; j++)
+          transform_weights(block, i, p, j, other, own_u, index == block % reader_.boxes.count());
+        const float* const u = shared_u ? shared_u + (i * panels_ + p) * planes_ * u_plane_ : own_u;
+        float* const products = m + (chunks_ > 1 ? p : 0) * planes_ * m_plane_;
+        const int64_t width = round_up(k.count, kLanes);
+        const bool fetches_v = v_is_far_ || (plan_.shares_input && p == 0);
+        soon.clear();
+        PlaneGemm g{v,      v_vector_, u,     width,           products,      tiles, k.count,
+                    length, {},        i > 0, {&soon, &later}, plan_.product, {},    {}};
+        for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
+          if (plane == 0 || branches_ > 1) {
+            segments.clear();
+            for (const int64_t branch : filters_.branches_of(plane))
+              segments.push_back({branch * vectors(c) * v_vector_, branch * length * width});
+            g.segments = segments;
+          }
+          if (u_is_far_ || fetches_v) {
+            soon.clear();
+            if (u_is_far_) soon.add(g.b + u_plane_, u_plane_ * sizeof(float));
+            if (fetches_v) soon.add(g.a + v_plane_, v_plane_ * sizeof(float));
+            soon.pace(1.0 * tiles * length * segments.size() * width / kLanes);
+          }
+          g.row_scales = g.a + v_units_, g.lane_scales = g.b + u_units_;
+          plane_gemm<true>(g);
+        }
+        if (next) continue;
+        PanelWriter output(epilogue_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);
+        writer_.write(products, box, k, output, other);
+        output.finish();
+      }
+    }
+  }
+
+  const Convolution& conv_;
+  const Plan& plan_;
+  const Tiling& tiling_;
+  const Epilogue& epilogue_;
+  const WeightProfile& profile_;
+  const bool backward_;
+  const int64_t first_box_;
+  const Source& from_ = backward_ ? conv_.y : conv_.x;
+  const Filters filters_{conv_.window, tiling_, plan_.joins};
+  const int64_t planes_ = tiling_.planes(), products_ = volume(tiling_.each(&TiledAxis::products));
+  const int64_t branches_ = tiling_.branches();
+
+  // A group's channels, and the pieces that they are cut into.
+  const int64_t reduced_ = from_.channels / conv_.groups, results_ = epilogue_.to.channels / conv_.groups;
+  const int64_t chunks_ = ceil_div(reduced_, plan_.reduced_block), vectors_ = vectors(chunk(0));
+  const int64_t blocks_ = ceil_div(results_, plan_.result_block), panels_ = ceil_div(plan_.result_block, kPanel);
+  const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
+  const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.rounds / plan_.threads;
+  const int64_t piece_channels_ =
+      plan_.joins
+          ? reduced_
+          : std::min(plan_.reduced_block, plan_.shares_weights ? std::clamp<int64_t>(channels_per_thread_, 2, 16) : 16);
+  const int64_t pieces_ = quantized() ? width_ / kLanes : ceil_div(plan_.reduced_block, piece_channels_);
+  const int64_t channel_pieces_ =
+      quantized() ? chunks_ : (chunks_ - 1) * pieces_ + ceil_div(chunk(chunks_ - 1).count, piece_channels_);
+
+  // Layouts.
+  const int64_t v_vector_ = odd_lines(tiling_.box.points() * block_words(plan_.product));
+  const int64_t v_units_ = branches_ * vectors_ * v_vector_;
+  const int64_t u_units_ = branches_ * words(plan_.reduced_block) * width_;
+  const int64_t v_plane_ = odd_lines(v_units_ + (quantized() ? tiling_.box.points() : 0));
+  const int64_t u_plane_ = odd_lines(u_units_ + (quantized() ? width_ : 0)),
+                m_plane_ = odd_lines(tiling_.box.points() * width_);
+  const TileReader reader_{Carried::input, from_.batch, tiling_,
+                           plan_.joins   ? reduced_
+                           : quantized() ? staged_pitch(plan_.reduced_block)
+                                         : compact_pitch(plan_.reduced_block),
+                           quantized() ? odd_lines(row_floats()) : v_plane_};
+  const TileWriter writer_{epilogue_, tiling_, m_plane_};
+
+  // The guard. An f32 phase of one plane has no transforms, and needs none.
+  const bool rates_ = planes_ > 1 || quantized();
+  const float limit_ = contrast_limit(tiling_, plan_.product, branches_* plan_.reduced_block* filters_.fold,
+                                      epilogue_.to.dtype == Dtype::bf16);
+  const Contrast contrast_{tiling_, writer_, from_.batch, tiling_.box};
+  Repair repair_{from_, tiling_, epilogue_, writer_, profile_, conv_, first_box_};
+  std::optional<WeightProfile::Sums> weight_sums_;
+  const int64_t shared_floats_ = planes_ * v_plane_ + contrast_.sums_floats();  // of one chunk of one box
+
+  // A task's scratch. With one chunk, the products reuse the staged copy's memory.
+  const int64_t staged_floats_ = plan_.shares_input ? 0 : reading_floats();
+  const int64_t v_floats_ = plan_.shares_input ? 0 : planes_ * v_plane_,
+                u_floats_ = plan_.shares_weights ? 0 : planes_ * u_plane_;
+  const int64_t m_floats_ = chunks_ > 1 ? panels_ * planes_ * m_plane_ : std::max(planes_ * m_plane_, staged_floats_);
+  const int64_t other_floats_ = std::max({chunks_ > 1 ? staged_floats_ : 0, plan_.shares_weights ? 0 : packing_floats(),
+                                          writer_.scratch_floats(), contrast_.scratch_floats()});
+  const bool u_is_far_ = plan_.shares_weights &&
+                         chunks_ * panels_ * planes_ * u_plane_ + v_floats_ + m_floats_ > cache_floats();
+  const bool v_is_far_ = planes_ * v_plane_ > cache_floats() / 2;
+
+  Scratch shared_v_, shared_u_, contrasts_;
+};
+
+inline Verdict winograd_gather(const Convolution& conv, bool backward, const Plan& plan) {
+  const Image& to = backward ? conv.x : conv.y;
+  const WeightProfile profile(conv, backward, (backward ? conv.y : conv.x).channels / conv.groups,
+                              to.channels / conv.groups);
+  if (profile.sampled_penalty == kInfinity) return Verdict::unfit_weights;
+  const std::vector<Tiling> phases = tilings(Gather(conv.window, to.size, backward), plan);
+  std::vector<int64_t> first_boxes{0};
+  for (const Tiling& tiling : phases)
+    first_boxes.push_back(first_boxes.back() + tiling.box.count(to.batch, tiling.input_axes()));
+  const Epilogue epilogue(conv, to, first_boxes.back(), residues_of(phases[0].input_axes()) % plan.box.samples == 0);
+  // The phase with the largest tiles goes first, since it is the likeliest to fail.
+  const size_t largest = std::ranges::max_element(phases, {}, &Tiling::planes) - phases.begin();
+  Verdict verdict = Verdict::clean;
+  std::optional<float> penalty;
+  for (size_t turn = 0; turn < phases.size(); turn++) {
+    const size_t i = (largest + turn) % phases.size();
+    WinogradGather gather(conv, backward, plan, phases[i], epilogue, profile, first_boxes[i]);
+    if (turn == 0 && !plan.forced && gather.fails_often()) return Verdict::unfit_values;
+    verdict = std::max(verdict, gather.run(penalty));
+    if (!has_result(verdict)) return verdict;
+  }
+  epilogue.finish();
+  return verdict;
+}
+
+}  // namespace mkldnn_ext::kernels::TIER

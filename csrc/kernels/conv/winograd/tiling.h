@@ -1,0 +1,97 @@
+// How Winograd's F(m, r) covers a convolution, axis by axis. A tile of m results is a sum over branches, each of which
+// is a correlation with at most r taps: one for each phase of a stride and each piece of a long kernel. A dilated axis
+// is so many interleaved images, and an axis with m = r = 1 is left alone.
+#pragma once
+
+#include <cmath>
+#include <functional>
+
+#include "kernels/conv/planner/plan.h"
+
+namespace mkldnn_ext::kernels {
+
+// F(m, r) multiplies at n = m + r - 1 points: pairs of opposite ones, then 0 if n is even, then infinity. A search
+// over sixteenths found these to have the least rounding error.
+struct InterpolationPoints {
+  double positive[4];
+  double amplification;  // of the products' relative error
+};
+constexpr int kMostPoints = 10, kMostPlanes = 320;
+constexpr InterpolationPoints kPoints[kMostPoints + 1] = {{},
+                                                          {{}, 1},
+                                                          {},
+                                                          {{0.625}, 1.1},
+                                                          {{1}, 1.3},
+                                                          {{0.375, 1.25}, 1.6},
+                                                          {{0.6875, 1.5}, 2.2},
+                                                          {{0.3125, 0.875, 1.75}, 3.05},
+                                                          {{0.5, 1, 2}, 4.4},
+                                                          {{0.25, 0.6875, 1.125, 2.1875}, 6.6},
+                                                          {{0.4375, 0.8125, 1.25, 2.375}, 10}};
+
+// The relative error of a sum of that many products, before a tile amplifies it. It grows with the root of their
+// number, except that f32's transforms leave it no smaller for short sums.
+inline double product_error(Product product, double length) {
+  return product == Product::int16 ? 1.4e-4 * std::sqrt(length / 128) : 1.7e-7 * std::sqrt(std::max(length / 128, 1.0));
+}
+
+struct Branch {
+  int64_t position;  // of its first input, in the staged tile
+  int64_t first_tap, tap_step, taps;
+};
+
+// One phase of the results along one axis.
+struct TiledAxis {
+  int64_t m, r;
+  int64_t step;  // between a branch's inputs
+  Axis input, results;
+  std::vector<Branch> branches;
+  std::vector<Phase::Tap> taps;  // with their offsets from a result's first input, in the staged tile
+
+  int64_t n() const { return m + r - 1; }
+
+  // The point at infinity multiplies the last of r taps, so a shorter branch skips it.
+  int64_t products() const { return (n() - 1) * std::ssize(branches) + std::ranges::count(branches, r, &Branch::taps); }
+};
+
+// With `joins`, the pixels of one stride count as the channels of one pixel, and their taps as one tap.
+std::vector<TiledAxis> tile_axis(const Gather& gather, int d, int64_t m, int64_t r, bool joins);
+
+struct Tiling {
+  std::array<TiledAxis, 3> axes;
+  BoxSize box;
+
+  template <class F>
+  Extent each(F value) const {
+    return {std::invoke(value, axes[0]), std::invoke(value, axes[1]), std::invoke(value, axes[2])};
+  }
+
+  // Calls body(number in the kernel, offsets in the staged tile) for each tap of this phase.
+  template <class F>
+  void for_taps(const Extent& kernel, F body) const {
+    for (const Phase::Tap& d : axes[0].taps) {
+      for (const Phase::Tap& h : axes[1].taps) {
+        for (const Phase::Tap& w : axes[2].taps)
+          body((d.index * kernel[1] + h.index) * kernel[2] + w.index, Extent{d.offset, h.offset, w.offset});
+      }
+    }
+  }
+
+  Axes input_axes() const { return {axes[0].input, axes[1].input, axes[2].input}; }
+  Axes result_axes() const { return {axes[0].results, axes[1].results, axes[2].results}; }
+  int64_t planes() const { return volume(each(&TiledAxis::n)); }
+  int64_t branches() const { return axes[0].branches.size() * axes[1].branches.size() * axes[2].branches.size(); }
+  int64_t taps() const { return axes[0].taps.size() * axes[1].taps.size() * axes[2].taps.size(); }
+  double amplification() const;
+  // How many times fewer multiplications it takes than a direct convolution.
+  double saving() const { return 1.0 * volume(each(&TiledAxis::m)) * taps() / volume(each(&TiledAxis::products)); }
+  // Its time over a direct convolution's: the transforms, which take about 0.28, and the multiplications.
+  double cost() const { return 0.28 + 1 / saving(); }
+  std::array<Branch, 3> branch(int64_t index) const;
+  bool multiplies(int64_t branch, int64_t plane) const;
+};
+
+// One for each phase of the results, so several for the input gradient of a strided layer.
+std::vector<Tiling> tilings(const Gather& gather, const Plan& plan);
+
+}  // namespace mkldnn_ext::kernels

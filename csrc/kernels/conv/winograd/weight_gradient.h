@@ -1,0 +1,314 @@
+// Winograd's weight gradient. With V = B^T x and Z = A grad_y it is G^T (V^T Z), where each plane's product sums over
+// the tiles. A block of channels of x and of y needs those channels' V and Z. It makes them as it goes, unless the plan
+// shares them.
+//
+// The channels' sizes are measured on the way. The channels that the guard marks (overlap.h) are then computed again
+// (marked_channels.h).
+#pragma once
+
+#include "kernels/conv/weight_blocks.h"
+#include "kernels/conv/winograd/filters.h"
+#include "kernels/conv/winograd/marked_channels.h"
+#include "kernels/conv/winograd/plane_gemm.h"
+#include "kernels/conv/winograd/quantize.h"
+#include "kernels/conv/winograd/tiles.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// The planes of one operand, [plane][tile][branch][channel], for a box and a block of channels. With int16, pairs of
+// tiles fill the first half of a plane, and its last row holds the units.
+class GradientOperand {
+ public:
+  GradientOperand(Carried what, const Convolution& conv, const Plan& plan, const Tiling& tiling, int64_t fold)
+      : is_x_(what == Carried::input),
+        image_(is_x_ ? conv.x : conv.y),
+        quantized_(plan.product == Product::int16),
+        block_(is_x_ ? plan.reduced_block : plan.result_block),
+        per_group_(image_.channels / conv.groups),
+        fold_(fold),
+        branches_(is_x_ ? tiling.branches() : 1),
+        planes_(tiling.planes()),
+        branch(round_up(block_ * fold, kLanes)),
+        pitch(staged_pitch(branches_ * branch)),
+        units(tiling.box.points() * pitch),
+        plane(odd_lines(units + (quantized_ ? pitch : 0))),
+        reader_(what, image_.batch, tiling, fold > 1 ? block_ : compact_pitch(block_, !is_x_ || quantized_), plane),
+        squares_(2 * boxes().count() * image_.channels) {}
+
+  const Boxes& boxes() const { return reader_.boxes; }
+  int64_t blocks_per_group() const { return ceil_div(per_group_, block_); }
+  int64_t own_floats() const { return shared_.data() ? 0 : planes_ * plane; }
+
+  // Blocks are counted over all groups.
+  Range in_group(int64_t block) const { return piece(per_group_, block_, block % blocks_per_group()); }
+  Range channels(int64_t block) const {
+    return {block / blocks_per_group() * per_group_ + in_group(block).first, in_group(block).count};
+  }
+
+  // Makes the planes of these blocks for all threads, in place of those that were shared before.
+  void share(int64_t threads, Range blocks) {
+    shared_ = Scratch();
+    Scratch all(blocks.count * boxes().count() * planes_ * plane);
+    parallel_tasks(threads, blocks.count * boxes().count(), boxes().staged_floats(), [&](int64_t task, float* staged) {
+      thread_local Lookahead ahead;
+      ahead.clear();
+      const int64_t block = blocks.first + task / boxes().count(), box = task % boxes().count();
+      ahead.pace(look_ahead(block, box + 1, ahead));
+      float* const own = planes_of(block, box, staged, all.data() + task * planes_ * plane, true, ahead);
+      for (int64_t i = 0; i < planes_; i++) finish(block, boxes()[box].points(), own + i * plane);
+    });
+    shared_ = std::move(all), first_shared_ = blocks.first;
+  }
+
+  // Returns the work of making one box's planes.
+  double look_ahead(int64_t block, int64_t box, Lookahead& ahead) const {
+    if (shared_.data()) return 0;
+    boxes().look_ahead(image_, box, channels(block), ahead);
+    return reader_.work(boxes().most_points(), branch / kLanes);
+  }
+
+  // Each of these planes needs `finish` before it is multiplied. One caller for each block and box `measures`.
+  float* planes_of(int64_t block, int64_t index, float* staged, float* own, bool measures, Lookahead& ahead) const {
+    if (shared_.data()) return shared_.data() + ((block - first_shared_) * boxes().count() + index) * planes_ * plane;
+    const Box box = boxes()[index];
+    boxes().stage(image_, box, channels(block), staged);
+    if (measures) measure(staged, index, channels(block));
+    reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
+    return own;
+  }
+
+  [[gnu::noinline]] void finish(int64_t block, int64_t tiles, float* values) const {
+    if (shared_.data() || !quantized_) return;
+    const Range c = channels(block);
+    for (int64_t b = 0; b < branches_; b++, values += branch) {
+      for (int64_t j = 0; j < c.count; j += kLanes)
+        store(values + units + j, quantize_column(values + j, pitch, tiles, splat(1 / kPrescale), values + j, pitch));
+    }
+  }
+
+  void look_ahead_plane(const float* values, Lookahead& ahead) const {
+    ahead.add(values, (quantized_ ? units / 2 + pitch : units) * sizeof(float));
+    if (quantized_) ahead.add(values + units, pitch * sizeof(float));
+  }
+
+  // Each channel's root mean square, once all boxes have been read. It is infinite for a channel that is out of range.
+  std::vector<float> sizes() const {
+    std::vector<float> sizes(image_.channels + kChannelSlack);
+    const float pixels = image_.pixels();
+    for_vectors(image_.channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+      Vec squares{};
+      Bits bits{};
+      for (int64_t box = 0; box < boxes().count(); box++) {
+        const float* const own = squares_.data() + 2 * box * image_.channels + c;
+        squares += load(own, lanes), bits |= Bits(load(own + image_.channels, lanes));
+      }
+      const Vec mean = squares / pixels;  // int16 counts what lies under kLeastSquare as zero, which has to be little
+      const Vec size = squares < kMostSquare && mean > 1e6f * kLeastSquare ? sqrt(mean) / kPrescale : splat(kInfinity);
+      store(&sizes[c], bits << 1 == 0 ? Vec{} : size);
+    });
+    return sizes;
+  }
+
+ private:
+  // Keeps the sum of each channel's squares, and the OR of its bits, which tells zeros from values too small to square.
+  [[gnu::noinline]] void measure(const float* staged, int64_t index, Range c) const {
+    const int64_t step = boxes().strides()[2];
+    float* const own = squares_.data() + 2 * index * image_.channels + c.first;
+    const Box box = boxes()[index];
+    // Whole vectors at a time: `period` floats from each pixel, or with few channels from each kLanes pixels.
+    const bool is_compact = step < kLanes;
+    const int64_t period = is_compact ? step * kLanes : round_up(c.count, kLanes);
+    alignas(64) float compact[2 * kLanes * kLanes];
+    for (int64_t j = 0; j < period; j += 4 * kLanes) {
+      with_constant<4>((period - j) / kLanes, [&](auto vectors) INLINE_LAMBDA {
+        constexpr int kSets = vectors() > 2 ? 1 : 2;  // of sums, to hide the FMA's latency
+        Vec squares[kSets][vectors()] = {};
+        Bits bits[vectors()] = {};
+        const auto add = [&](int set, int v, Vec value) INLINE_LAMBDA {
+          bits[v] |= Bits(value), value *= kPrescale;
+          squares[set][v] += value * value;
+        };
+        boxes().for_staged_runs(box, [&](Range run) INLINE_LAMBDA {
+          const int64_t stride = is_compact ? period : step;
+          const float *from = staged + run.first * step + j, *const end = staged + run.end() * step;
+          int64_t rows = is_compact ? run.count / kLanes : run.count;
+          for (; rows >= kSets; rows -= kSets) {
+            UNROLL for (int set = 0; set < kSets; set++, from += stride) {
+              UNROLL for (int v = 0; v < vectors.value; v++) add(set, v, load(from + v * kLanes));
+            }
+          }
+          for (; from < end; from += stride) {
+            UNROLL for (int v = 0; v < vectors.value; v++)
+                add(0, v, load(from + v * kLanes, std::clamp<int>(end - from - v * kLanes, 0, kLanes)));
+          }
+        });
+        UNROLL for (int v = 0; v < vectors.value; v++) {
+          const Vec sum = kSets == 1 ? squares[0][v] : squares[0][v] + squares[kSets - 1][v];
+          const int64_t at = j + v * kLanes;
+          const int lanes = is_compact ? kLanes : std::min<int64_t>(c.count - at, kLanes);
+          store((is_compact ? compact : own) + at, sum, lanes);
+          store((is_compact ? compact + period : own + image_.channels) + at, Vec(bits[v]), lanes);
+        }
+      });
+    }
+    if (!is_compact) return;
+    Vec squares{};
+    Bits bits{};
+    for (int64_t i = 0; i < period; i += step)
+      squares += load(compact + i, c.count), bits |= Bits(load(compact + period + i, c.count));
+    store(own, squares, c.count), store(own + image_.channels, Vec(bits), c.count);
+  }
+
+  const bool is_x_;
+  const Source& image_;
+  const bool quantized_;
+  const int64_t block_, per_group_, fold_, branches_, planes_;
+
+ public:
+  const int64_t branch, pitch, units, plane;  // distances
+
+ private:
+  const TileReader reader_;
+  const Scratch squares_;  // [box][squares, bits][channel]
+  Scratch shared_;
+  int64_t first_shared_ = 0;
+};
+
+class WinogradWeightGradient {
+ public:
+  WinogradWeightGradient(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
+
+  Verdict run() {
+    const bool bf16_result = conv_.weights.dtype == Dtype::bf16 || plan_.product == Product::int16;
+    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), bf16_result));
+    if (!plan_.forced && (guard.x.has_outliers || guard.y.has_outliers)) return Verdict::unfit_values;
+    // Costs are in units of a direct convolution's.
+    double marks_cost = guard.mark();
+    if (!plan_.forced && marks_cost > 0 && tiling_.cost() + marks_cost > 1) return Verdict::unfit_values;
+    multiply();
+
+    bool was_misled = false;  // by a sample that missed a channel's large values
+    for (const auto& [side, operand] : {std::pair(&guard.x, &x_), std::pair(&guard.y, &y_)}) {
+      const std::vector<float> sampled = std::exchange(side->size, operand->sizes());
+      for (int64_t c = 0; c < side->channels(); c++) {
+        if (side->size[c] == kInfinity) return Verdict::unfit_values;
+        for (int64_t tap = 0; side->size[c] > 4 * sampled[c] && tap < side->taps; tap++)
+          was_misled |= !side->is_marked(c, tap);
+      }
+    }
+    if (was_misled) marks_cost = guard.mark();
+    if (!plan_.forced && marks_cost > 1) return Verdict::unfit_values;
+    return marks_cost > 0 && MarkedChannels(conv_, tiling_, guard).run(plan_.threads) ? Verdict::repaired
+                                                                                      : Verdict::clean;
+  }
+
+ private:
+  void multiply() {
+    if (plan_.shares_gradient) y_.share(plan_.threads, {0, conv_.groups * y_.blocks_per_group()});
+    for (int64_t round = 0; round < plan_.rounds; round++) {
+      const Range x_blocks = share(conv_.groups * x_.blocks_per_group(), plan_.rounds, round);
+      if (plan_.shares_input) x_.share(plan_.threads, x_blocks);
+      multiply(x_blocks);
+    }
+  }
+
+  // Each block of x meets each block of y in its group.
+  void multiply(Range x_blocks) const {
+    const auto x_block = [&](int64_t block) { return x_blocks.first + block % x_blocks.count; };
+    const auto y_block = [&](int64_t block) {
+      return x_block(block) / x_.blocks_per_group() * y_.blocks_per_group() + block / x_blocks.count;
+    };
+    const int64_t staged = std::max(x_.boxes().staged_floats(), y_.boxes().staged_floats());
+    const int64_t pieces = ceil_div(plan_.reduced_block, kPieceChannels);
+    const WeightBlocks blocks{x_blocks.count * y_.blocks_per_group(), panels_ * packed_floats_,
+                              planes_ * u_plane_ + x_.own_floats() + y_.own_floats() + staged, panels_ * pieces};
+    reduce_weight_blocks(
+        plan_, blocks, x_.boxes().count(),
+        [&](int64_t block, Range boxes, float* result, float* scratch) {
+          sum(x_block(block), y_block(block), boxes, result, scratch);
+        },
+        [&](int64_t block, int64_t i, const float* result) {
+          const Range k = panel(y_block(block), i / pieces), c = x_.in_group(x_block(block)),
+                      part = piece(c.count, kPieceChannels, i % pieces);
+          const int64_t width = round_up(k.count, kLanes);
+          if (k.count == 0 || part.count <= 0) return;
+          unpack_panel(result + i / pieces * packed_floats_ + part.first * width, width, c.count * width,
+                       volume(conv_.window.kernel), k, {c.first + part.first, part.count}, conv_.weights);
+        });
+  }
+
+  Range panel(int64_t of_y, int64_t p) const {
+    const Range all = y_.channels(of_y);
+    return overlap(all, {all.first + p * width_, width_});
+  }
+
+  // `u` holds the sums, [plane][panel][branch][channel][width].
+  void sum(int64_t of_x, int64_t of_y, Range own_boxes, float* result, float* u) const {
+    float *const own_v = u + planes_ * u_plane_, *const own_z = own_v + x_.own_floats(),
+                 *const staged = own_z + y_.own_floats();
+    const int64_t channels = x_.channels(of_x).count, rows = channels * filters_.fold;
+    const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
+    const bool far = planes_ * u_plane_ + x_.own_floats() + y_.own_floats() > cache_floats();
+    const Segment whole{0, 0};
+    thread_local Lookahead later, soon;
+    for (int64_t index = own_boxes.first; index < own_boxes.end(); index++) {
+      const int64_t tiles = x_.boxes()[index].points(),
+                    length = plan_.product == Product::f32 ? tiles : ceil_div(tiles, 2);
+      later.clear();
+      const double reading = x_.look_ahead(of_x, index + 1, later) + y_.look_ahead(of_y, index + 1, later);
+      later.pace(reading + 1.0 * volume(tiling_.each(&TiledAxis::products)) * rows * length * vectors);
+      float* v = x_.planes_of(of_x, index, staged, own_v, (index - of_y) % y_.blocks_per_group() == 0, later);
+      float* z = y_.planes_of(of_y, index, staged, own_z, (index - of_x) % x_.blocks_per_group() == 0, later);
+      for (int64_t plane = 0; plane < planes_; plane++, v += x_.plane, z += y_.plane) {
+        const std::vector<int64_t>& branches = filters_.branches_of(plane);
+        float* const sums = u + plane * u_plane_;
+        if (index == own_boxes.first && std::ssize(branches) < tiling_.branches()) fill(sums, 0, u_plane_);
+        x_.finish(of_x, tiles, v), y_.finish(of_y, tiles, z);
+        soon.clear();
+        if (far || plan_.shares_input) x_.look_ahead_plane(v + x_.plane, soon);
+        if (far || plan_.shares_gradient) y_.look_ahead_plane(z + y_.plane, soon);
+        if (far) soon.add(sums + u_plane_, u_plane_ * sizeof(float));
+        soon.pace(1.0 * branches.size() * rows * length * vectors);
+        for (int64_t p = 0; panel(of_y, p).count; p++) {
+          const int64_t width = round_up(panel(of_y, p).count, kLanes);
+          for (const int64_t branch : branches) {
+            const float *const a = v + branch * x_.branch, *const b = z + p * width_;
+            plane_gemm<false>({a,
+                               x_.pitch,
+                               b,
+                               y_.pitch,
+                               sums + p * panel_floats_ + branch * rows * width,
+                               rows,
+                               width,
+                               length,
+                               {&whole, 1},
+                               index != own_boxes.first,
+                               {&soon, &later},
+                               plan_.product,
+                               a + x_.units,
+                               b + y_.units});
+          }
+        }
+      }
+    }
+    for (int64_t p = 0; panel(of_y, p).count; p++) {
+      const int64_t width = round_up(panel(of_y, p).count, kLanes);
+      filters_.from_planes(u + p * panel_floats_, u_plane_, rows * width, result + p * packed_floats_,
+                           channels * width);
+    }
+  }
+
+  const Convolution& conv_;
+  const Plan& plan_;
+  const Tiling tiling_ = tilings(Gather(conv_.window, conv_.y.size, false), plan_)[0];
+  const Filters filters_{conv_.window, tiling_, plan_.joins};
+  GradientOperand x_{Carried::input, conv_, plan_, tiling_, filters_.fold},
+      y_{Carried::gradient, conv_, plan_, tiling_, 1};
+  const int64_t planes_ = tiling_.planes(), panels_ = ceil_div(plan_.result_block, kPanel);
+  const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
+  const int64_t panel_floats_ = tiling_.branches() * plan_.reduced_block * filters_.fold * width_;
+  const int64_t u_plane_ = odd_lines(panels_ * panel_floats_);
+  const int64_t packed_floats_ = filters_.padded_taps() * plan_.reduced_block * width_;
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

@@ -1,0 +1,188 @@
+// What the guard of a forward pass or an input gradient knows of the weights. It models a weight's magnitude as its
+// input channel's share times its filter's level. A few filters give the shares. All weights are then compared with the
+// model while they are packed, and the filter that departs furthest from it sets a penalty for the whole pass.
+#pragma once
+
+#include "kernels/conv/winograd/error_limit.h"
+#include "kernels/gemm/packing.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+class WeightProfile {
+ public:
+  // `reduced` and `results` are the channels of one group.
+  WeightProfile(const Convolution& conv, bool backward, int64_t reduced, int64_t results)
+      : conv_(conv), backward_(backward), reduced_(reduced), results_(results) {
+    const int64_t filters = std::min(results, kSampledFilters), width = round_up(filters, kLanes);
+    const int64_t pieces = ceil_div(reduced, kPiece), piece_floats = taps_ * std::min(reduced, kPiece) * width;
+    const Scratch packed(conv.groups * pieces * piece_floats);
+    std::vector<char> has_fractions(conv.groups * pieces);
+    const int64_t threads = threads_for(2.0 * conv.groups * reduced * taps_ * width);
+    parallel_tasks(threads, conv.groups * pieces, 0, [&](int64_t task, float*) {
+      has_fractions[task] =
+          sample(task / pieces, piece(reduced, kPiece, task % pieces), filters, packed.data() + task * piece_floats);
+    });
+    if (std::ranges::count(has_fractions, 1) == 0) return;
+
+    Sums sums(*this, 1, filters);
+    for (int64_t group = 0; group < conv.groups; group++) {
+      normalize(group);
+      for (int64_t i = 0; i < pieces; i++) {
+        sums.add(packed.data() + (group * pieces + i) * piece_floats, width, group, {0, filters},
+                 piece(reduced, kPiece, i), 0, i > 0);
+      }
+    }
+    sampled_penalty = sums.penalty();
+  }
+
+  // Sums over the packed weights of each filter. Tasks that see other channels of one filter use other slots.
+  class Sums {
+   public:
+    Sums(const WeightProfile& profile, int64_t slots, int64_t filters)
+        : profile_(profile),
+          slots_(slots),
+          filters_(filters),
+          pitch_(profile.conv_.groups * filters),
+          sums_(slots * kinds_ * pitch_) {}
+
+    // `packed` is [tap][c][width]. Both ranges count within the group.
+    [[gnu::noinline]] void add(const float* packed, int64_t width, int64_t group, Range k, Range c, int64_t slot,
+                               bool accumulate) const {
+      const float* const shares = profile_.shares(group) + c.first;
+      const std::int32_t* const live = &profile_.live_[group * profile_.reduced_ + c.first];
+      for_vectors(k.count, [&](int64_t first, auto lanes) INLINE_LAMBDA {
+        float* const sums = sums_.data() + slot * kinds_ * pitch_ + group * filters_ + k.first + first;
+        const auto write = [&](int64_t kind, Vec value) INLINE_LAMBDA {
+          store(sums + kind * pitch_, accumulate ? value + load(sums + kind * pitch_, lanes) : value, lanes);
+        };
+        const float* row = packed + first;
+        Vec squares{};
+        Ints zeros{};
+        for (int64_t set = 0; set < profile_.sets_; set++) {
+          Vec logarithms{}, own_squares{};
+          for (int64_t tap = 0; tap < profile_.taps_in(set); tap++) {
+            for (int64_t j = 0; j < c.count; j++, row += width) {
+              const Vec weight = abs(load(row)), scaled = weight * kWeightPrescale;
+              logarithms += logarithm(weight) * shares[j];
+              own_squares += scaled * scaled;
+              zeros = Ints(weight) == 0 ? zeros + live[j] : zeros;
+            }
+          }
+          write(kLogarithms + set, logarithms);
+          squares += own_squares;
+        }
+        write(kSquares, squares), write(kZeros, __builtin_convertvector(zeros, Vec));
+      });
+    }
+
+    // The largest ratio of a filter's root mean square to its level at its weakest tap. It is infinite if weights are
+    // masked or not finite. A zero or two come by chance, and a filter or a channel of zeros does no harm.
+    float penalty() const {
+      const int64_t pieces = ceil_div(filters_, kPiece), tasks = profile_.conv_.groups * pieces;
+      std::vector<float> ratios(tasks), zeros(tasks);
+      parallel_tasks(threads_for(0.5 * slots_ * kinds_ * pitch_), tasks, 0, [&](int64_t task, float*) {
+        std::tie(ratios[task], zeros[task]) = judge(task / pieces, piece(filters_, kPiece, task % pieces));
+      });
+      return std::reduce(zeros.begin(), zeros.end()) > 2 + pitch_ / 4 ? kInfinity : std::ranges::max(ratios);
+    }
+
+   private:
+    enum Kind { kSquares, kZeros, kLogarithms };
+    static constexpr float kWeightPrescale = 0x1p30f;  // which keeps the squares of 1e-28 to 1e8 in range
+
+    // The level is a geometric mean, which a few large weights cannot lift.
+    std::pair<float, float> judge(int64_t group, Range k) const {
+      constexpr float kMeanOverGeometricMean = 1.5f;  // of a normal variable's magnitude
+      const auto [total_share, typical_share] = profile_.totals_[group];
+      Vec worst{}, all_zeros{};
+      for_vectors(k.count, [&](int64_t first, auto lanes) INLINE_LAMBDA {
+        const auto sum_of = [&](int64_t kind) INLINE_LAMBDA {
+          const float* const sums = sums_.data() + kind * pitch_ + group * filters_ + k.first + first;
+          Vec sum{};
+          for (int64_t slot = 0; slot < slots_; slot++) sum += load(sums + slot * kinds_ * pitch_, lanes);
+          return sum;
+        };
+        Vec lowest = splat(logarithm(splat(kInfinity))[0]);
+        for (int64_t set = 0; set < profile_.sets_; set++)
+          lowest = min(sum_of(kLogarithms + set) / (total_share * profile_.taps_in(set)), lowest);
+        const Vec level = Vec(__builtin_convertvector(lowest, Ints)) * (kMeanOverGeometricMean / typical_share);
+        const Vec squares = sum_of(kSquares), zeros = squares == 0.f ? Vec{} : sum_of(kZeros);
+        const Vec ratio =
+            sqrt(squares / static_cast<float>(profile_.reduced_ * profile_.taps_)) / kWeightPrescale / level;
+        worst = max(squares == 0.f ? Vec{} : ratio < kInfinity && zeros < 3.f ? ratio : splat(kInfinity), worst);
+        all_zeros += zeros;
+      });
+      return {largest(worst), total(all_zeros)[0]};
+    }
+
+    const WeightProfile& profile_;
+    const int64_t slots_, filters_, kinds_ = kLogarithms + profile_.sets_, pitch_;
+    const Scratch sums_;  // [slot][kind][group][filter]
+  };
+
+  // The weights of one group, and its first filter in them.
+  std::pair<Weights, int64_t> weights_of(int64_t group) const {
+    if (backward_) return {swapped(conv_.weights, group * reduced_), 0};
+    return {conv_.weights, group * results_};
+  }
+
+  // Between 0 and 1, which stands for the mean of the group's channels or more.
+  const float* shares(int64_t group) const { return &shares_[group * reduced_]; }
+
+  // The penalty of the sampled filters. It is infinite for small whole numbers too: users count on those to be exact.
+  float sampled_penalty = kInfinity;
+
+ private:
+  static constexpr int64_t kSampledFilters = 16, kPiece = 64;
+  static constexpr int64_t kFewestInSet = 16;  // weights whose geometric mean is steady to a third
+
+  // A float's bits are a linear function of its logarithm, to within 6%.
+  ALWAYS_INLINE static Vec logarithm(Vec magnitude) { return __builtin_convertvector(Ints(magnitude), Vec); }
+
+  // With few channels, neighbouring taps are judged together.
+  int64_t taps_in(int64_t set) const { return set + 1 < sets_ ? set_taps_ : taps_ - set * set_taps_; }
+
+  // Packs evenly spaced filters and adds up each channel's magnitudes. Returns whether any has more than five digits.
+  bool sample(int64_t group, Range c, int64_t filters, float* packed) {
+    auto [weights, first] = weights_of(group);
+    weights.data = static_cast<char*>(weights.data) + first * weights.k_stride * bytes_of(weights.dtype);
+    if (weights.k_stride > 1) weights.k_stride *= results_ / filters;
+    const int64_t width = round_up(filters, kLanes);
+    pack_panel(weights, taps_, {0, filters}, c, packed, width);
+    Bits digits{};
+    for (int64_t j = 0; j < c.count; j++) {
+      Vec sum{};
+      for (int64_t tap = 0; tap < taps_; tap++) {
+        for (int64_t i = 0; i < width; i += kLanes) {
+          const Vec weight = load(packed + (tap * c.count + j) * width + i);
+          sum += abs(weight), digits |= Bits(weight);
+        }
+      }
+      shares_[group * reduced_ + c.first + j] = total(sum)[0];
+    }
+    return any_lane(digits & 0x7ffff);
+  }
+
+  void normalize(int64_t group) {
+    const std::span own(&shares_[group * reduced_], reduced_);
+    const float mean = std::reduce(own.begin(), own.end()) / reduced_;
+    double sum = 0, logarithms = 0;
+    for (int64_t c = 0; c < reduced_; c++) {
+      own[c] = own[c] < mean ? own[c] / mean : 1;
+      live_[group * reduced_ + c] = own[c] > 0;
+      sum += own[c], logarithms += 1.0 * own[c] * std::bit_cast<std::int32_t>(own[c]);
+    }
+    totals_[group] = {sum, std::bit_cast<float>(static_cast<std::int32_t>(logarithms / sum))};
+  }
+
+  const Convolution& conv_;
+  const bool backward_;
+  const int64_t reduced_, results_, taps_ = volume(conv_.window.kernel);
+  const int64_t set_taps_ = ceil_div(kFewestInSet, reduced_), sets_ = std::max<int64_t>(taps_ / set_taps_, 1);
+  std::vector<float> shares_ = std::vector<float>(conv_.groups * reduced_ + kChannelSlack);
+  std::vector<std::int32_t> live_ = std::vector<std::int32_t>(shares_.size());
+  // Of each group's shares: their sum, and their geometric mean weighted by themselves.
+  std::vector<std::pair<float, float>> totals_ = std::vector<std::pair<float, float>>(conv_.groups);
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

@@ -1,0 +1,250 @@
+// The last step of every convolution that writes an image. It takes results from a small f32 block, and adds the bias,
+// does the work of a neighbouring norm or activation while the values are at hand, rounds and stores.
+#pragma once
+
+#include "kernels/io/boxes.h"
+#include "kernels/io/moments.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// A panel is the block of result channels that one microkernel call holds in registers.
+constexpr int kPanelVectors = TIER_REGISTERS / 8;
+constexpr int kPanel = kPanelVectors * kLanes;
+
+// Takes rows of a microkernel's results, which are kPanel apart, and may change them. `rows` says where each belongs.
+struct RowConsumer {
+  virtual void take(float* values, const int64_t* rows, int64_t count) = 0;
+};
+
+// One pass's image and what is fused into writing it. Sums are kept for each box and added in a fixed order.
+class Epilogue {
+ public:
+  // `single_samples` says that no box spans two samples.
+  Epilogue(const Convolution& conv, const Image& image, int64_t boxes, bool single_samples)
+      : to(image),
+        bias(conv.bias),
+        streamed(streams(image)),
+        fused(conv.fused && (single_samples || !conv.fused->x.sample_stride) ? &conv.fused->x : nullptr),
+        measures(conv.moments != nullptr),
+        conv_(conv),
+        sets_(single_samples ? image.batch : 1),
+        pitch_(round_up(image.channels, 16) + 16),
+        boxes_(fused || measures ? boxes : 0),
+        sums_(std::ssize(boxes_) * 3 * pitch_) {}
+
+  // Whether a microkernel can do without a PanelWriter.
+  bool is_plain() const { return to.dtype == Dtype::f32 && !fused && !measures; }
+
+  bool has_sums() const { return !boxes_.empty(); }
+
+  // Lists what writing box number `index` will touch. A store that misses the cache holds up the core as a load does.
+  void look_ahead(const Boxes& boxes, int64_t index, Range channels, Lookahead& ahead) const {
+    if (fused) boxes.look_ahead(*fused, index, channels, ahead);
+    if (!streamed) boxes.look_ahead({to}, index, channels, ahead);
+  }
+
+  // Hands the sums to the convolution's caller.
+  void finish() const {
+    if (boxes_.empty()) return;
+    const int64_t channels = to.channels, slices = ceil_div(channels, kSlice),
+                  sets = fused && !fused->sample_stride ? 1 : sets_;
+    const auto set_of = [&](int64_t box) { return sets > 1 ? boxes_[box].sample : 0; };
+    std::vector<int64_t> order(boxes_.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (!std::ranges::is_sorted(order, {}, set_of)) std::ranges::stable_sort(order, {}, set_of);
+
+    // Each slice of each set is added up in parts, if it has many boxes and there are threads to spare.
+    const int64_t threads = threads_for(6.0 * boxes_.size() * channels), totals = sets * slices;
+    const int64_t parts = std::max<int64_t>(std::min(ceil_div(threads, totals), std::ssize(boxes_) / sets / 16), 1);
+    std::vector<std::optional<Totals>> partial(totals * parts);
+    const auto write = [&](int64_t index, float*) {
+      const int64_t set = index / slices;
+      const Range own = piece(channels, kSlice, index % slices);
+      Totals& all = *partial[index * parts];
+      for (int64_t part = 1; part < parts; part++) all.add(*partial[index * parts + part]);
+      if (measures) all.moments.write(*conv_.moments, set * channels + own.first);
+      for (int64_t i = 0; fused && i < kSumSlopeGradient; i++)
+        std::copy_n(all.sums[i], own.count, &conv_.fused->sums[(set * kSums + i) * channels + own.first]);
+    };
+    if (measures) conv_.moments->mean.resize(sets * channels), conv_.moments->variance.resize(sets * channels);
+    if (fused) conv_.fused->sums.resize(sets * kSums * channels);
+    parallel_tasks(threads, totals * parts, 0, [&](int64_t task, float*) {
+      const Range own = piece(channels, kSlice, task / parts % slices);
+      const auto boxes = std::ranges::equal_range(order, task / parts / slices, {}, set_of);
+      const Range run = share(boxes.size(), parts, task % parts);
+      Totals& total = partial[task].emplace(MomentSums(measures ? own.count : 0));
+      for (const int64_t box : std::span(boxes).subspan(run.first, run.count)) {
+        if (boxes_[box].rows == 0) continue;
+        const float* sums = sums_of(box) + own.first;
+        if (measures) total.moments.add(sums, pitch_, boxes_[box].rows);
+        for (int64_t i = 0; fused && i < kSumSlopeGradient; i++) {
+          for (int64_t c = 0; c < own.count; c++) total.sums[i][c] += sums[i * pitch_ + c];
+        }
+      }
+      if (parts == 1) write(task, nullptr);
+    });
+    if (parts > 1) parallel_tasks(threads_for(200.0 * totals * parts), totals, 0, write);
+  }
+
+  const Image& to;
+  const float* const bias;
+  const bool streamed;
+  const Source* const fused;
+  const bool measures;
+
+ private:
+  friend class PanelWriter;
+  static constexpr int64_t kSlice = 32;  // channels that one task adds up
+  struct Filled {
+    int64_t sample = 0, rows = 0;
+  };
+
+  struct Totals {
+    MomentSums moments;
+    double sums[kSumSlopeGradient][kSlice] = {};
+
+    void add(const Totals& other) {
+      moments.add(other.moments, 0);
+      for (int i = 0; i < kSumSlopeGradient; i++) std::ranges::transform(sums[i], other.sums[i], sums[i], std::plus());
+    }
+  };
+
+  float* sums_of(int64_t box) const { return sums_.data() + box * 3 * pitch_; }
+
+  const Convolution& conv_;
+  const int64_t sets_, pitch_;
+  mutable std::vector<Filled> boxes_;
+  const Scratch sums_;
+};
+
+// Writes at most one panel's channels of one box. Rows are given as offsets into the image.
+class PanelWriter final : public RowConsumer {
+ public:
+  PanelWriter(const Epilogue& epilogue, int64_t box, int64_t sample, Range channels)
+      : epilogue_(epilogue),
+        box_(box),
+        sample_(sample),
+        channels_(channels),
+        streamed_(epilogue.streamed && (channels.first | channels.count) * bytes_of(epilogue.to.dtype) % 64 == 0) {}
+
+  void take(float* values, const int64_t* rows, int64_t count) override { take(values, 0, rows, count); }
+
+  [[gnu::noinline]] void take(float* values, int64_t base, const int64_t* rows, int64_t count) {
+    base += channels_.first;
+    with_type(epilogue_.to.dtype, [&]<class T>(T) {
+      if (epilogue_.fused) {
+        with_activator(epilogue_.fused->act.kind, [&]<class A>(std::type_identity<A>) {
+          differentiate<A>(values, static_cast<const T*>(epilogue_.fused->data) + base, rows, count);
+        });
+      } else if (epilogue_.measures || epilogue_.bias) {
+        measure<T>(values, count, epilogue_.bias);
+      }
+      T* const to = static_cast<T*>(epilogue_.to.data) + base;
+      const bool streamed = streamed_;
+      if (const int64_t channels = channels_.count; channels == kPanel) {
+        for (int64_t i = 0; i < count; i++) store_row(values + i * kPanel, to + rows[i], kPanel, streamed);
+      } else {
+        for (int64_t i = 0; i < count; i++) store_row(values + i * kPanel, to + rows[i], channels, streamed);
+      }
+    });
+    rows_ += count;
+  }
+
+  // Gathers the sums from rows that are in the image already.
+  [[gnu::noinline]] void recount(std::span<const int64_t> rows) {
+    alignas(64) float values[kRecountedRows * kPanel];
+    with_type(epilogue_.to.dtype, [&]<class T>(T) {
+      for_blocks({0, std::ssize(rows)}, kRecountedRows, [&](Range own) {
+        for (int64_t i = 0; i < own.count; i++) {
+          const T* const from = static_cast<const T*>(epilogue_.to.data) + channels_.first + rows[own.first + i];
+          for_vectors(channels_.count, [&](int64_t c, auto lanes)
+                                           INLINE_LAMBDA { store(values + i * kPanel + c, load(from + c, lanes)); });
+        }
+        if (epilogue_.fused) {
+          const T* const x = static_cast<const T*>(epilogue_.fused->data) + channels_.first;
+          differentiate<Activator<Act::none>>(values, x, &rows[own.first], own.count);
+        } else {
+          measure<T>(values, own.count, nullptr);
+        }
+        rows_ += own.count;
+      });
+    });
+  }
+
+  void finish() {
+    if (!epilogue_.has_sums()) return;
+    if (epilogue_.measures && rows_) recentre();
+    for (int i = 0; i < 3; i++)
+      convert(sums_ + i * kPanel, epilogue_.sums_of(box_) + i * epilogue_.pitch_ + channels_.first, channels_.count);
+    if (channels_.first == 0) epilogue_.boxes_[box_] = {sample_, rows_};
+  }
+
+ private:
+  static constexpr int64_t kRecountedRows = 32;
+
+  // Moves the pivot to the mean. The sum of the distances is then small, and f32 holds it with what rounding had lost.
+  void recentre() {
+    const double rows = rows_;
+    for (int64_t c = 0; c < round_up(channels_.count, kLanes); c++) {
+      const double sum = static_cast<double>(sums_[kPanel + c]) + lost_[c], before = sums_[c];
+      const double moved = (sums_[c] = before + sum * (1 / rows)) - before;
+      sums_[kPanel + c] = sum - rows * moved;
+      sums_[2 * kPanel + c] -= moved * (2 * sum - rows * moved);
+    }
+  }
+
+  // The moments are those of the rounded values. A norm would magnify the difference where a channel is nearly
+  // constant.
+  template <class T>
+  ALWAYS_INLINE void measure(float* values, int64_t count, const float* biases) {
+    for (int64_t c = 0; c < channels_.count; c += kLanes) {
+      float* const column = values + c;
+      if (biases) {
+        const Vec bias = load(biases + channels_.first + c);
+        for (int64_t i = 0; i < count; i++) add_to(column + i * kPanel, bias);
+      }
+      if (!epilogue_.measures) continue;
+      if (rows_ == 0) {
+        const auto row = [&](int64_t i) INLINE_LAMBDA { return as_stored<T>(load(column + i * kPanel)); };
+        store(sums_ + c, pivot_of(std::min<int64_t>(count, kPivotRows), row));
+      }
+      const Vec pivot = load(sums_ + c);
+      Vec distances{}, squares{};
+      for (int64_t i = 0; i < count; i++) {
+        const Vec distance = as_stored<T>(load(column + i * kPanel)) - pivot;
+        distances += distance;
+        squares += distance * distance;
+      }
+      const Vec before = load(sums_ + kPanel + c), after = before + distances;
+      store(sums_ + kPanel + c, after);
+      add_to(lost_ + c, distances - (after - before));
+      add_to(sums_ + 2 * kPanel + c, squares);
+    }
+  }
+
+  template <class A, class T>
+  [[gnu::noinline]] void differentiate(float* values, const T* x, const int64_t* rows, int64_t count) {
+    for_vectors(channels_.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+      const A act(epilogue_.fused->act, channels_.first + c);
+      const Normalizer norm(*epilogue_.fused, sample_, channels_.first + c);
+      Vec sum{}, centred{};
+      for (int64_t i = 0; i < count; i++) {
+        const Vec input = load(x + rows[i] + c, lanes), grad = act.backward(load(values + i * kPanel + c), norm(input));
+        store(values + i * kPanel + c, grad);
+        sum += grad;
+        centred += grad * (input - norm.mean);
+      }
+      add_to(sums_ + kSumOut * kPanel + c, sum);
+      add_to(sums_ + kSumOutTimesCentred * kPanel + c, centred);
+    });
+  }
+
+  const Epilogue& epilogue_;
+  const int64_t box_, sample_;
+  const Range channels_;
+  const bool streamed_;
+  int64_t rows_ = 0;
+  alignas(64) float sums_[3 * kPanel] = {}, lost_[kPanel] = {};
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

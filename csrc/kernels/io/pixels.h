@@ -1,0 +1,197 @@
+// Moves runs of pixels between an image and f32 scratch. Storage types, norms and activations end here, so that the
+// kernels above see plain floats.
+#pragma once
+
+#include "kernels/pointwise/activation.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// Calls body(row, rows, channel, lanes) over a rows x channels matrix. Rows come four at a time where they can, so that
+// per-channel values are loaded once for the four while memory is still read almost in order.
+template <class F>
+ALWAYS_INLINE void for_row_groups(int64_t rows, int64_t channels, F body) {
+  const auto sweep = [&](int64_t row, auto count) INLINE_LAMBDA {
+    for_vectors(channels, [&](int64_t channel, auto lanes) INLINE_LAMBDA { body(row, count, channel, lanes); });
+  };
+  int64_t row = 0;
+  for (; row + 4 <= rows; row += 4) sweep(row, std::integral_constant<int, 4>{});
+  for (; row < rows; row++) sweep(row, std::integral_constant<int, 1>{});
+}
+
+// Calls body(block) on pieces of a range.
+template <class F>
+ALWAYS_INLINE void for_blocks(Range all, int64_t size, F body) {
+  for (int64_t first = all.first; first < all.end(); first += size) body(overlap(all, {first, size}));
+}
+
+// A Source's norm coefficients for one vector of channels; the identity if it has none.
+struct Normalizer {
+  Vec mean{}, scale = splat(1), shift = splat(-0.f);
+
+  ALWAYS_INLINE Normalizer(const Source& x, int64_t sample, int64_t channel) {
+    if (!x.mean) return;
+    const int64_t at = sample * x.sample_stride + channel;
+    mean = load(x.mean + at), scale = load(x.scale + at), shift = load(x.shift + at);
+  }
+
+  ALWAYS_INLINE Vec operator()(Vec x) const { return (x - mean) * scale + shift; }
+};
+
+// `count` pixels of one sample, `step` apart. `pixel` counts from the start of the sample.
+struct Run {
+  int64_t sample, pixel, count, step = 1;
+};
+
+template <class T>
+ALWAYS_INLINE T* address(const Image& image, int64_t sample, int64_t pixel) {
+  return static_cast<T*>(image.data) + (sample * volume(image.size) + pixel) * image.pitch;
+}
+
+inline int64_t pixel_at(const Image& image, const Extent& at) {
+  return (at[0] * image.size[1] + at[1]) * image.size[2] + at[2];
+}
+
+// Channels [first, first + count) of a source.
+inline Source slice(Source x, Range channels) {
+  x.channels = channels.count;
+  if (x.parts) return x.first_channel += channels.first, x;
+  x.data = static_cast<char*>(x.data) + channels.first * bytes_of(x.dtype);
+  if (x.addend) x.addend = static_cast<const char*>(x.addend) + channels.first * bytes_of(x.dtype);
+  for (const float** values : {&x.mean, &x.scale, &x.shift, &x.act.slope, &x.addend_scale}) {
+    if (*values) *values += channels.first;
+  }
+  return x;
+}
+
+// Calls body(part, its channels, their place among `channels`) for the parts of a source that hold some of those.
+template <class F>
+ALWAYS_INLINE void for_parts(const Source& x, Range channels, F body) {
+  const Source* part = x.parts;
+  for (int64_t first = -x.first_channel; first < channels.end(); first += part++->channels) {
+    const Range own = overlap(channels, {first, part->channels});
+    if (own.count > 0) body(*part, Range{own.first - first, own.count}, own.first - channels.first);
+  }
+}
+
+// Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.
+inline bool streams(const Image& y) {
+  constexpr int64_t kSharedCache = 12 << 20, kOwnCache = 2 << 20;  // the bytes that one can count on
+  const int64_t element = bytes_of(y.dtype), bytes = y.pixels() * y.channels * element;
+  const auto whole_lines = [](int64_t offset) { return offset % 64 == 0; };
+  return whole_lines(reinterpret_cast<std::intptr_t>(y.data)) && whole_lines(y.pitch * element) &&
+         whole_lines(y.channels * element) && bytes >= std::max(kSharedCache, kOwnCache * thread_count()) && kLanes > 4;
+}
+
+// As load_pixels, for a source without parts. With `roomy` it writes whole vectors.
+template <class To>
+[[gnu::noinline]] void load_part(const Source& source, Run run, Range channels, To* to, int64_t pitch, bool roomy) {
+  const Source x = source;  // a local copy, which the stores below cannot alias
+  const int64_t from_pitch = x.pitch * run.step;
+  const auto read = [&]<class T>(T) {
+    const T* from = address<T>(x, run.sample, run.pixel) + channels.first;
+    // function_at(channel, lanes) gives a function of a value and its row.
+    const auto copy = [&](auto function_at) INLINE_LAMBDA {
+      for_row_groups(run.count, channels.count, [=](int64_t row, auto rows, int64_t c, auto lanes) INLINE_LAMBDA {
+        const auto function = function_at(channels.first + c, lanes);
+        UNROLL for (int i = 0; i < rows.value; i++) {
+          const Vec value = first_lanes(function(load(from + (row + i) * from_pitch + c, lanes), row + i), lanes);
+          roomy ? store(to + (row + i) * pitch + c, value) : store(to + (row + i) * pitch + c, value, lanes);
+        }
+      });
+    };
+    if (!x.mean) {
+      if (from_pitch == channels.count && pitch == channels.count) return convert(from, to, run.count * pitch);
+      if (std::is_same_v<To, Bf16> && channels.count % (2 * kLanes) == 0) {
+        for (int64_t i = 0; i < run.count; i++) convert(from + i * from_pitch, to + i * pitch, channels.count);
+        return;
+      }
+      return copy([](int64_t, auto) INLINE_LAMBDA { return [](Vec v, int64_t) INLINE_LAMBDA { return v; }; });
+    }
+    if (x.addend) {
+      const T* addend = static_cast<const T*>(x.addend) + (run.sample * volume(x.size) + run.pixel) * x.addend_pitch;
+      return copy([&](int64_t c, auto lanes) INLINE_LAMBDA {
+        const Vec scale = load(x.addend_scale + run.sample * x.sample_stride + c);
+        return [=, norm = Normalizer(x, run.sample, c), step = x.addend_pitch * run.step](Vec v, int64_t row)
+                   INLINE_LAMBDA { return load(addend + row * step + c, lanes) * scale + norm(v); };
+      });
+    }
+    with_activator(x.act.kind, [&]<class A>(std::type_identity<A>) {
+      copy([&](int64_t c, auto) INLINE_LAMBDA {
+        return [norm = Normalizer(x, run.sample, c), act = A(x.act, c)](Vec v, int64_t)
+                   INLINE_LAMBDA { return act(norm(v)); };
+      });
+    });
+  };
+  if constexpr (std::is_same_v<To, Bf16>) {
+    read(Bf16{});
+  } else {
+    with_type(x.dtype, read);
+  }
+}
+
+// Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole, with
+// zeros past the channels. bf16 is written only from bf16.
+template <class To>
+ALWAYS_INLINE void load_pixels(const Source& x, Run run, Range channels, To* to, int64_t pitch) {
+  const int64_t padded = round_up(channels.count, kLanes);
+  if (!x.parts) return load_part(x, run, channels, to, pitch, pitch >= padded);
+  if (padded > channels.count && pitch >= padded) {
+    for (int64_t i = 0; i < run.count; i++) store(to + i * pitch + padded - kLanes, Vec{});
+  }
+  for_parts(x, channels, [&](const Source& part, Range own, int64_t place) INLINE_LAMBDA {
+    load_part(part, run, own, to + place, pitch, false);
+  });
+}
+
+// `streamed` needs streams() of the image, and channels that are whole cache lines.
+template <class T>
+ALWAYS_INLINE void store_row(const float* from, T* to, int64_t count, bool streamed) {
+  if (!streamed) return convert(from, to, count);
+  if constexpr (std::is_same_v<T, float>) {
+    for (int64_t c = 0; c < count; c += kLanes) stream(to + c, load(from + c));
+  } else {
+    for (int64_t c = 0; c < count; c += 2 * kLanes) stream(to + c, load(from + c), load(from + c + kLanes));
+  }
+}
+
+[[gnu::noinline]] inline void store_pixels(const float* from, int64_t pitch, const Image& y, Run run, Range channels,
+                                           bool streamed = false) {
+  with_type(y.dtype, [&]<class T>(T) {
+    T* to = address<T>(y, run.sample, run.pixel) + channels.first;
+    const int64_t to_pitch = y.pitch * run.step;
+    if (to_pitch == channels.count && pitch == channels.count) return store_row(from, to, run.count * pitch, streamed);
+    for (int64_t i = 0; i < run.count; i++) store_row(from + i * pitch, to + i * to_pitch, channels.count, streamed);
+  });
+}
+
+// An image of plain values in `dtype`: the source itself, or a copy of it. A copy in bf16 has an even pitch.
+class Plain {
+ public:
+  Plain(const Source& x, Dtype dtype) : image_(x) {
+    const bool pairs = dtype == Dtype::bf16;
+    const bool whole_pairs = (x.pitch | x.channels) % 2 == 0 && reinterpret_cast<std::uintptr_t>(x.data) % 4 == 0;
+    if (x.is_plain() && x.dtype == dtype && (!pairs || whole_pairs)) return;
+    const int64_t pitch = pairs ? round_up(x.channels, 2) : x.channels, pixels = volume(x.size);
+    memory_ = Scratch(x.pixels() * pitch * bytes_of(dtype) / 4);
+    image_ = {{memory_.data(), dtype, x.batch, x.size, x.channels, pitch}};
+    const int64_t length = ceil_div(4096, pitch), runs = ceil_div(pixels, length);
+    parallel_tasks(threads_for(0.5 * x.pixels() * pitch), x.batch * runs, 0, [&](int64_t task, float*) {
+      const Range own = piece(pixels, length, task % runs);
+      with_type(dtype, [&]<class T>(T) {
+        T* const to = address<T>(image_, task / runs, own.first);
+        if (pitch != x.channels) fill(to, 0, own.count * pitch);
+        load_pixels(x, {task / runs, own.first, own.count}, {0, x.channels}, to, pitch);
+      });
+    });
+  }
+
+  const Source& image() const { return image_; }
+  const float* words() const { return static_cast<const float*>(image_.data); }
+  int64_t word_pitch() const { return image_.pitch * bytes_of(image_.dtype) / 4; }
+
+ private:
+  Scratch memory_;
+  Source image_;
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

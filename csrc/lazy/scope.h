@@ -1,0 +1,26 @@
+// When values may be deferred, and when that ends: inside a converted model's forward, in a backward pass, and behind
+// an MKLDNN tensor, which only the bridge can open.
+#pragma once
+
+#include "lazy/keys.h"
+
+namespace mkldnn_ext {
+
+// Whether a converted model is running on this thread.
+inline bool in_model() { return c10::impl::tls_is_dispatch_key_included(kRouteKey); }
+
+bool in_backward();
+
+// Set while the bridge runs an operator on MKLDNN tensors.
+inline thread_local bool in_bridge = false;
+
+bool may_be_lazy();
+
+// Remembers a guarded tensor until the current pass ends. A backward pass then settles it.
+void watch(const Tensor& tensor);
+
+// Ends a forward pass: settles the tensors that Python holds. Those that only the graph holds stay deferred. One
+// that is not contiguous keeps kRouteKey, so that a feature which a hook has kept can still be given any view.
+void materialize_escaped();
+
+}  // namespace mkldnn_ext

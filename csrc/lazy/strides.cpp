@@ -1,0 +1,119 @@
+#include "lazy/strides.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
+
+namespace mkldnn_ext {
+
+Strides channels_last_strides(at::IntArrayRef sizes) {
+  Strides strides(sizes.size(), 1);
+  uint64_t stride = std::max<int64_t>(sizes[1], 1);  // may wrap, for sizes that no allocation accepts
+  for (size_t d = sizes.size() - 1; d >= 2; d--) {
+    strides[d] = stride;
+    stride *= std::max<int64_t>(sizes[d], 1);
+  }
+  strides[0] = stride;
+  return strides;
+}
+
+Strides strides_in(at::IntArrayRef sizes, at::MemoryFormat format) {
+  return format == at::MemoryFormat::Contiguous ? contiguous_strides(sizes) : channels_last_strides(sizes);
+}
+
+Strides suggested_strides(at::IntArrayRef sizes, const Tensor& model) {
+  return strides_in(sizes, model.suggest_memory_format());
+}
+
+Strides preserved_strides(const Tensor& model) {
+  if (model.is_non_overlapping_and_dense()) return Strides(model.strides());
+  return Strides(at::IntArrayRef(at::infer_dense_strides(model.sizes(), model.strides())));
+}
+
+Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
+  const auto like_first = [&](const Tensor& t) { return t.is_contiguous() && t.sizes() == operands[0].sizes(); };
+  if (std::ranges::all_of(operands, like_first)) return contiguous_strides(operands[0].sizes());
+  // torch's iterator lays out a result on the meta device, which costs no memory.
+  const Undisturbed undisturbed;
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat,
+                                                                                                  at::kMeta);
+  config.add_owned_output(Tensor());
+  // The iterator asks for each operand's pointer, which would materialize a deferred tensor. It reads through none.
+  static const Tensor& empty = *new Tensor(at::detail::empty_cpu({0}, at::kFloat));
+  for (const Tensor& operand : operands)
+    config.add_owned_const_input(is_guarded(operand) ? restrided(empty, operand.sizes(), operand.strides(), 0)
+                                                     : operand);
+  return Strides(config.build().output().strides());
+}
+
+bool same_order(at::IntArrayRef sizes, at::IntArrayRef a, at::IntArrayRef b) {
+  for (size_t d = 0; d < sizes.size(); d++) {
+    if (sizes[d] != 1 && a[d] != b[d]) return false;
+  }
+  return true;
+}
+
+bool is_row_major(const Tensor& tensor) {
+  int64_t before = INT64_MAX;
+  for (int64_t d = 0; d < tensor.dim(); d++) {
+    if (tensor.size(d) == 1 || tensor.stride(d) == 0) continue;
+    if (std::exchange(before, tensor.stride(d)) < tensor.stride(d)) return false;
+  }
+  return tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
+}
+
+Tensor restrided(const Tensor& memory, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
+  Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage_of(memory)),
+                                                           c10::DispatchKeySet(c10::DispatchKey::CPU), memory.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return result;
+}
+
+Tensor mapped_view(const Tensor& view, at::IntArrayRef strides, const Tensor& values) {
+  if (view.dtype() != values.dtype() || view.numel() == 0) return {};
+  // The storage's dimensions from the innermost out, joined where they follow each other in both orders.
+  struct Dimension {
+    int64_t size, stride, actual_stride;
+    int64_t last = 0;  // the highest index that the view reaches
+  };
+  c10::SmallVector<Dimension, 5> sorted, joined;
+  for (int64_t d = 0; d < values.dim(); d++) {
+    if (values.size(d) > 1) sorted.push_back({values.size(d), strides[d], values.stride(d)});
+  }
+  std::ranges::sort(sorted, {}, &Dimension::stride);
+  for (const Dimension& next : sorted) {
+    if (!joined.empty() && next.actual_stride == joined.back().actual_stride * joined.back().size) {
+      joined.back().size *= next.size;
+    } else {
+      joined.push_back(next);
+    }
+  }
+
+  if (view.storage_offset() >= values.numel()) return {};
+  int64_t offset = values.storage_offset();
+  for (Dimension& dimension : joined) {
+    dimension.last = view.storage_offset() / dimension.stride % dimension.size;
+    offset += dimension.last * dimension.actual_stride;
+  }
+  Strides actual(view.dim(), 0);
+  for (int64_t d = 0; d < view.dim(); d++) {
+    const int64_t stride = view.stride(d);
+    if (view.size(d) == 1 || stride == 0) continue;
+    const auto along = std::ranges::find_if(joined, [&](const Dimension& j) { return stride < j.stride * j.size; });
+    if (along == joined.end() || stride % along->stride) return {};
+    along->last += stride / along->stride * (view.size(d) - 1);
+    if (along->last >= along->size) return {};
+    actual[d] = stride / along->stride * along->actual_stride;
+  }
+  // A stride of 0 would read as an expansion, so dimensions of size 1 get that of a tensor in the same order.
+  const Strides last = view.dim() > 2 ? channels_last_strides(view.sizes()) : Strides(view.strides());
+  const bool channels_last = same_order(view.sizes(), actual, last);
+  for (int64_t d = view.dim() - 1; d >= 0; d--) {
+    if (view.size(d) != 1) continue;
+    actual[d] = channels_last ? last[d] : d + 1 < view.dim() ? actual[d + 1] * view.size(d + 1) : 1;
+  }
+  return restrided(values, view.sizes(), actual, offset);
+}
+
+}  // namespace mkldnn_ext

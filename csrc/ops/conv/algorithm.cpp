@@ -1,0 +1,135 @@
+#include "ops/conv/algorithm.h"
+
+#include <ATen/Context.h>
+#include <torch/library.h>
+
+#include <set>
+
+#include "runtime/model.h"
+
+namespace mkldnn_ext {
+
+using kernels::Method;
+using kernels::Pass;
+
+namespace {
+
+thread_local std::set<int64_t> granted_passes;
+
+// The plan for pass number `which` of a layer with plain operands, and each kind of work with its count.
+std::tuple<std::string, c10::Dict<std::string, double>> plan_for(int64_t which, at::IntArrayRef x,
+                                                                 at::IntArrayRef weight, at::IntArrayRef padding,
+                                                                 at::IntArrayRef stride, at::IntArrayRef dilation,
+                                                                 int64_t groups, at::ScalarType dtype) {
+  const Geometry g = Geometry::checked("plan", x, weight, padding, stride, dilation, groups);
+  const Operand operand{pooled({0}, dtype)};
+  const kernels::Problem problem =
+      problem_of(Trimmed(g, flags).geometry, {static_cast<Pass>(which), dtype, flags}, {operand, operand, operand});
+  const kernels::Table& table = *kernels::choose(problem).table;
+  const auto [plan, work] = kernels::best_candidate(problem, kernels::machine_for(table), kernels::plan_override);
+  c10::Dict<std::string, double> counts;
+#define MKLDNN_EXT_COUNT(name) counts.insert(#name, work.name);
+  MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_COUNT)
+#undef MKLDNN_EXT_COUNT
+  return {c10::str(describe(plan), " lanes=", table.lanes, " cost=", std::llround(plan.cost)), counts};
+}
+
+TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
+  m.def("plan", plan_for);
+  // Returns the passes that were computed under the override before.
+  m.def(
+      "override_plan", +[](std::string method, std::string product, int64_t rank) {
+        kernels::plan_override = {method, product, rank};
+        const std::set<int64_t> passes = std::exchange(granted_passes, {});
+        return std::vector(passes.begin(), passes.end());
+      });
+  m.def(
+      "model_threads", +[](int64_t threads) {
+        std::tuple<std::vector<int64_t>, std::vector<std::vector<double>>> lists;
+        for (TimedRegion& region : model_threads(threads))
+          std::get<0>(lists).push_back(region.threads), std::get<1>(lists).push_back(std::move(region.seconds));
+        return lists;
+      });
+  m.def(
+      "makespan", +[](int64_t threads, std::vector<double> seconds) {
+        TORCH_CHECK(threads >= 1 && threads <= std::ssize(seconds), "makespan: each thread needs a task");
+        return makespan({threads, std::move(seconds)});
+      });
+}
+
+}  // namespace
+
+const char* Algorithm::name() const {
+  const bool direct = plan.method == Method::clipped || plan.method == Method::scatter ||
+                      plan.method == Method::joint || plan.method == Method::planar;
+  return name_of(direct ? Method::direct : plan.method);
+}
+
+void Algorithm::note_run(Pass pass) const {
+  if (plan.forced) granted_passes.insert(static_cast<int64_t>(pass));
+}
+
+void Algorithm::fall_back(kernels::Verdict verdict) {
+  const bool by_weights = verdict == kernels::Verdict::unfit_weights;
+  if (verdict == kernels::Verdict::not_finite) {
+    problem.only_direct = true, reason = "the gradient is not finite";
+  } else if (!by_weights && plan.product == kernels::Product::int16) {
+    problem.allows_int16 = false, reason = "the values vary too much for int16";
+  } else {
+    problem.allows_winograd = false;
+    reason = by_weights ? "the filters are masked, whole numbers or not finite"
+                        : "the values vary too much within tiles, or not at all";
+  }
+  static_cast<kernels::Choice&>(*this) = kernels::choose(problem);
+}
+
+kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
+  kernels::Problem p{pass.pass,
+                     g.x[0],
+                     g.x[1],
+                     g.y[1],
+                     g.groups,
+                     extent_of(at::IntArrayRef(g.x).slice(2)),
+                     extent_of(at::IntArrayRef(g.y).slice(2)),
+                     g.window()};
+  if (p.window.is_pointwise() && p.x_size == p.y_size) p.x_size = p.y_size = {1, 1, kernels::volume(p.x_size)};
+  // A lone window may have any stride. With a wide one, each tap of the input gradient is a phase of its own.
+  // That does not pay along a short depthwise row, where starting a phase costs more than all the taps it saves.
+  const int axes = p.inputs() == 1 && p.outputs() == 1 && p.groups > 1 && p.window.kernel[2] <= 16 ? 2 : 3;
+  for (int d = 0; d < axes && p.backward() && kernels::volume(p.window.dilation) == 1 && !pass.flags.onednn; d++) {
+    if (p.y_size[d] == 1) p.window.stride[d] = std::max(p.window.stride[d], p.window.kernel[d]);
+  }
+  p.bf16 = pass.rough || pass.dtype == at::kBFloat16;
+  for (int i = 0; i < 3; i++)
+    p.bf16 &= i == static_cast<int>(pass.pass) || operands[i].data.scalar_type() == at::kBFloat16;
+  if (pass.pass != Pass::forward) p.y_terms = operands[0].terms();
+  if (pass.pass != Pass::input_gradient) p.x_terms = operands[1].terms();
+  const auto mostly = [&](bool (*test)(const Activation&)) { return p.x_terms && operands[1].share(test) >= 0.5; };
+  if (mostly([](const Activation& act) { return act.kind == kernels::Act::clamp && act.low == 0; })) p.x_eighths = 4;
+  p.x_exponential = mostly([](const Activation& act) { return kernels::has_exponential(act.kind); });
+  p.allows_winograd = pass.flags.winograd, p.allows_onednn = at::globalContext().userEnabledMkldnn();
+  p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
+  return p;
+}
+
+Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
+  Algorithm a{{}, problem_of(g, pass, operands)};
+  kernels::Choice& choice = a;
+  // Zeros matter only in a 1x1 layer that is large enough to repay the look.
+  if (const kernels::Problem& p = a.problem; p.window.is_pointwise() && !p.backward() && p.groups == 1 &&
+                                             p.y_channels >= 64 &&
+                                             1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7)
+    a.problem.x_eighths = std::ceil(8 * operands[1].density() - 0.25);
+  choice = kernels::choose(a.problem);
+  if (a.plan.method == Method::onednn) {
+    a.reason = pass.flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";
+  } else if (pass.flags.onednn) {
+    a.reason = a.problem.allows_onednn ? "the layer is both strided and dilated" : "torch.backends.mkldnn is disabled";
+  } else if (a.plan.method != Method::winograd && a.plan.method != Method::depthwise) {
+    const char* const obstacle = kernels::winograd_obstacle(a.problem);
+    a.reason = obstacle ? obstacle : "too few channels or pixels to gain by transforms";
+  }
+  return a;
+}
+
+}  // namespace mkldnn_ext
