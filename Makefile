@@ -7,7 +7,7 @@ PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs plans sweep-onednn sweep-shapes bench trainers lint format sanitize sanitize-kernels always
+.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes bench trainers lint format sanitize sanitize-kernels always
 
 build: build/installed
 
@@ -21,13 +21,16 @@ test: build $(VENV)/extras-test
 	$(PYTEST) $(ARGS)
 
 programs: build $(VENV)/extras-test
-	PROGRAMS=10000 $(PYTEST) -q test/test_random_programs.py $(ARGS)
+	PROGRAMS=10000 $(PYTEST) -q test/semantics/test_random_programs.py $(ARGS)
+
+expressions: build $(VENV)/extras-test
+	EXPRESSIONS=5000 $(PYTEST) -q test/semantics/test_expressions.py $(ARGS)
 
 plans: build $(VENV)/extras-test
-	PLANS=2000 $(PYTEST) -q test/test_plans.py test/test_contract.py $(ARGS)
+	PLANS=2000 $(PYTEST) -q test/kernels/test_plans.py test/kernels/test_contract.py $(ARGS)
 
 sweep-onednn: build
-	$(PYTHON) test/sweep_onednn.py 20000
+	$(PYTHON) test/support/sweep_onednn.py 20000
 
 sweep-shapes: build
 	$(PYTHON) benchmarks/shapes.py $(ARGS)
@@ -54,12 +57,15 @@ format: $(VENV)/extras-lint
 SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1
 
+SANITIZED_TESTS := kernels pointwise plans contract random_programs expressions tiers convolution layout conversion \
+	aliasing gradient_hooks
+
 # A second build, beside the ordinary one.
 sanitize: $(VENV)/extras-test
 	TORCH_MKLDNN_EXT_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \
 		$(PYTHON) setup.py --quiet build --build-lib build/sanitize/lib build_ext --build-temp build/sanitize/objects
 	$(SANITIZED) PYTHONPATH=$(abspath build/sanitize/lib) $(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
-		$(patsubst %,test/test_%.py,kernels plans contract random_programs tiers convolution layout conversion aliasing gradient_hooks) $(ARGS)
+		$(wildcard $(SANITIZED_TESTS:%=test/*/test_%.py)) $(ARGS)
 
 # The short run: only the portable tier and what allocates its memory are compiled again, with AddressSanitizer.
 INSTRUMENTED := csrc/kernels/tier_portable csrc/runtime/parallel csrc/runtime/pool
@@ -77,7 +83,8 @@ sanitize-kernels: build $(VENV)/extras-test $(INSTRUMENTED:%=build/asan/%.o)
 	$(CXX) -shared -fopenmp -fsanitize=address $(INSTRUMENTED:%=build/asan/%.o) \
 		$(patsubst %,build/objects/%.o,$(filter-out $(INSTRUMENTED),$(UNITS))) \
 		-L$(TORCH_FOLDER)/lib -lc10 -ltorch -ltorch_cpu -o build/asan/torch_mkldnn_ext/_C.abi3.so
-	$(SANITIZED) PYTHONPATH=$(abspath build/asan):test ATEN_CPU_CAPABILITY=default $(PYTHON) test/sanitized_run.py
+	$(SANITIZED) PYTHONPATH=$(abspath build/asan):test/kernels:test/semantics ATEN_CPU_CAPABILITY=default \
+		$(PYTHON) test/support/sanitized_run.py
 
 $(VENV)/torch-$(TORCH):
 	python3 -m venv $(VENV)

@@ -26,6 +26,7 @@ FLAGS = [
     "-Wall",
     "-Wextra",
     "-Wno-psabi",
+    "-Wno-maybe-uninitialized",  # GCC 12 sees a read in each growth of a c10::SmallVector
     "-O2",
     "-ftree-vectorize",
     "-fvect-cost-model=dynamic",

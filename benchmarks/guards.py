@@ -8,7 +8,7 @@ from layers import FAMILIES, Layer, passes
 from timing import fastest
 from torch import Tensor
 
-from torch_mkldnn_ext._check import environment
+from torch_mkldnn_ext._diagnostics.check import environment
 
 
 def with_stars(image: Tensor, distance: int) -> None:

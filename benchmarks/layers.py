@@ -13,7 +13,7 @@ from timing import fastest
 from torch import Tensor
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._check import environment
+from torch_mkldnn_ext._diagnostics.check import environment
 
 Layer = tuple[tuple[int, ...], int, int, int, int]  # input size, output channels, kernel, stride, groups
 FAMILIES: dict[str, list[Layer]] = {

@@ -1,4 +1,4 @@
-"""What the extension costs on dense code outside a converted model, and for each call that it bridges."""
+"""What the extension costs on dense code outside a converted model, and for each call that it routes or bridges."""
 
 import functools
 import multiprocessing
@@ -8,6 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 import networks
 import torch
 from timing import fastest
+
+OPERATORS: dict[str, Callable[[torch.Tensor], object]] = {
+    "x.sin()": torch.sin,
+    "x * x": lambda x: x * x,
+    "x[0]": lambda x: x[0],
+    "x.sum(1)": lambda x: x.sum(1),
+    "torch.cat([x, x])": lambda x: torch.cat([x, x]),
+}
 
 
 def dense_times(with_import: bool) -> dict[str, float]:
@@ -40,21 +48,44 @@ def dense_code() -> None:
 def bridge() -> None:
     import torch_mkldnn_ext  # noqa: F401
 
-    operators: dict[str, Callable[[torch.Tensor], object]] = {
-        "x.sin()": torch.sin,
-        "x * x": lambda x: x * x,
-        "x[0]": lambda x: x[0],
-        "torch.cat([x, x])": lambda x: torch.cat([x, x]),
-    }
     print("\n| Call on 32 elements | Dense, µs | MKLDNN, µs | Dense with grad, µs | MKLDNN with grad, µs |")
     print("|---|--:|--:|--:|--:|")
     dense = torch.randn(2, 4, 2, 2)
     inputs = [x.clone().requires_grad_(grad) for grad in (False, True) for x in (dense, dense.to_mkldnn())]
-    for name, operator in operators.items():
+    for name, operator in OPERATORS.items():
         times = fastest(*(functools.partial(operator, x) for x in inputs), rounds=30, repeats=500)
         print(f"| `{name}` |", *(f"{t * 1e6:.1f} |" for t in times))
 
 
+class _Repeated(torch.nn.Module):
+    """One operator many times, on the input or on a convolution's result."""
+
+    REPEATS = 500
+
+    def __init__(self, operator: Callable[[torch.Tensor], object], convolves: bool) -> None:
+        super().__init__()
+        self.operator, self.conv = operator, torch.nn.Conv2d(4, 4, 1) if convolves else torch.nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> None:
+        x, operator = self.conv(x), self.operator
+        for _ in range(self.REPEATS):
+            operator(x)
+
+
+def inside_a_model() -> None:
+    from torch_mkldnn_ext import to_mkldnn
+
+    print("\n| Call on 32 elements | Stock, µs | Converted, µs | After a convolution: stock, µs | Converted, µs |")
+    print("|---|--:|--:|--:|--:|")
+    x = torch.randn(2, 4, 2, 2, requires_grad=True)
+    for name, operator in OPERATORS.items():
+        models = [_Repeated(operator, convolves) for convolves in (False, False, True, True)]
+        to_mkldnn(models[1]), to_mkldnn(models[3])
+        times = fastest(*(functools.partial(model, x) for model in models), rounds=30)
+        print(f"| `{name}` |", *(f"{t / _Repeated.REPEATS * 1e6:.1f} |" for t in times))
+
+
 if __name__ == "__main__":
     dense_code()
+    inside_a_model()
     bridge()

@@ -16,7 +16,7 @@ from networks import HEADLINE
 from timing import fastest
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._check import environment
+from torch_mkldnn_ext._diagnostics.check import environment
 
 
 def fma_peak() -> float:

@@ -5,13 +5,15 @@ import dataclasses
 import json
 from pathlib import Path
 
+from blocks import BLOCKS
 from contest import CONTENDERS, TUNED, Result, Workload, best_stock, compete
 from families import FAMILIES
 from networks import HEADLINE, IMAGES, OTHERS
 
-from torch_mkldnn_ext._check import environment
+from torch_mkldnn_ext._diagnostics.check import environment
 
 Table = dict[str, dict[str, Result]]
+GROUPS = {"others": OTHERS, "families": FAMILIES, "blocks": BLOCKS}
 
 
 def draw(table: Table, title: str, path: Path) -> None:
@@ -43,9 +45,7 @@ def draw(table: Table, title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", default=list(HEADLINE), help="from networks.py or families.py, or 'others' or 'families'"
-    )
+    parser.add_argument("names", nargs="*", default=list(HEADLINE), help=f"networks, or one of {list(GROUPS)}")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-1])
     parser.add_argument("--bf16", action="store_true", help="run under CPU autocast, except ours_f32")
     parser.add_argument("--inference", action="store_true", help="forward only, in eval mode under no_grad")
@@ -59,9 +59,9 @@ def main() -> None:
     print(f"{title}\n\n| Network | Contender | ms | First step, ms | MB | Speed | Against tuned | Memory |")
     print("|---|---|" + "--:|" * 6)
     table: Table = {}
-    for name in {"others": OTHERS, "families": FAMILIES}.get(args.names[0], args.names):
-        batch, *size = (HEADLINE | OTHERS | FAMILIES).get(name, IMAGES)
-        factory = f"{'families' if name in FAMILIES else 'networks'}:{name}"
+    for name in GROUPS.get(args.names[0], args.names):
+        batch, *size = (HEADLINE | OTHERS | FAMILIES | BLOCKS).get(name, IMAGES)
+        factory = f"{'families' if name in FAMILIES else 'blocks' if name in BLOCKS else 'networks'}:{name}"
         workload = Workload(factory, (args.batch or batch, *size), args.bf16, args.inference)
         results = table[name] = compete(workload, args.contenders, args.rounds)
         base = best_stock(results)

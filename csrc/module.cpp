@@ -7,11 +7,12 @@
 #include <torch/version.h>
 
 #include "diagnostics/report.h"
-#include "dispatch/rules.h"
+#include "dispatch/operator_table.h"
 #include "dispatch/vanishing.h"
 #include "lazy/scope.h"
 #include "lazy/storage.h"
 #include "mkldnn/bridge.h"
+#include "mkldnn/forced_view.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
 
@@ -28,6 +29,7 @@ PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
   state.stock_nodes |= given[3] == Py_True;
   if (!in_model()) state.outer_saved_tensor_hooks = at::SavedTensorDefaultHooks::get_tls_state().stack.size();
   const Override scope(route_state, state);
+  if (!in_model()) begin_forward();
   PyObject* result;
   {
     const c10::impl::IncludeDispatchKeyGuard routing(kRouteKey);
@@ -35,7 +37,8 @@ PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
   }
   if (in_model()) return result;
   try {
-    materialize_escaped();
+    pass_on_raw_writes();
+    end_forward();
   } catch (const std::exception& error) {
     Py_XDECREF(result);
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
@@ -94,8 +97,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   define("pool_usage", +[] { return std::tuple<int64_t, int64_t>(pool::usage().live, pool::usage().held); });
   define("tier", +[] { return std::string(kernels::table().name); });
   define("has_native_bf16", kernels::has_native_bf16);
-  define("watched_operators", watched_operators);
-  define("set_cast", set_cast);
+  define("define_operator", define_operator);
   define(
       "is_castable_foreign", +[](std::string name, std::string overload) {
         const auto op = c10::Dispatcher::singleton().findSchema({std::move(name), std::move(overload)});

@@ -5,15 +5,17 @@ __version__ = "0.1.0"
 from . import _affinity  # noqa: F401  (first, because the others import torch)
 
 # isort: split
-from . import _bypasses, _operators, _serialization  # noqa: F401  (imported for their registrations)
-from ._bench import bench
-from ._convert import is_converted, to_dense, to_mkldnn
-from ._enable import disable, enable
+from . import _serialization  # noqa: F401  (imported for its registrations, as are the two below)
+from ._diagnostics.bench import bench
+from ._diagnostics.report import report
+from ._diagnostics.verify import verify
 from ._master_weights import master_weights
 from ._native import empty_cache
-from ._report import report
-from ._scope import flags
-from ._verify import verify
+from ._patches import bypasses as _bypasses  # noqa: F401
+from ._routing import convolve as _convolve  # noqa: F401
+from ._routing.convert import is_converted, to_dense, to_mkldnn
+from ._routing.entry import disable, enable
+from ._routing.scope import flags
 
 __all__ = [
     "bench",

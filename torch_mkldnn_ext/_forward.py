@@ -1,11 +1,11 @@
-"""The `forward` of a converted module. It stands in the module's `__dict__`, and acts as a bound method would.
+"""What a converted module holds: a RoutedForward, which marks it for `_routing/entry.py`, and a `forward` of its own.
 
-It refers to its module weakly, since a cycle would keep a dropped model's weights until the collector runs.
+That `forward` serves whoever calls it directly. It is bound to the RoutedForward, which refers to the module weakly,
+since a cycle would keep a dropped model's weights until the collector runs.
 """
 
 import functools
 import inspect
-import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -14,27 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._call import call_converted
 from ._native import native
+from ._routing.call import call_converted
+from ._routing.casts import BF16_MARK
+from ._routing.entry import MARK, watch_calls
 
-_FORMAT = 1
-_MARK = "_torch_mkldnn_ext_forward"
-# What TorchScript and torch.export read from a method.
-_OF_THE_FUNCTION = frozenset(
-    [
-        "__annotations__",
-        "__closure__",
-        "__code__",
-        "__defaults__",
-        "__globals__",
-        "__kwdefaults__",
-        "__name__",
-        "__qualname__",
-        "_torchscript_modifier",
-    ]
-)
-_CALLS = {nn.Module._call_impl.__code__, nn.Module._slow_forward.__code__}
-_CALLS |= {code for code in nn.Module._call_impl.__code__.co_consts if getattr(code, "co_name", "") == "inner"}
+_FORMAT = 2
 
 
 class _Remains:
@@ -43,9 +28,9 @@ class _Remains:
     def __init__(self, module: nn.Module) -> None:
         self.address = id(module)
 
-    def collect(self, _: object, remains_of: Callable[[int], Any] = native.remains_of) -> None:
+    def collect(self, _: object, remains_of: Callable[[int], Any] = native.remains_of, mark: str = MARK) -> None:
         self.type, attributes = remains_of(self.address)
-        self.attributes = {name: value for name, value in attributes.items() if name != "forward"}
+        self.attributes = {name: value for name, value in attributes.items() if name not in ("forward", mark)}
 
     @functools.cached_property
     def module(self) -> nn.Module:
@@ -64,9 +49,10 @@ class RoutedForward:
         self._owner = weakref.ref(module, self._remains.collect)
         self.replaced = replaced  # a `forward` that the instance had of its own
         self.original_dtypes: dict[str, torch.dtype] = {}  # of the module's own tensors that were cast
+        watch_calls()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = {"module": self.__self__, "replaced": self.replaced, "original_dtypes": self.original_dtypes}
+        fields = {"module": self.module, "replaced": self.replaced, "original_dtypes": self.original_dtypes}
         return object.__new__, (RoutedForward,), {"format": _FORMAT, **fields}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -75,74 +61,81 @@ class RoutedForward:
         RoutedForward.__init__(self, fields["module"], fields["replaced"])
         self.original_dtypes = fields["original_dtypes"]
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _OF_THE_FUNCTION:
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """TorchScript finds a method's source only if `inspect.ismethod` says that it is one."""
-        is_method = self.replaced is None and not torch.compiler.is_compiling()
-        return types.MethodType if is_method else RoutedForward
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_forward(self.module, self.__wrapped__, args, kwargs)
 
     @property
-    def __self__(self) -> nn.Module:
+    def module(self) -> nn.Module:
         module = self._owner()
         return self._remains.module if module is None else module
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The user's forward. Trainers read its signature through this name."""
-        return self.replaced or types.MethodType(type(self.__self__).forward, self.__self__)
+        return self.replaced or types.MethodType(type(self.module).forward, self.module)
 
     @property
-    def __func__(self) -> Callable[..., Any]:
-        """The same with the module as an argument. A trainer wraps this, and binds the result to the module."""
-        own = self.__wrapped__
-        if getattr(own, "__self__", None) is not self.__self__ or not isinstance(own, types.MethodType):
-            raise AttributeError("__func__")
-        function = own.__func__
-        if function is nn.Module.forward:  # by which TorchScript knows a container
-            return function
+    def forward(self) -> "RoutedForward":
+        """pickle stores a method as an attribute of its object. Loading the module then makes it a method again."""
+        return self
 
-        @functools.wraps(function)
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return call_converted(module, functools.partial(function, module), args, kwargs)
+    def is_forward_of(self, module: nn.Module) -> bool:
+        """Whether no other library has put something else in its place."""
+        forward = vars(module).get("forward")
+        return forward is self or getattr(forward, "__self__", None) is self
 
-        setattr(forward, _MARK, self)
-        return forward
+    def attach(self, module: nn.Module) -> None:
+        """Mark a module, or give a shallow copy of this one's a mark and a `forward` of its own."""
+        own = self
+        if self.module is not module:
+            own = RoutedForward(module, self.replaced)
+            own.original_dtypes = dict(self.original_dtypes)
+        if self.is_forward_of(module):
+            vars(module)["forward"] = own._as_method()
+        vars(module)[MARK] = own
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.__self__
-        # A copy of the module's `__dict__` shares this object and the hooks. Frames are slow to read.
-        may_be_copied = not torch.compiler.is_compiling() and sys.getrefcount(module._forward_hooks) > 2
-        if may_be_copied and (caller := sys._getframe(1)).f_code in _CALLS:
-            called = caller.f_locals["self"]
-            if called is not module and called._forward_hooks is module._forward_hooks:
-                module = _rebind(called)
-        return call_converted(module, self.replaced or functools.partial(type(module).forward, module), args, kwargs)
+    def _as_method(self) -> Callable[..., Any]:
+        """A trainer wraps a method's function and binds that to the module, so the function takes the module too."""
+        user = self.__wrapped__
+        if not isinstance(user, types.MethodType) or user.__self__ is not self.module:
+            return self
+        of_instance = user.__func__ if self.replaced else None
+
+        @functools.wraps(user.__func__)
+        def forward(owner: RoutedForward | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            module = owner.module if isinstance(owner, RoutedForward) else owner
+            return _call_forward(module, functools.partial(of_instance or type(module).forward, module), args, kwargs)
+
+        forward.__name__ = "forward"
+        return types.MethodType(forward, self)
+
+
+def _call_forward(module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or BF16_MARK in module.__dict__ or not native.is_routing():
+        return call_converted(module, forward, args, kwargs)
+    return forward(*args, **kwargs)
 
 
 def routed_forward(module: nn.Module) -> RoutedForward | None:
-    """The module's own RoutedForward, also where another library has wrapped it."""
+    """The module's own RoutedForward. A module that was copied or loaded gets its mark and its method here."""
+    found = vars(module).get(MARK)
+    if found is None:  # format 1 has no mark
+        found = inspect.unwrap(vars(module).get("forward", convert), stop=lambda f: isinstance(f, RoutedForward))
+    if not isinstance(found, RoutedForward) or not hasattr(found, "replaced"):  # pickle may not have filled it yet
+        return None
+    if MARK not in vars(module) and found.module is not module:
+        return None
+    if found.module is not module or MARK not in vars(module) or vars(module).get("forward") is found:
+        found.attach(module)
+    own: RoutedForward = vars(module)[MARK]
+    return own
 
-    def is_ours(function: object) -> bool:
-        return isinstance(function, RoutedForward) or hasattr(function, _MARK)
 
-    found = inspect.unwrap(vars(module).get("forward", routed_forward), stop=is_ours)
-    if isinstance(found, RoutedForward):
-        return found if found.__self__._forward_hooks is module._forward_hooks else None
-    return getattr(found, _MARK, None)
-
-
-def _rebind(module: nn.Module) -> nn.Module:
-    """Give a shallow copy a `forward` of its own."""
-    shared = vars(module).get("forward")
-    if isinstance(shared, RoutedForward) and shared.__self__ is not module and routed_forward(module):
-        vars(module)["forward"] = own = RoutedForward(module, shared.replaced)
-        own.original_dtypes = dict(shared.original_dtypes)
-    return module
+def convert(module: nn.Module) -> RoutedForward:
+    if (own := routed_forward(module)) is None:
+        vars(module)["forward"] = own = RoutedForward(module, vars(module).get("forward"))
+        own.attach(module)
+    return own
 
 
 _torch_setstate, _torch_replicate = nn.Module.__setstate__, nn.Module._replicate_for_data_parallel
@@ -151,12 +144,14 @@ _torch_setstate, _torch_replicate = nn.Module.__setstate__, nn.Module._replicate
 @functools.wraps(_torch_setstate)
 def _setstate(self: nn.Module, state: dict[str, Any]) -> None:
     _torch_setstate(self, state)
-    _rebind(self)
+    routed_forward(self)
 
 
 @functools.wraps(_torch_replicate)
 def _replicate(self: nn.Module) -> nn.Module:
-    return _rebind(_torch_replicate(self))
+    replica: nn.Module = _torch_replicate(self)
+    routed_forward(replica)
+    return replica
 
 
 nn.Module.__setstate__ = _setstate  # type: ignore[method-assign]

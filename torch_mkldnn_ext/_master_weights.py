@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from ._accumulation import accumulate_in_float32, take_gradient
-from ._float32 import LOW_PRECISION, dense, follow, same, widen
+from ._optim.accumulation import accumulate_in_float32, take_gradient
+from ._optim.float32 import LOW_PRECISION, dense, follow, same, widen
 
 _KEY = "master_weights"
 _FORMAT_VERSION = 1

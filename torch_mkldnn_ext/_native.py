@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 
-from ._casts import OPERATORS
+from ._routing.operator_table import TABLE, native_lines
 
 _MODULE = f"{__package__}._C"
 _KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/lazy/keys.h
 KEYS: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
+_CALLED_BY_NAME = (
+    *("aten::convolution_backward", "aten::empty.memory_format", "aten::mkldnn_convolution", "aten::reshape"),
+    *("aten::reshape_as", "aten::ravel", "aten::flatten.using_ints"),
+    *("mkldnn::_get_mkldnn_serialized_md", "mkldnn::_is_mkldnn_bf16_supported"),
+)
 _REBUILD = "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
 
 
@@ -55,8 +60,8 @@ if _MODULE not in sys.modules:
     _check_environment()
 native = importlib.import_module(_MODULE)
 ops = torch.ops._mkldnn_ext
-for _name, _cast in OPERATORS.items():
-    ops.set_cast(_name, *_cast)
+for _name, _fields in native_lines():
+    ops.define_operator(_name, _fields)
 _tag_existing_tensors()
 
 
@@ -85,4 +90,13 @@ def empty_cache() -> None:
 
 def watched_operators() -> list[str]:
     """The torch operators whose schemas the extension depends on."""
-    return list(ops.watched_operators())
+    names = set(_CALLED_BY_NAME)
+    for name, line in TABLE.items():
+        if name.startswith("aten::") and (line.routes or line.capture or line.kind not in ("", "identity", "refused")):
+            for schema in (s for n in (name, f"{name}_") for s in torch._C._jit_get_schemas_for_operator(n)):
+                full_name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
+                is_ours = line.capture or line.kind or schema.overload_name in line.overloads
+                is_usual = not any(argument.is_out for argument in schema.arguments)
+                if is_ours and is_usual and torch._C._dispatch_has_kernel(full_name):
+                    names.add(full_name)
+    return sorted(names)

@@ -67,29 +67,29 @@ LayoutCopy::~LayoutCopy() {
   if (start_) copies.copy_nanoseconds += take_time_since(*start_);
 }
 
-std::string describe(at::ArrayRef<at::Tensor> tensors) {
+std::string describe(const Shapes& shapes) {
   std::ostringstream text;
-  for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined() || tensor.is_nested()) continue;
-    const auto dtype = tensor.scalar_type();
-    text << (text.tellp() ? " " : "")
-         << (dtype == at::kFloat      ? "f32"
-             : dtype == at::kBFloat16 ? "bf16"
-                                      : toString(dtype))
-         << tensor.sym_sizes();
+  const auto add = [&](auto sizes, at::ScalarType dtype) {
+    const char* const name = dtype == at::kFloat ? "f32" : dtype == at::kBFloat16 ? "bf16" : toString(dtype);
+    text << (text.tellp() ? " " : "") << name << sizes;
+  };
+  for (const at::Tensor& tensor : shapes.tensors) {
+    if (tensor.defined() && !tensor.is_nested()) add(tensor.sym_sizes(), tensor.scalar_type());
+  }
+  for (const auto& [sizes, dtype] : shapes.others) {
+    if (!sizes.empty()) add(sizes, dtype);
   }
   return text.str();
 }
 
-Trace::Trace(const char* name, const char* pass, const char* implementation, at::ArrayRef<at::Tensor> tensors,
-             const char* reason) {
+Trace::Trace(const char* name, const char* pass, const char* implementation, const Shapes& shapes, const char* reason) {
   if (profiled_.isActive()) {
     std::string label = c10::str("mkldnn_ext::", name, "_", pass, "_", implementation);
     for (char& c : label) c = c == ' ' ? '_' : std::tolower(c);
     profiled_.before(std::string_view(label), c10::ArrayRef<const c10::IValue>());
   }
   if (!reporting()) return;
-  call_ = Call{name, pass, describe(tensors), implementation, reason};
+  call_ = Call{name, pass, describe(shapes), implementation, reason};
   start_ = Clock::now();
 }
 

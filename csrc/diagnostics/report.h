@@ -37,13 +37,22 @@ class LayoutCopy {
   std::optional<Clock::time_point> start_;
 };
 
-std::string describe(at::ArrayRef<at::Tensor> tensors);
+// What a report shows of a call's operands: some tensors, or sizes and a dtype.
+struct Shapes {
+  Shapes(const at::Tensor& tensor) : tensors(tensor) {}
+  Shapes(at::ArrayRef<at::Tensor> given) : tensors(given) {}
+  Shapes(at::IntArrayRef given, at::ScalarType type, at::IntArrayRef second = {}, at::ScalarType second_type = {})
+      : others{{{given, type}, {second, second_type}}} {}
+
+  at::ArrayRef<at::Tensor> tensors;
+  std::array<std::pair<at::IntArrayRef, at::ScalarType>, 2> others{};
+};
+std::string describe(const Shapes& shapes);
 
 // Times one run of a kernel.
 class Trace {
  public:
-  Trace(const char* name, const char* pass, const char* implementation, at::ArrayRef<at::Tensor> tensors,
-        const char* reason = "");
+  Trace(const char* name, const char* pass, const char* implementation, const Shapes& shapes, const char* reason = "");
   ~Trace();
 
   // Counts the time that it took to choose the kernel as well.

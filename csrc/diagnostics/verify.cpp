@@ -5,8 +5,6 @@
 #include <atomic>
 #include <mutex>
 
-#include "diagnostics/report.h"
-
 namespace mkldnn_ext {
 namespace {
 
@@ -44,7 +42,7 @@ double root_mean_square(const at::Tensor& tensor) {
   return tensor.detach().to(at::kDouble).nan_to_num(0, 0, 0).square().mean().sqrt().item<double>();
 }
 
-void verify(const char* name, const std::string& what, at::ArrayRef<at::Tensor> operands, const at::Tensor& got,
+void verify(const char* name, const std::string& what, const Shapes& operands, const at::Tensor& got,
             const at::Tensor& expected, Terms terms) {
   if (got.numel() == 0) return;
   const at::NoGradGuard no_grad;
@@ -57,8 +55,8 @@ void verify(const char* name, const std::string& what, at::ArrayRef<at::Tensor> 
   TORCH_CHECK(misplaced == 0, prefix(), "error in ", misplaced, " of ", got.numel(),
               " values, which are NaN or infinite on one side only");
 
-  const auto is_bf16 = [](const at::Tensor& t) { return t.defined() && t.scalar_type() == at::kBFloat16; };
-  const double precision = is_bf16(got) || std::ranges::any_of(operands, is_bf16) ? 1e-2 : 2e-5;
+  const bool has_bf16 = got.scalar_type() == at::kBFloat16 || describe(operands).find("bf16") != std::string::npos;
+  const double precision = has_bf16 ? 1e-2 : 2e-5;
   const double limit = precision + 6e-8 * std::sqrt(terms.count);
   const double scale = std::max({root_mean_square(expected), terms.magnitude * std::sqrt(terms.count), 1e-30});
   const double error = root_mean_square((values - expected).where(finite, 0)) / scale;

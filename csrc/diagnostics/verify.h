@@ -2,7 +2,8 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
-#include <ATen/core/Tensor.h>
+
+#include "diagnostics/report.h"
 
 namespace mkldnn_ext {
 
@@ -17,7 +18,7 @@ struct Terms {
 double root_mean_square(const at::Tensor& tensor);
 
 // Throws unless `got` is `expected` (float64) to within the precision of the least precise of `got` and `operands`.
-void verify(const char* name, const std::string& what, at::ArrayRef<at::Tensor> operands, const at::Tensor& got,
+void verify(const char* name, const std::string& what, const Shapes& operands, const at::Tensor& got,
             const at::Tensor& expected, Terms terms = {});
 
 }  // namespace mkldnn_ext

@@ -2,9 +2,6 @@
 
 #include <ATen/autocast_mode.h>
 
-#include <map>
-#include <set>
-
 #include "dispatch/dense_call.h"
 #include "dispatch/vanishing.h"
 #include "lazy/scope.h"
@@ -12,36 +9,13 @@
 namespace mkldnn_ext {
 namespace {
 
-std::map<std::string, CastRule> cast_table;
-
 // torch's own libraries. Their collectives write after they return, so a copy of an operand would lose the values.
-const std::set<std::string_view> kTorchNamespaces{"_c10d_functional",
-                                                  "_c10d_functional_autograd",
-                                                  "_dtensor",
-                                                  "_mkldnn_ext",
-                                                  "_quantized",
-                                                  "aten",
-                                                  "c10d",
-                                                  "c10d_functional",
-                                                  "debugprims",
-                                                  "export",
-                                                  "fsdp",
-                                                  "inductor",
-                                                  "mkl",
-                                                  "mkldnn",
-                                                  "mkldnn_ext",
-                                                  "mkldnn_prepacked",
-                                                  "onednn",
-                                                  "prim",
-                                                  "prims",
-                                                  "quantized",
-                                                  "quantized_decomposed",
-                                                  "rngprims",
-                                                  "symm_mem"};
+constexpr std::string_view kTorchNamespaces =
+    " _c10d_functional _c10d_functional_autograd _dtensor _mkldnn_ext _quantized aten c10d c10d_functional debugprims "
+    "export fsdp inductor mkl mkldnn mkldnn_ext mkldnn_prepacked onednn prim prims quantized quantized_decomposed "
+    "rngprims symm_mem ";
 
 bool is_autocast() { return at::autocast::is_autocast_enabled(at::kCPU); }
-
-bool has_bit(uint64_t bits, size_t position) { return position < 64 && (bits >> position & 1); }
 
 // The dtypes among one call's operands. `low` is the 16-bit dtype.
 struct OperandDtypes {
@@ -67,17 +41,9 @@ bool was_modified(const Tensor& copy, const Tensor& original) {
 
 }  // namespace
 
-void set_cast(std::string name, std::string_view policy, bool keeps_dtype, bool is_layer) {
-  static const std::map<std::string_view, CastRule::Policy> policies{
-      {"promote", CastRule::promote}, {"norm", CastRule::norm}, {"f32", CastRule::f32}};
-  TORCH_CHECK(policies.contains(policy), "set_cast: the policy of ", name, " must be promote, norm or f32, got ",
-              policy);
-  cast_table[std::move(name)] = {.policy = policies.at(policy), .keeps_dtype = keeps_dtype, .is_layer = is_layer};
-}
-
 bool is_castable_foreign(const c10::FunctionSchema& schema) {
   const std::string_view name = schema.name();
-  if (kTorchNamespaces.contains(name.substr(0, name.find("::")))) return false;
+  if (kTorchNamespaces.find(c10::str(" ", name.substr(0, name.find("::")), " ")) != name.npos) return false;
   const auto is_object = [](const c10::Argument& value) { return value.type()->kind() == c10::TypeKind::ClassType; };
   const auto is_view = [](const c10::Argument& value) { return value.alias_info() && !value.alias_info()->isWrite(); };
   const auto is_plain = [&](const c10::Argument& value) { return !is_object(value) && !is_view(value); };
@@ -86,16 +52,11 @@ bool is_castable_foreign(const c10::FunctionSchema& schema) {
          std::ranges::all_of(schema.returns(), is_plain);
 }
 
-CastRule cast_rule(const c10::FunctionSchema& schema, uint64_t written, uint64_t statistics) {
+CastRule cast_rule(const c10::FunctionSchema& schema, CastRule rule, uint64_t written, uint64_t statistics) {
   const std::string& name = schema.name();
   const auto& arguments = schema.arguments();
   const bool fills_out = !arguments.empty() && arguments.back().is_out();
-  CastRule rule;
-  if (const auto found = cast_table.find(name); found != cast_table.end()) {
-    rule = found->second;
-  } else if (is_castable_foreign(schema)) {
-    rule.policy = CastRule::foreign;
-  }
+  if (rule.policy == CastRule::none && is_castable_foreign(schema)) rule.policy = CastRule::foreign;
   // Most kernels refuse an `out=` tensor whose dtype is not the result's. A `dtype_out` overload is told that dtype.
   if (fills_out && name.starts_with("aten::") && schema.overload_name() != "dtype_out" && rule.policy != CastRule::f32)
     rule.policy = CastRule::promote;

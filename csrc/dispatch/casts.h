@@ -1,4 +1,4 @@
-// Where bf16 meets f32. Operands are cast before the call, as the table in torch_mkldnn_ext/_casts.py says, so an
+// Where bf16 meets f32. Operands are cast before the call, as the operator table says, so an
 // operator runs exactly once.
 #pragma once
 
@@ -8,7 +8,8 @@
 
 namespace mkldnn_ext {
 
-// One operator's line of the table, with what its schema adds. _casts.py describes the policies.
+// One operator's line of the table, with what its schema adds. torch_mkldnn_ext/_routing/casts.py describes the
+// policies.
 struct CastRule {
   enum Policy { none, promote, norm, f32, foreign };
 
@@ -24,11 +25,8 @@ struct CastRule {
   int dtype_argument = -1;
 };
 
-// Adds a line to the table. Python does so at import, before any operator reaches the fallback.
-void set_cast(std::string name, std::string_view policy, bool keeps_dtype, bool is_layer);
-
-// `written` and `statistics` are those of the operator's Rule.
-CastRule cast_rule(const c10::FunctionSchema& schema, uint64_t written, uint64_t statistics);
+// Completes what the table says. `written` and `statistics` are those of the operator's Rule.
+CastRule cast_rule(const c10::FunctionSchema& schema, CastRule rule, uint64_t written, uint64_t statistics);
 
 // Whether the operator is another library's, and its schema shows that it may be given copies of what it reads.
 bool is_castable_foreign(const c10::FunctionSchema& schema);

@@ -1,6 +1,5 @@
 #include "dispatch/dense_call.h"
 
-#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -20,16 +19,25 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-Routed try_route(const DenseCall& call, Values arguments) {
-  const Route& route = call.rule.route;
-  if (!route.run || (route.needs_mkldnn_input && !call.mkldnn_input)) return "no kernel of ours";
-  if (!all_ordinary(arguments) || is_observed()) return "traced, transformed or not a plain CPU tensor";
-  if (route_state.stock_nodes) return "the module has a hook from register_backward_hook";
+// The result of the first route that accepts the call. If there is none, `reason` says why.
+Tensor try_routes(const DenseCall& call, Values arguments, const char*& reason) {
+  const auto decline = [&](const char* why) { return reason = why, Tensor(); };
+  if (call.rule.routes.empty() || (call.rule.needs_mkldnn_input && !call.mkldnn_input))
+    return decline(call.rule.capture ? "no operand is a large result of our kernels, or the arguments are unusual"
+                                     : "no kernel of ours");
+  if (!all_ordinary(arguments) || is_observed()) return decline("traced, transformed or not a plain CPU tensor");
+  if (route_state.stock_nodes) return decline("the module has a hook from register_backward_hook");
   route_state.autocast = at::autocast::is_autocast_enabled(at::kCPU);
   if (route_state.autocast && at::autocast::get_autocast_dtype(at::kCPU) != at::kBFloat16)
-    return "autocast is not to bfloat16";
+    return decline("autocast is not to bfloat16");
   const Unrouted unrouted;
-  return route.run(Arguments(arguments.data(), arguments.size()));
+  for (const MakeRoute make : call.rule.routes) {
+    const auto route = make({call.op, Arguments(arguments.data(), arguments.size()), call.rule.rank});
+    const Acceptance acceptance = route->accepts();
+    if (acceptance) return route->drive();
+    if (*acceptance.refusal) reason = acceptance.refusal;
+  }
+  return {};
 }
 
 // Some of torch's kernels fail on channels-last operands. Others fill an `out=` tensor as if it were contiguous, or as
@@ -77,11 +85,13 @@ struct DensifyGradients : EagerOnly<autograd::FunctionPreHook> {
   }
 };
 
+thread_local const void* timed_node = nullptr;
+
 struct StartClock : EagerOnly<autograd::FunctionPreHook> {
   std::shared_ptr<Clock::time_point> start = std::make_shared<Clock::time_point>();
 
   autograd::variable_list operator()(const autograd::variable_list& grads) override {
-    *start = Clock::now();
+    *start = Clock::now(), timed_node = autograd::get_current_node().get();
     return grads;
   }
 };
@@ -91,7 +101,7 @@ struct StopClock : EagerOnly<autograd::FunctionPostHook> {
   std::shared_ptr<Clock::time_point> start;
 
   autograd::variable_list operator()(const autograd::variable_list& results, const autograd::variable_list&) override {
-    record(call, *start);
+    record(call, *start), timed_node = nullptr;
     return results;
   }
 };
@@ -115,8 +125,12 @@ void report_backward(autograd::Node* node, uint64_t first, const Call& call,
 void dispatch(const DenseCall& call, Stack& stack) {
   const Values arguments = last(stack, call.op.schema().arguments().size());
   // Composites and other libraries' kernels may read memory without reaching the guard, and observers must see it.
-  if (call.rule.reading.kind == Reading::closes || is_observed() || !all_ordinary(arguments))
-    materialize_all(arguments);
+  if (call.rule.reading == Rule::materializes || is_observed() || !all_ordinary(arguments)) materialize_all(arguments);
+  std::optional<c10::impl::ForceDispatchKeyGuard> routing;
+  if (call.rule.routes_inside && call.remaining && in_model()) {
+    const auto local = c10::impl::tls_local_dispatch_key_set();
+    routing.emplace(local.included_, local.excluded_.remove(kRouteKey));
+  }
   if (!call.remaining) return call.op.callBoxed(&stack);
   const auto keys = call.remaining->remove(kGuardKey);
   call.op.redispatchBoxed(any_tensor(arguments, is_guarded) ? keys.add(kGuardKey) : keys, &stack);
@@ -125,14 +139,18 @@ void dispatch(const DenseCall& call, Stack& stack) {
 void call_torch(const DenseCall& call, Stack& stack, const char* reason) {
   const Values arguments = last(stack, call.op.schema().arguments().size());
   std::optional<Call> reported;
-  if (reporting() && call.accelerate && !call.rule.returns_view) {
+  // In a backward pass, what a captured operator's derivative leaves to stock has no node to time it.
+  const bool is_untimed = reporting() && in_backward() && timed_node != autograd::get_current_node().get() &&
+                          call.rule.reading != Rule::passes && any_tensor(arguments, is_lazy);
+  if (reporting() && (call.accelerate || is_untimed) && !call.rule.returns_view) {
     std::vector<Tensor> tensors;
     visit_all(arguments, [&](const Tensor& t) {
       if (tensors.size() < 2) tensors.push_back(t);
     });
     const std::string& name = call.rule.name.name;
     if (!tensors.empty() && !name.starts_with("mkldnn_ext::") && !name.starts_with("_mkldnn_ext::")) {
-      reported = Call{name.substr(name.find("::") + 2), "forward", describe(tensors), "dense fallback", reason};
+      reported = Call{name.substr(name.find("::") + 2), is_untimed ? "backward" : "forward",
+                      describe(at::ArrayRef(tensors)), "dense fallback", *reason ? reason : "no kernel of ours"};
     }
   }
   const auto start = reported ? Clock::now() : Clock::time_point();
@@ -141,7 +159,9 @@ void call_torch(const DenseCall& call, Stack& stack, const char* reason) {
   const bool clones_weight = call.rule.name.name == "aten::clone" && is_watched_weight(arguments[0].toTensor());
   const Casts casts(call.accelerate ? call.rule.casts : CastRule(), call.mkldnn_input, arguments);
   const ContiguousStandIns stand_ins(call, arguments);
+  const int64_t captured_before = captured_calls;
   dispatch(call, stack);
+  if (captured_calls != captured_before) reported.reset();
 
   const Values results = last(stack, call.op.schema().returns().size());
   stand_ins.copy_back(results);
@@ -168,8 +188,6 @@ bool is_observed() {
          c10::impl::TorchDispatchModeTLS::stack_len() > 0;
 }
 
-bool has_saved_tensor_hooks() { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); }
-
 void call_dense(DenseCall call, Stack& stack) {
   const size_t count = call.op.schema().arguments().size();
   if (!call.accelerate) return call_torch(call, stack, "");
@@ -188,13 +206,13 @@ void call_dense(DenseCall call, Stack& stack) {
     }
   }
   cast_layer_operands(call.rule.casts, last(stack, count));
-  Routed routed = try_route(call, last(stack, count));
-  if (routed.result.defined()) {
+  const char* reason = "";
+  if (Tensor result = try_routes(call, last(stack, count), reason); result.defined()) {
     torch::jit::drop(stack, count);
-    if (is_guarded(routed.result) && routed.result.is_view()) watch(routed.result);
-    stack.emplace_back(std::move(routed.result));
+    if (is_guarded(result) && result.is_view()) watch(result);
+    stack.emplace_back(std::move(result));
   } else {
-    call_torch(call, stack, routed.reason);
+    call_torch(call, stack, reason);
   }
   if (sparse_target.defined()) {
     const Tensor result = stack.back().toTensor();

@@ -1,7 +1,7 @@
 // Runs one operator on dense arguments: by a route if one accepts it, otherwise by torch's own kernel.
 #pragma once
 
-#include "dispatch/rules.h"
+#include "dispatch/operator_table.h"
 #include "dispatch/values.h"
 
 namespace mkldnn_ext {

@@ -4,7 +4,7 @@
 #include <torch/library.h>
 
 #include "diagnostics/report.h"
-#include "dispatch/rules.h"
+#include "dispatch/operator_table.h"
 #include "lazy/guarded_tensor.h"
 #include "lazy/scope.h"
 #include "lazy/storage.h"
@@ -12,13 +12,6 @@
 
 namespace mkldnn_ext {
 namespace {
-
-bool is_expanded(const Tensor& t) {
-  for (int64_t d = 0; d < t.dim(); d++) {
-    if (t.stride(d) == 0 && t.size(d) > 1) return true;
-  }
-  return false;
-}
 
 // An elementwise kernel is vectorised only if its operands agree on the order.
 Tensor in_order_of(const Tensor& model, const Tensor& operand) {
@@ -29,8 +22,9 @@ Tensor in_order_of(const Tensor& model, const Tensor& operand) {
 
 // A channel shuffle splits the channels in two dimensions, swaps those, and copies that `view` to `strides` in order to
 // join them again. Swapping them within each pixel too keeps the joined channels last.
-Operand shuffled(Operand memory, const Tensor& view, at::IntArrayRef strides) {
-  const Tensor& values = memory.data;
+Expression shuffled(const Tensor& view, at::IntArrayRef strides) {
+  const Expression memory = expression_of(view);
+  const Tensor values = materialized(memory);
   if (view.dim() < 4 || view.stride(1) >= view.stride(2) || strides[1] <= strides[2] || values.stride(1) != 1 ||
       values.stride(2) != values.size(1)) {
     return memory;
@@ -43,13 +37,13 @@ Operand shuffled(Operand memory, const Tensor& view, at::IntArrayRef strides) {
   order.insert(order.begin() + 1, values.size(2));
   Tensor result = pooled(values.sizes(), order, values.scalar_type());
   copy_values(values, result);
-  return {std::move(result)};
+  return buffer(std::move(result));
 }
 
-// One listed operator. Each way of running it returns false, with the stack unchanged, if it does not apply.
-class ThroughNotes {
+// One call. Each way of running it returns false, with the stack unchanged, if it does not apply.
+class OnBuffers {
  public:
-  ThroughNotes(const c10::OperatorHandle& op, const Rule& rule, c10::DispatchKeySet keys, Stack& stack)
+  OnBuffers(const c10::OperatorHandle& op, const Rule& rule, c10::DispatchKeySet keys, Stack& stack)
       : op_(op), rule_(rule), keys_(keys), stack_(stack), arguments_(last(stack, op.schema().arguments().size())) {
     visit_all(arguments_, [&](const Tensor& t) { tensors_.push_back(t); });
   }
@@ -57,12 +51,15 @@ class ThroughNotes {
   bool run() {
     const auto usable = [](const Tensor& t) { return is_ordinary(t) && t.numel() > 0 && !is_staged(t); };
     if (!std::ranges::all_of(tensors_, usable) || std::ranges::none_of(tensors_, is_lazy)) return false;
-    switch (rule_.reading.kind) {
-      case Reading::pointwise:
-        return deferred_sum() || (rule_.written ? pointwise_in_place() : pointwise());
-      case Reading::copies:
+    if (rule_.capture && try_capture(op_, rule_, tensors_, stack_)) return true;
+    switch (rule_.reading) {
+      case Rule::passes:
+        return false;
+      case Rule::pointwise:
+        return rule_.written ? pointwise_in_place() : pointwise();
+      case Rule::copies:
         return copy();
-      case Reading::image:
+      case Rule::image:
         return image();
       default:
         return contiguous_results();
@@ -96,39 +93,16 @@ class ThroughNotes {
     return finish([](const Tensor& result) { return contiguous_strides(result.sizes()); });
   }
 
-  // Autograd adds the gradients of a tensor that is read twice. Whoever reads the sum can do that on the way.
-  bool deferred_sum() {
-    const std::string& name = rule_.name.name;
-    if (tensors_.size() != 2 || (name != "aten::add" && name != "aten::add_") || !in_backward() || !may_be_lazy())
-      return false;
-    const Tensor &self = tensors_[0], &other = tensors_[1];
-    const auto is_image = [](const Tensor& t) {
-      return is_lazy(t) && t.dim() >= 3 && t.dim() <= 5 && lies_channels_last(t, /*sliced=*/true);
-    };
-    if (!is_f32_or_bf16(self) || self.dtype() != other.dtype() || self.sizes() != other.sizes() ||
-        same_storage(self, other) || !arguments_[2].toScalar().isIntegral(false) ||
-        arguments_[2].toScalar().toLong() != 1 || !is_image(self) || !is_image(other) ||
-        (rule_.written && !recipe_of(self))) {
-      return false;
-    }
-    Recipe sum{memory_of(self), memory_of(other)};
-    if (rule_.written) rewrite(self, sum);
-    return answer(rule_.written ? self : deferred(std::move(sum), pointwise_strides(tensors_)));
-  }
-
   bool pointwise() {
-    const Strides strides = pointwise_strides(tensors_);
-    if (!rule_.reading.first_sets_order && tensors_.size() > 1) {
-      const c10::SmallVector<Tensor, 4> reversed(tensors_.rbegin(), tensors_.rend());
-      if (pointwise_strides(reversed) != strides) return false;
-    }
+    const auto strides = result_strides(rule_, tensors_);
+    if (!strides) return false;
     Tensor lead;
     for (const Tensor& t : tensors_) {
       if (!is_lazy(t) || (lead.defined() && lead.numel() >= t.numel())) continue;
       if (Tensor values = values_of(t); !is_expanded(values)) lead = std::move(values);
     }
     visit_all(arguments_, [&](const Tensor& t) { return lead.defined() ? in_order_of(lead, memory(t)) : memory(t); });
-    return finish([&](const Tensor&) { return strides; });
+    return finish([&](const Tensor&) { return *strides; });
   }
 
   bool pointwise_in_place() {
@@ -173,10 +147,10 @@ class ThroughNotes {
     }
     const Strides strides =
         format == at::MemoryFormat::Preserve ? preserved_strides(self) : strides_in(self.sizes(), format);
-    // A copy of a whole storage shares its recipe until either is written.
-    if (same_dtype && self.nbytes() == storage_of(self).nbytes() && self.is_non_overlapping_and_dense()) {
-      const std::optional<Recipe> recipe = recipe_of(self);
-      return answer(deferred(recipe ? *recipe : Recipe{shuffled(memory_of(self), self, strides)}, strides));
+    // A copy of a whole storage shares its expression until either is written.
+    if (same_dtype && fills_storage(self)) {
+      captured_calls++;
+      return answer(lazy(is_whole(self) ? expression_of(self) : shuffled(self, strides), strides));
     }
     arguments_[0] = values_of(self);
     arguments_.back() = at::MemoryFormat::Preserve;
@@ -185,7 +159,7 @@ class ThroughNotes {
 
   bool contiguous_results() {
     const auto scattered = [](const Tensor& t) { return is_lazy(t) && !values_of(t).is_contiguous(); };
-    if (rule_.reading.kind == Reading::rows && std::ranges::any_of(tensors_, scattered)) return false;
+    if (rule_.reading == Rule::rows && std::ranges::any_of(tensors_, scattered)) return false;
     visit_all(arguments_, memory);
     const std::string& name = rule_.name.name;
     const bool has_dims = arguments_.size() == 4 && arguments_[1].isIntList() && !arguments_[1].toListRef().empty();
@@ -220,7 +194,7 @@ class ThroughNotes {
   }
 
   bool image() {
-    const int64_t rank = rule_.reading.rank ? rule_.reading.rank : tensors_[0].dim();
+    const int64_t rank = rule_.rank ? rule_.rank + 2 : tensors_[0].dim();
     bool row_major = true, channels_last = true;
     for (const Tensor& t : tensors_) {
       if (t.dim() != rank || rank < 3 || (is_lazy(t) && !lies_channels_last(t, /*sliced=*/true) && !is_spread(t)))
@@ -229,12 +203,12 @@ class ThroughNotes {
       channels_last &= t.suggest_memory_format() != at::MemoryFormat::Contiguous;
     }
     // The gradient of an input is ordered like that input.
-    if (rule_.reading.shape_only >= 0) row_major = is_row_major(arguments_[rule_.reading.shape_only].toTensor());
+    if (rule_.shape_only >= 0) row_major = is_row_major(arguments_[rule_.shape_only].toTensor());
     if (!row_major && !channels_last) return false;
     for (int i = 0; i < std::ssize(arguments_); i++) {
       visit_tensors(arguments_[i], [&](const Tensor& t) {
         const Strides strides = channels_last_strides(t.sizes());
-        if (i == rule_.reading.shape_only) return restrided(t, t.sizes(), strides, 0);
+        if (i == rule_.shape_only) return restrided(t, t.sizes(), strides, 0);
         const Tensor values = as_channels_last(memory(t));
         return restrided(values, t.sizes(), strides, values.storage_offset());
       });
@@ -255,10 +229,10 @@ class ThroughNotes {
 
 void run_guarded(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Rule& rule = rule_for(op);
-  if (rule.reading.kind != Reading::closes) {
+  if (rule.reading != Rule::materializes) {
     const OwnCode own;
-    if (rule.reading.kind == Reading::passes) return op.redispatchBoxed(keys, stack);
-    if (ThroughNotes(op, rule, keys, *stack).run()) return;
+    if ((rule.capture || rule.reading != Rule::passes) && OnBuffers(op, rule, keys, *stack).run()) return;
+    if (rule.reading == Rule::passes) return op.redispatchBoxed(keys, stack);
   }
 
   const Values arguments = last(*stack, op.schema().arguments().size());

@@ -1,41 +1,73 @@
-// The table through which the fallback hands ATen operators to our kernels.
+// A route takes a call above autograd, and answers it with our kernels and autograd nodes. The operator table lists
+// each operator's routes by name, and the first that accepts a call runs.
 #pragma once
 
-#include <ATen/core/ivalue.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <map>
 
-#include "lazy/keys.h"
+#include "diagnostics/verify.h"
+#include "dispatch/values.h"
 
 namespace mkldnn_ext {
 
-// A route's answer: the result, or why the dense operator should run instead.
-struct Routed {
-  Tensor result;
-  const char* reason = "";
-
-  Routed(Tensor tensor) : result(std::move(tensor)) {}
-  Routed(const char* why) : reason(why) {}
+struct RouteCall {
+  const c10::OperatorHandle& op;
+  Arguments a;   // tensors are ordinary dense CPU tensors, which may be lazy
+  int64_t rank;  // spatial, if the table gives one
 };
 
-// The operator's arguments in schema order. Tensors are ordinary dense CPU tensors, but their values may be deferred.
-using Arguments = c10::ArrayRef<c10::IValue>;
-
-// A route's result has the strides that stock's would have.
-struct Route {
-  Routed (*run)(Arguments) = nullptr;
-  // Compiled code calls low-level operators and owns their results' memory, so those are left alone on dense input.
-  bool needs_mkldnn_input = false;
+// Yes, or why not. An empty reason leaves it to the operator's other routes to give one.
+struct Acceptance {
+  Acceptance(const char* why_not = nullptr) : refusal(why_not) {}
+  explicit operator bool() const { return !refusal; }
+  const char* refusal;
 };
 
-// Keyed by qualified name, such as "aten::conv2d.padding".
-inline std::map<std::string, Route>& routes() {
-  static std::map<std::string, Route> table;
-  return table;
+// One call.
+class Route : protected RouteCall {
+ public:
+  enum class Saves { as_stock, own };
+
+  // `name` is the operator's in report() and verify(). It is null if the kernels trace and verify each of their passes.
+  Route(const RouteCall& call, const char* name, Saves saves) : RouteCall(call), name_(name), saves_(saves) {}
+  virtual ~Route() = default;
+
+  virtual Acceptance accepts() = 0;
+
+  // Runs, traces and verifies a call that was accepted.
+  Tensor drive();
+
+ protected:
+  // The result has the strides that stock's would have.
+  virtual Tensor run() = 0;
+
+  // The result in float64, by default from torch's own operator. It is called before `run`.
+  virtual Tensor reference() { return in_float64(op, a)[0]; }
+  virtual Terms terms() const { return {}; }
+
+  // Whether `accepts` may go by where the values lie. A checkpoint has to save the same tensors when it recomputes,
+  // whatever is lazy by then. So under saved-tensor hooks, a route that saves its own goes by sizes and dtypes alone.
+  bool may_choose() const;
+
+  const char* const name_;
+
+ private:
+  const Saves saves_;
+};
+
+using MakeRoute = std::unique_ptr<Route> (*)(const RouteCall&);
+
+inline std::map<std::string, MakeRoute>& routes() {
+  static std::map<std::string, MakeRoute> by_name;
+  return by_name;
 }
 
-struct RegisterRoutes {
-  RegisterRoutes(std::initializer_list<std::pair<const std::string, Route>> entries) { routes().insert(entries); }
+template <class R>
+struct RegisterRoute {
+  explicit RegisterRoute(const char* name) {
+    routes()[name] = [](const RouteCall& call) -> std::unique_ptr<Route> { return std::make_unique<R>(call); };
+  }
 };
 
 struct RouteState {
@@ -45,16 +77,6 @@ struct RouteState {
 };
 inline thread_local RouteState route_state;
 
-// A checkpoint has to save the same tensors when it recomputes, whatever was deferred the first time. So under
-// saved-tensor hooks a route must either save what stock saves, or accept or decline by shapes alone.
 bool has_saved_tensor_hooks();
-
-inline Tensor optional_tensor(const c10::IValue& value) { return value.isNone() ? Tensor() : value.toTensor(); }
-
-// Sparse tensors become dense, with a gradient for every element.
-inline Tensor densified(const Tensor& tensor) {
-  const bool sparse = tensor.defined() && tensor.layout() != at::kStrided && !tensor.is_mkldnn();
-  return sparse ? tensor.to_dense(std::nullopt, /*masked_grad=*/false) : tensor;
-}
 
 }  // namespace mkldnn_ext

@@ -1,6 +1,7 @@
 // The tensors among an operator's boxed arguments or results.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
 #include <span>
@@ -11,6 +12,11 @@ namespace mkldnn_ext {
 
 using torch::jit::Stack;
 using Values = std::span<c10::IValue>;
+using Arguments = c10::ArrayRef<c10::IValue>;  // in the order of the schema
+
+inline bool has_bit(uint64_t bits, size_t position) { return position < 64 && (bits >> position & 1); }
+
+inline Tensor optional_tensor(const c10::IValue& value) { return value.isNone() ? Tensor() : value.toTensor(); }
 
 inline Values last(Stack& stack, size_t count) { return Values(stack).last(count); }
 
@@ -51,5 +57,9 @@ bool any_tensor(Values values, const Predicate& predicate) {
 inline bool all_ordinary(Values values) {
   return !any_tensor(values, [](const Tensor& t) { return !is_ordinary(t); });
 }
+
+// For verify(): a tensor's values as kernels read them, and the operator's results on float64 copies of its arguments.
+Tensor exact_values(const Tensor& tensor);
+std::vector<Tensor> in_float64(const c10::OperatorHandle& op, Arguments arguments);
 
 }  // namespace mkldnn_ext

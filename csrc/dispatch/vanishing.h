@@ -3,7 +3,7 @@
 // operator is run on copies in both precisions, and the results are compared.
 #pragma once
 
-#include "dispatch/rules.h"
+#include "dispatch/operator_table.h"
 #include "dispatch/values.h"
 
 namespace mkldnn_ext {

@@ -11,9 +11,11 @@
 #include "kernels/conv/sparse/pointwise.h"
 #include "kernels/conv/winograd/gather.h"
 #include "kernels/conv/winograd/weight_gradient.h"
+#include "kernels/io/evaluate.h"
 #include "kernels/norm/layer_norm.h"
 #include "kernels/norm/norm.h"
 #include "kernels/norm/softmax.h"
+#include "kernels/pointwise/bernoulli.h"
 #include "kernels/pooling/max_pool.h"
 #include "kernels/pooling/resample.h"
 
@@ -64,9 +66,11 @@ const Table kTable{
     .lanes = kLanes,
     .registers = TIER_REGISTERS,
     .convolve = convolve,
+    .evaluate = evaluate,
+    .sample = sample_pixels,
     .moments = moments,
-    .apply = apply,
-    .gradient_sweep = gradient_sweep,
+    .draw_bits = draw_bits,
+    .transpose_bits = transpose_bits,
     .layer_norm = layer_norm,
     .layer_norm_backward = layer_norm_backward,
     .max_pool = max_pool,

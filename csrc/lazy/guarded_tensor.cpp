@@ -1,7 +1,7 @@
 #include "lazy/guarded_tensor.h"
 
 #include <ATen/SavedTensorHooks.h>
-#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 
 #include "lazy/storage.h"
 
@@ -13,6 +13,12 @@ template <class T>
 bool is_known_code(const T& object) {
   const std::string type = c10::demangle(typeid(object).name());
   return type.starts_with("mkldnn_ext::") || type.starts_with("torch::autograd::generated::");
+}
+
+// A write to a view has a node around the operator's own, which it may have let go.
+bool is_known_node(const torch::autograd::Node& node) {
+  const auto* const on_view = dynamic_cast<const torch::autograd::CopySlices*>(&node);
+  return on_view ? !on_view->fn || is_known_code(*on_view->fn) : is_known_code(node);
 }
 
 // Before the engine adds two gradients, it asks for the storage of the one that it alone holds, to see whether it can
@@ -27,7 +33,7 @@ bool is_engine_asking(const c10::TensorImpl& tensor) {
   const auto known = [](const auto& hooks) {
     return std::ranges::all_of(hooks, [](const auto& hook) { return is_known_code(*hook); });
   };
-  return is_known_code(*node) && known(node->tensor_pre_hooks()) && known(node->pre_hooks()) &&
+  return is_known_node(*node) && known(node->tensor_pre_hooks()) && known(node->pre_hooks()) &&
          known(node->post_hooks());
 }
 

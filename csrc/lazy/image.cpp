@@ -58,6 +58,11 @@ int64_t pixel_pitch(const Tensor& tensor) {
 
 bool is_channels_last(const Tensor& tensor) { return tensor.dim() >= 2 && pixel_pitch(tensor) == tensor.size(1); }
 
+bool is_sole_owner(const Tensor& memory, size_t others) {
+  return memory.use_count() == 1 + others && memory.storage().use_count() == 1 &&
+         memory.is_non_overlapping_and_dense() && memory.nbytes() == memory.storage().nbytes();
+}
+
 Tensor pooled(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
   const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, pool::allocate(bytes), c10::GetCPUAllocator(),
@@ -88,8 +93,6 @@ Tensor reordered(const Tensor& tensor, at::IntArrayRef strides) {
   copy_values(tensor, copy);
   return copy;
 }
-
-Tensor readable(const Tensor& tensor) { return pixel_pitch(tensor) ? tensor : as_channels_last(tensor); }
 
 Tensor as_channels_last(const Tensor& tensor) {
   return is_channels_last(tensor) ? tensor : reordered(tensor, channels_last_strides(tensor.sizes()));

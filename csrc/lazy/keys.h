@@ -79,4 +79,10 @@ inline bool is_f32_or_bf16(const Tensor& tensor) {
   return tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kBFloat16;
 }
 
+// Sparse tensors become dense, with a gradient for every element.
+inline Tensor densified(const Tensor& tensor) {
+  const bool sparse = tensor.defined() && tensor.layout() != at::kStrided && !tensor.is_mkldnn();
+  return sparse ? tensor.to_dense(std::nullopt, /*masked_grad=*/false) : tensor;
+}
+
 }  // namespace mkldnn_ext

@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "lazy/storage.h"
-#include "mkldnn/forced_view.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
 
@@ -33,6 +32,21 @@ class Watched {
 };
 
 thread_local Watched in_this_forward;
+thread_local bool awaits_backward = false;  // of an earlier forward pass, such as a student's before its teacher's
+
+// While C++ holds a tensor, the tensor holds one reference to its Python object.
+void materialize_if_python_holds(const Tensor& tensor) {
+  const c10::impl::PyObjectSlot* slot = tensor.unsafeGetTensorImpl()->pyobj_slot();
+  if (!slot->load_pyobj() || slot->has_unique_reference()) return;
+  materialize(tensor);
+  if (!tensor.is_contiguous()) add_keys(tensor, c10::DispatchKeySet(kRouteKey));
+}
+
+// A backward pass that builds a graph is a forward pass to the next one, which will read what it has saved.
+void end_backward(const Tensor& tensor) {
+  if (!at::GradMode::is_enabled()) return materialize(tensor);
+  in_model() ? in_this_forward.add(tensor) : materialize_if_python_holds(tensor);
+}
 
 Watched& in_this_backward() {
   thread_local int task = -1;
@@ -40,15 +54,12 @@ Watched& in_this_backward() {
   if (const int current = torch::autograd::get_current_graph_task_id(); current != task) {
     task = current;
     watched = std::make_shared<Watched>();
-    torch::autograd::Engine::get_default_engine().queue_callback([list = watched] { list->drain(materialize); });
+    torch::autograd::Engine::get_default_engine().queue_callback([list = watched] {
+      list->drain(end_backward);
+      if (!in_model() && !at::GradMode::is_enabled()) pool::serves_torch = false;
+    });
   }
   return *watched;
-}
-
-// While C++ holds a tensor, the tensor holds one reference to its Python object.
-bool is_held_by_python(const Tensor& tensor) {
-  const c10::impl::PyObjectSlot* slot = tensor.unsafeGetTensorImpl()->pyobj_slot();
-  return slot->load_pyobj() && !slot->has_unique_reference();
 }
 
 }  // namespace
@@ -65,15 +76,15 @@ void watch(const Tensor& tensor) {
   }
 }
 
-void materialize_escaped() {
-  pass_on_raw_writes();
+void begin_forward() {
+  if (!in_backward()) awaits_backward = pool::serves_torch, pool::serves_torch = true;
+}
+
+void end_forward() {
   if (in_backward()) return;
+  pool::serves_torch = awaits_backward || at::GradMode::is_enabled();
   pool::end_pass();
-  in_this_forward.drain([](const Tensor& tensor) {
-    if (!is_held_by_python(tensor)) return;
-    materialize(tensor);
-    if (!tensor.is_contiguous()) add_keys(tensor, c10::DispatchKeySet(kRouteKey));
-  });
+  in_this_forward.drain(materialize_if_python_holds);
 }
 
 }  // namespace mkldnn_ext

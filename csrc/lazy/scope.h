@@ -1,4 +1,4 @@
-// When values may be deferred, and when that ends: inside a converted model's forward, in a backward pass, and behind
+// When tensors may be lazy, and when that ends: inside a converted model's forward, in a backward pass, and behind
 // an MKLDNN tensor, which only the bridge can open.
 #pragma once
 
@@ -16,11 +16,13 @@ inline thread_local bool in_bridge = false;
 
 bool may_be_lazy();
 
-// Remembers a guarded tensor until the current pass ends. A backward pass then settles it.
+// Remembers a guarded tensor until the current pass ends. A backward pass then materializes it.
 void watch(const Tensor& tensor);
 
-// Ends a forward pass: settles the tensors that Python holds. Those that only the graph holds stay deferred. One
-// that is not contiguous keeps kRouteKey, so that a feature which a hook has kept can still be given any view.
-void materialize_escaped();
+void begin_forward();
+
+// Materializes the tensors that Python holds. Those that only the graph holds stay lazy. One that is not contiguous
+// keeps kRouteKey, so that a feature which a hook has kept can still be given any view.
+void end_forward();
 
 }  // namespace mkldnn_ext

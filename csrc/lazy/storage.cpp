@@ -13,95 +13,81 @@
 namespace mkldnn_ext {
 namespace {
 
-struct Note {
-  Strides strides;  // stock's, for the sizes of the recipe's operands
-  Recipe recipe;
-  Tensor evaluated = {};  // the recipe's values, if it is a formula that someone needed in memory
-  std::shared_ptr<const Parts> parts = nullptr;  // if these hold the values, the recipe has only their shape
+struct Contents {
+  Strides strides;  // stock's, for the expression's sizes
+  Expression expression;
 
-  at::IntArrayRef sizes() const { return recipe.main.data.sizes(); }
+  at::IntArrayRef sizes() const { return expression->sizes(); }
 
   bool is_all_of(const Tensor& tensor) const {
-    return tensor.sizes() == sizes() && tensor.dtype() == recipe.main.data.dtype() && tensor.storage_offset() == 0 &&
+    return tensor.sizes() == sizes() && tensor.scalar_type() == expression->dtype && tensor.storage_offset() == 0 &&
            same_order(sizes(), tensor.strides(), strides);
   }
 
-  void join() {
-    if (!parts) return;
-    const Trace trace("cat", "apply", "fused", parts->shape());
-    recipe = {{parts->joined()}};
-    parts.reset();
+  // The channels that a view keeps, if it keeps all else.
+  std::optional<kernels::Range> channels_in(const Tensor& view) const {
+    if (view.dim() != std::ssize(sizes()) || view.dim() < 2 || view.scalar_type() != expression->dtype ||
+        view.numel() == 0 || strides[1] == 0) {
+      return std::nullopt;
+    }
+    at::DimVector others(view.sizes());
+    const kernels::Range own{view.storage_offset() / strides[1], std::exchange(others[1], sizes()[1])};
+    const bool is_slice = others == sizes() && same_order(view.sizes(), view.strides(), strides) &&
+                          view.storage_offset() == own.first * strides[1] && own.end() <= sizes()[1];
+    return is_slice ? std::optional(own) : std::nullopt;
   }
 
-  const Tensor& values() {
-    join();
-    if (!recipe.is_formula()) return recipe.main.data;
-    if (evaluated.defined()) return evaluated;
-    evaluated = recipe.evaluate(/*in_place=*/true);
-    // A formula is worth keeping for the fusions of the backward pass, but not if it alone keeps its source alive.
-    if (!recipe.has_residual() && !evaluated.is_same(recipe.main.data)) return evaluated;
-    recipe = {{std::exchange(evaluated, {})}};
-    return recipe.main.data;
-  }
-
-  // Forgets all but the values.
-  Operand& flatten() {
-    values();
-    recipe = {{evaluated.defined() ? std::exchange(evaluated, {}) : std::move(recipe.main.data)}};
-    return recipe.main;
-  }
+  // Whether the values are a buffer that may be overwritten or given away.
+  bool owns(const Tensor& memory) const { return expression.use_count() == 1 && is_sole_owner(memory, /*others=*/1); }
 
   // The values at stock's strides, at the start of a storage of their own.
-  Tensor close() {
-    const Operand& memory = flatten();
-    if (memory.is_sole_owner() && same_order(sizes(), memory.data.strides(), strides) &&
-        memory.data.nbytes() == memory.data.storage().nbytes()) {
-      return memory.data;
-    }
-    const Trace trace("contiguous", in_backward() ? "backward" : "forward", "copy", memory.data,
+  Tensor in_stock_order() const {
+    const Tensor memory = materialized(expression);
+    if (owns(memory) && same_order(sizes(), memory.strides(), strides)) return memory;
+    const Trace trace("contiguous", in_backward() ? "backward" : "forward", "copy", memory,
                       "the values are needed in stock's order");
-    return reordered(memory.data, strides);
+    return reordered(memory, strides);
   }
 };
 
-class DeferredStorage final : public GuardedStorage {
+class LazyStorage final : public GuardedStorage {
  public:
-  DeferredStorage(Note given, size_t bytes)
+  LazyStorage(Contents given, size_t bytes)
       : GuardedStorage(use_byte_size_t(), static_cast<int64_t>(bytes), c10::DataPtr(nullptr, at::kCPU),
                        c10::GetCPUAllocator(), /*resizable=*/true),
-        note(std::move(given)) {
+        contents(std::move(given)) {
     refuse_pointer();
   }
 
   bool materialize() override {
     const std::lock_guard lock(mutex);
-    if (!note) return true;
-    set_data_ptr_noswap(note->close().storage().set_data_ptr({}));
-    note.reset();
+    if (!contents) return true;
+    set_data_ptr_noswap(contents->in_stock_order().storage().set_data_ptr({}));
+    contents.reset();
     clear_data_ptr_access_error_msg_();
-    closed_ = true;
+    is_materialized_ = true;
     return true;
   }
 
-  bool is_current() override { return closed_; }
+  bool is_current() override { return is_materialized_; }
 
   std::shared_ptr<void> inspection() override {
     const std::lock_guard lock(mutex);
     if (inspections_++ == 0) clear_data_ptr_access_error_msg_();
     // A strong reference would hide from a kernel that it holds the last one.
-    const c10::weak_intrusive_ptr weak(c10::intrusive_ptr<DeferredStorage>::reclaim_copy(this));
+    const c10::weak_intrusive_ptr weak(c10::intrusive_ptr<LazyStorage>::reclaim_copy(this));
     return {nullptr, [weak](void*) {
               if (const auto self = weak.lock()) self->end_inspection();
             }};
   }
 
   void release_resources() override {
-    note.reset();
+    contents.reset();
     GuardedStorage::release_resources();
   }
 
   std::recursive_mutex mutex;
-  std::optional<Note> note;
+  std::optional<Contents> contents;
 
  private:
   void refuse_pointer() {
@@ -112,61 +98,33 @@ class DeferredStorage final : public GuardedStorage {
 
   void end_inspection() {
     const std::lock_guard lock(mutex);
-    if (--inspections_ == 0 && note) refuse_pointer();
+    if (--inspections_ == 0 && contents) refuse_pointer();
   }
 
-  std::atomic<bool> closed_ = false;
+  std::atomic<bool> is_materialized_ = false;
   int inspections_ = 0;
 };
 
-// A tensor's note, if it has one, locked.
-class OpenNote {
+// What a tensor's storage holds, if it is lazy, locked.
+class LockedContents {
  public:
-  explicit OpenNote(const Tensor& tensor) : storage_(dynamic_cast<DeferredStorage*>(guarded_storage(tensor))) {
+  explicit LockedContents(const Tensor& tensor) : storage_(dynamic_cast<LazyStorage*>(guarded_storage(tensor))) {
     if (storage_) lock_ = std::unique_lock(storage_->mutex);
   }
-  explicit operator bool() const { return storage_ && storage_->note; }
-  Note& operator*() const { return *storage_->note; }
-  Note* operator->() const { return &*storage_->note; }
+  explicit operator bool() const { return storage_ && storage_->contents; }
+  Contents* operator->() const { return &*storage_->contents; }
 
  private:
-  DeferredStorage* storage_;
+  LazyStorage* storage_;
   std::unique_lock<std::recursive_mutex> lock_;
 };
 
-Tensor tensor_with(Note note) {
-  const at::DimVector sizes(note.sizes());
-  const Strides strides = note.strides;
-  const auto dtype = note.recipe.main.data.dtype();
-  const size_t bytes = note.recipe.main.data.nbytes();
-  if (!may_be_lazy() || bytes == 0) return restrided(note.close(), sizes, strides, 0);
-
-  c10::Storage storage(c10::make_intrusive<DeferredStorage>(std::move(note), bytes));
-  Tensor tensor = guarded_tensor(std::move(storage), dtype);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  watch(tensor);
-  return tensor;
-}
-
-// The formula for a view that keeps some of the channels and all else, unless the values have been computed.
-std::optional<Operand> formula_of_channels(const Tensor& view, const Note& note) {
-  const Operand& whole = note.recipe.main;
-  if (!whole.affine || note.recipe.has_residual() || note.evaluated.defined() || view.dim() != whole.data.dim() ||
-      view.dtype() != whole.data.dtype() || view.numel() == 0 || note.strides[1] == 0) {
-    return std::nullopt;
-  }
-  at::DimVector sizes(view.sizes());
-  const int64_t first = view.storage_offset() / note.strides[1], count = std::exchange(sizes[1], note.sizes()[1]);
-  const bool is_slice = sizes == note.sizes() && same_order(view.sizes(), view.strides(), note.strides) &&
-                        view.storage_offset() == first * note.strides[1] && first + count <= sizes[1];
-  return is_slice ? std::optional(whole.slice(first, count)) : std::nullopt;
-}
-
-template <class T>
-void read_values(const Tensor& tensor, int64_t channels, float* to) {
-  const T* from = tensor.const_data_ptr<T>();
-  const int64_t step = tensor.numel() == 1 ? 0 : 1;
-  for (int64_t c = 0; c < channels; c++) to[c] = from[c * step];
+// Computes whatever reads a user's memory, before that can change.
+Expression owned(Expression expression) {
+  if (!is_borrowed(expression)) return expression;
+  const Tensor memory = memory_if_any(expression);
+  return memory.defined() ? buffer(reordered(memory, preserved_strides(memory)))
+                          : (materialized(expression), expression);
 }
 
 }  // namespace
@@ -189,77 +147,72 @@ void materialize(const Tensor& tensor) {
   if ((!storage || storage->materialize()) && is_guarded(tensor)) remove_keys(tensor, kOurKeys);
 }
 
-Tensor deferred(Recipe recipe, at::IntArrayRef strides) {
-  const bool borrowed = recipe.main.borrowed || recipe.residual.borrowed;
-  if (borrowed) recipe = {{recipe.is_formula() ? recipe.evaluate() : reordered(recipe.main.data, strides)}};
-  return tensor_with({Strides(strides), std::move(recipe)});
-}
+Tensor lazy(Expression expression, at::IntArrayRef strides) {
+  Contents contents;
+  contents.strides.assign(strides.begin(), strides.end()), contents.expression = owned(std::move(expression));
+  const at::IntArrayRef sizes = contents.sizes();
+  const auto dtype = c10::scalarTypeToTypeMeta(contents.expression->dtype);
+  const size_t bytes = c10::multiply_integers(sizes) * dtype.itemsize();
+  if (!may_be_lazy() || bytes == 0) return restrided(contents.in_stock_order(), sizes, strides, 0);
 
-Tensor deferred(std::shared_ptr<const Parts> parts, at::IntArrayRef strides) {
-  Note note{Strides(strides), {{parts->shape()}}, {}, parts};
-  if (!parts->may_stay_apart()) note.join();
-  return tensor_with(std::move(note));
+  Tensor tensor = guarded_tensor(c10::Storage(c10::make_intrusive<LazyStorage>(std::move(contents), bytes)), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  watch(tensor);
+  return tensor;
 }
 
 Tensor presented(Tensor values, at::IntArrayRef strides) {
   if (values.is_contiguous() && same_order(values.sizes(), values.strides(), strides))
     return restrided(values, values.sizes(), strides, values.storage_offset());
-  Recipe recipe{{std::move(values)}};
-  return deferred(std::move(recipe), strides);
+  return lazy(std::move(values), strides);
 }
 
-bool is_lazy(const Tensor& tensor) { return static_cast<bool>(OpenNote(tensor)); }
+bool is_lazy(const Tensor& tensor) { return static_cast<bool>(LockedContents(tensor)); }
 
-std::optional<Recipe> recipe_of(const Tensor& tensor) {
-  const OpenNote note(tensor);
-  if (!note || !note->is_all_of(tensor)) return std::nullopt;
-  note->join();
-  return note->recipe;
+bool is_whole(const Tensor& tensor) {
+  const LockedContents contents(tensor);
+  return contents && contents->is_all_of(tensor);
 }
 
-std::shared_ptr<const Parts> parts_of(const Tensor& tensor) {
-  const OpenNote note(tensor);
-  return note && note->is_all_of(tensor) ? note->parts : nullptr;
+bool is_unevaluated(const Tensor& tensor) {
+  const LockedContents contents(tensor);
+  return contents && !memory_if_any(contents->expression).defined();
 }
 
-void rewrite(const Tensor& tensor, Recipe recipe) {
-  const OpenNote note(tensor);
-  TORCH_CHECK(note, "a tensor was written in place while another thread was using it");
-  if (recipe.main.borrowed || recipe.residual.borrowed) recipe = {{recipe.evaluate()}};
-  note->recipe = std::move(recipe);
-  note->evaluated.reset();
-  note->parts.reset();
+void rewrite(const Tensor& tensor, Expression expression) {
+  const LockedContents contents(tensor);
+  TORCH_CHECK(contents, "a tensor was written in place while another thread was using it");
+  contents->strides.assign(tensor.strides().begin(), tensor.strides().end());
+  contents->expression = std::move(expression);  // first, so that the old values' memory is free to take the new ones
+  contents->expression = owned(contents->expression);
 }
 
-Operand memory_of(const Tensor& tensor) {
-  if (const OpenNote note(tensor); note) {
-    if (note->is_all_of(tensor)) return {note->values()};
-    if (Tensor view = mapped_view(tensor, note->strides, note->values()); view.defined()) return {std::move(view)};
+Expression expression_of(const Tensor& tensor) {
+  if (const LockedContents contents(tensor); contents) {
+    const Expression& whole = contents->expression;
+    if (at::GradMode::is_enabled()) whole->recorded_reads++;
+    if (contents->is_all_of(tensor)) return whole;
+    const auto channels = contents->channels_in(tensor);
+    if (Expression part = channels ? channels_of(whole, *channels) : nullptr) return part;
+    if (Tensor view = mapped_view(tensor, contents->strides, materialized(whole)); view.defined())
+      return buffer(std::move(view));
   }
   materialize(tensor);
   check_allocated(tensor);
-  return {restrided(tensor, tensor.sizes(), tensor.strides(), tensor.storage_offset()), nullptr, {}, true};
-}
-
-Operand operand_of(const Tensor& tensor) {
-  const auto recipe = recipe_of(tensor);
-  if (recipe && !recipe->has_residual()) return recipe->main;
-  if (const OpenNote note(tensor); note) {
-    if (auto formula = formula_of_channels(tensor, *note)) return *std::move(formula);
-  }
-  return memory_of(tensor);
+  return buffer(restrided(tensor, tensor.sizes(), tensor.strides(), tensor.storage_offset()), /*borrowed=*/true);
 }
 
 bool write_in_place(const Tensor& tensor, const std::function<void(const Tensor&)>& write) {
-  const OpenNote note(tensor);
-  if (!note || tensor.numel() != note->recipe.main.data.numel() || !tensor.is_non_overlapping_and_dense()) return false;
-  Operand& memory = note->flatten();
-  if (!memory.is_sole_owner()) {
-    const Tensor& shared = memory.data;
-    const bool expanded = std::ranges::count(shared.strides(), 0) > 0 && shared.dim() > 2;
-    memory = {reordered(shared, expanded ? channels_last_strides(shared.sizes()) : preserved_strides(shared))};
+  const LockedContents contents(tensor);
+  if (!contents || tensor.numel() != contents->expression->grid.numel() || !tensor.is_non_overlapping_and_dense())
+    return false;
+  Tensor memory = materialized(contents->expression);
+  if (!contents->owns(memory)) {
+    const bool is_image = is_expanded(memory) && memory.dim() > 2;
+    memory = reordered(memory, is_image ? channels_last_strides(memory.sizes()) : preserved_strides(memory));
   }
-  const Tensor view = mapped_view(tensor, note->strides, memory.data);
+  contents->expression = buffer(memory);  // without the facts about the old values
+  const Tensor view = mapped_view(tensor, contents->strides, memory);
   if (view.defined()) write(view);
   return view.defined();
 }
@@ -267,27 +220,27 @@ bool write_in_place(const Tensor& tensor, const std::function<void(const Tensor&
 bool lies_channels_last(const Tensor& tensor, bool sliced) {
   if (tensor.dim() < 2) return false;
   Tensor memory = tensor;
-  if (const OpenNote note(tensor); note) {
-    const Tensor& data = note->recipe.main.data;
-    const Tensor order =
-        note->recipe.is_formula() ? restrided(data, data.sizes(), channels_last_strides(data.sizes()), 0) : data;
-    if (Tensor view = mapped_view(tensor, note->strides, order); view.defined()) memory = std::move(view);
+  if (const LockedContents contents(tensor); contents) {
+    const Grid& grid = contents->expression->grid;
+    Tensor order = memory_if_any(contents->expression);
+    if (!order.defined() && tensor.scalar_type() == contents->expression->dtype)
+      order = restrided(tensor, grid.sizes, grid.strides(), 0);
+    if (Tensor view = order.defined() ? mapped_view(tensor, contents->strides, order) : order; view.defined())
+      memory = std::move(view);
   }
   return sliced ? pixel_pitch(memory) != 0 : is_channels_last(memory);
 }
 
-std::vector<float> channel_values(const Tensor& tensor, int64_t channels) {
+std::vector<float> channel_values(const Tensor& tensor, int64_t channels, float missing) {
   std::vector<float> values(channels + kernels::kChannelSlack);
-  const Tensor memory = as_contiguous(values_of(tensor));
-  (tensor.scalar_type() == at::kFloat ? read_values<float> : read_values<at::BFloat16>)(memory, channels,
-                                                                                        values.data());
-  return values;
-}
-
-std::vector<float> channel_values_or(const Tensor& tensor, int64_t channels, float missing) {
-  if (tensor.defined()) return channel_values(tensor, channels);
-  std::vector<float> values(channels + kernels::kChannelSlack);
-  std::fill_n(values.begin(), channels, missing);
+  const Tensor memory = tensor.defined() ? as_contiguous(values_of(tensor)) : tensor;
+  if (!memory.defined()) {
+    std::fill_n(values.begin(), channels, missing);
+  } else if (memory.scalar_type() == at::kFloat) {
+    std::copy_n(memory.const_data_ptr<float>(), channels, values.begin());
+  } else {
+    std::copy_n(memory.const_data_ptr<at::BFloat16>(), channels, values.begin());
+  }
   return values;
 }
 

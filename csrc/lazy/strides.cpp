@@ -63,6 +63,13 @@ bool is_row_major(const Tensor& tensor) {
   return tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
 }
 
+bool is_expanded(const Tensor& tensor) {
+  for (int64_t d = 0; d < tensor.dim(); d++) {
+    if (tensor.stride(d) == 0 && tensor.size(d) > 1) return true;
+  }
+  return false;
+}
+
 Tensor restrided(const Tensor& memory, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
   Tensor result = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage_of(memory)),
                                                            c10::DispatchKeySet(c10::DispatchKey::CPU), memory.dtype());

@@ -31,6 +31,9 @@ bool same_order(at::IntArrayRef sizes, at::IntArrayRef a, at::IntArrayRef b);
 // Whether each dimension's stride is at least the next one's, as in a contiguous tensor and its slices.
 bool is_row_major(const Tensor& tensor);
 
+// Whether some elements are repeats, by a stride of 0.
+bool is_expanded(const Tensor& tensor);
+
 // A tensor without history or keys of ours on the same storage.
 Tensor restrided(const Tensor& memory, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset);
 

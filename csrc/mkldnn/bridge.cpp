@@ -4,7 +4,6 @@
 
 #include <mutex>
 
-#include "dispatch/routes.h"
 #include "lazy/own_node.h"
 #include "lazy/scope.h"
 #include "lazy/storage.h"
@@ -242,9 +241,7 @@ Tensor wrap(const Tensor& dense) {
 
 Tensor wrap_result(const Tensor& dense) {
   if (dense.is_contiguous()) return wrap(dense);
-  Operand memory = memory_of(dense);
-  if (memory.borrowed) memory = {reordered(memory.data, preserved_strides(memory.data))};
-  Tensor mkldnn = wrap_values(deferred({std::move(memory)}, contiguous_strides(dense.sizes())));
+  Tensor mkldnn = wrap_values(lazy(expression_of(dense), contiguous_strides(dense.sizes())));
   continue_history<WrapBackward>(dense, mkldnn);
   return mkldnn;
 }

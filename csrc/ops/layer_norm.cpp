@@ -1,6 +1,7 @@
 // Layer norm over short rows, such as the channels of each pixel.
 #include <ATen/ops/layer_norm.h>
 
+#include "dispatch/capture.h"
 #include "ops/node.h"
 
 namespace mkldnn_ext {
@@ -37,16 +38,17 @@ class LayerNormBackward final : public KernelNode {
 
  private:
   variable_list gradients(Tensor given, const variable_list& saved) override {
-    const Trace trace(kLayerNorm, "backward", "fused", given);
     const int64_t width = c10::multiply_integers(shape_);
     const Tensor grad = matrix_of(given, width), x = matrix_of(saved[0], width);
-    const Tensor out = wanted(0) ? pooled(x.sizes(), x.scalar_type()) : Tensor();
-    const std::vector<float> weight = channel_values_or(saved[1], width, 1);
+    Tensor out = wanted(0) ? pooled(x.sizes(), x.scalar_type()) : Tensor();
+    const std::vector<float> weight = channel_values(saved[1], width, 1);
+    const Tensor moments = matrix_of(saved[3], 3);
     std::vector<double> sums(2 * width);
-    kernels::table().layer_norm_backward({sample_of(x), weight.data(), moments_in(saved[3]), sample_of(out)},
+    kernels::table().layer_norm_backward({sample_of(x), weight.data(), moments_in(moments), sample_of(out)},
                                          sample_of(grad), sums.data());
     variable_list result(3);
-    if (wanted(0)) result[0] = restrided(out, given.sizes(), input_strides_, 0);
+    if (wanted(0))
+      result[0] = lazy(restrided(std::exchange(out, {}), given.sizes(), input_strides_, 0), input_strides_);
     for (const int i : {1, 2}) {
       if (wanted(i))
         result[i] =
@@ -72,44 +74,49 @@ class LayerNormBackward final : public KernelNode {
   const double eps_;
 };
 
-Routed layer_norm(Arguments a) {
-  const variable_list inputs{a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3])};
-  const Tensor &input = inputs[0], &weight = inputs[1], &bias = inputs[2];
-  const at::DimVector shape = a[1].toDimVector();
-  const double eps = a[4].toDouble();
-  if (!is_f32_or_bf16(input)) return "the dtype is not float32 or bfloat16";
-  if (input.numel() < 2 * kSmallestActivation) return "the tensor is small";
-  if (std::ssize(shape) > input.dim() || input.sizes().slice(input.dim() - shape.size()) != at::IntArrayRef(shape))
-    return "the shape does not match the input";
-  const int64_t width = c10::multiply_integers(shape);
-  if (width < 8 || width > 4096 || input.numel() < 64 * width) return "the rows are few, or very short or long";
-  for (const Tensor* t : {&weight, &bias}) {
-    if (!t->defined()) continue;
-    if (t->sizes() != at::IntArrayRef(shape)) return "a parameter does not match the shape";
-    if ((t->scalar_type() != at::kFloat && t->dtype() != input.dtype()) ||
-        (weight.defined() && t->dtype() != weight.dtype()))
-      return "the dtypes are mixed";
-  }
-  if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
+class LayerNorm final : public Route {
+ public:
+  explicit LayerNorm(const RouteCall& call) : Route(call, kLayerNorm, Saves::own) {}
 
-  std::optional<Trace> trace(std::in_place, kLayerNorm, "forward", "fused", input);
-  const Tensor x = matrix_of(input, width);
-  const Tensor out = pooled(x.sizes(), x.scalar_type()), moments = pooled({x.size(0), 3}, at::kFloat);
-  const std::vector<float> gain = channel_values_or(weight, width, 1), offset = channel_values_or(bias, width, 0);
-  kernels::table().layer_norm({sample_of(x), gain.data(), moments_in(moments), sample_of(out)}, offset.data(), eps);
-  Tensor result = restrided(out, input.sizes(), contiguous_strides(input.sizes()), 0);
-  trace.reset();
-  if (verifying(kLayerNorm)) {
-    const at::NoGradGuard no_grad;
-    verify(kLayerNorm, "forward", {input}, result,
-           dense_norm({x.to(at::kDouble).view(input.sizes()), weight, bias}, shape, eps),
-           {weight.defined() ? root_mean_square(weight) : 1});
+  Acceptance accepts() override {
+    if (!is_f32_or_bf16(x_)) return "the dtype is not float32 or bfloat16";
+    if (x_.numel() < 2 * kSmallestActivation) return "the tensor is small";
+    if (std::ssize(shape_) > x_.dim() || x_.sizes().slice(x_.dim() - shape_.size()) != at::IntArrayRef(shape_))
+      return "the shape does not match the input";
+    if (width_ < 8 || width_ > 4096 || x_.numel() < 64 * width_) return "the rows are few, or very short or long";
+    for (const Tensor* t : {&weight_, &bias_}) {
+      if (!t->defined()) continue;
+      if (t->sizes() != at::IntArrayRef(shape_)) return "a parameter does not match the shape";
+      if ((t->scalar_type() != at::kFloat && t->dtype() != x_.dtype()) ||
+          (weight_.defined() && t->dtype() != weight_.dtype()))
+        return "the dtypes are mixed";
+    }
+    return {};
   }
-  if (needs_history(inputs)) c10::make_intrusive<LayerNormBackward>(inputs, moments, shape, eps)->attach(result);
-  return result;
-}
 
-const RegisterRoutes layer_norm_routes{{"aten::layer_norm", {layer_norm}}};
+ private:
+  Tensor run() override {
+    const double eps = a[4].toDouble();
+    const Tensor x = matrix_of(x_, width_), moments = pooled({x.size(0), 3}, at::kFloat);
+    Tensor out = pooled(x_.sizes(), x.scalar_type());
+    const std::vector<float> gain = channel_values(weight_, width_, 1), offset = channel_values(bias_, width_);
+    kernels::table().layer_norm(
+        {sample_of(x), gain.data(), moments_in(moments), sample_of(restrided(out, x.sizes(), x.strides(), 0))},
+        offset.data(), eps);
+    const Tensor result = lazy(std::move(out), contiguous_strides(x_.sizes()));
+    const variable_list inputs{x_, weight_, bias_};
+    if (needs_history(inputs)) c10::make_intrusive<LayerNormBackward>(inputs, moments, shape_, eps)->attach(result);
+    return result;
+  }
+
+  Terms terms() const override { return {weight_.defined() ? root_mean_square(weight_) : 1}; }
+
+  const Tensor x_ = a[0].toTensor(), weight_ = optional_tensor(a[2]), bias_ = optional_tensor(a[3]);
+  const at::DimVector shape_ = a[1].toDimVector();
+  const int64_t width_ = c10::multiply_integers(shape_);
+};
+
+const RegisterRoute<LayerNorm> layer_norm_route("layer_norm");
 
 }  // namespace
 }  // namespace mkldnn_ext

@@ -1,7 +1,6 @@
 #include "ops/node.h"
 
 #include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace mkldnn_ext {
@@ -16,11 +15,6 @@ bool is_reordered_image(const Tensor& t) {
 bool needs_history(at::ArrayRef<Tensor> inputs) {
   return at::GradMode::is_enabled() &&
          std::ranges::any_of(inputs, [](const Tensor& t) { return t.defined() && t.requires_grad(); });
-}
-
-bool may_overwrite(const Tensor& tensor) {
-  return !tensor.is_view() && !(needs_history(tensor) && tensor.is_leaf()) &&
-         (!tensor.is_inference() || c10::InferenceMode::is_enabled()) && recipe_of(tensor);
 }
 
 KernelNode::KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs) : operator_name_(operator_name) {
@@ -49,41 +43,10 @@ Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const variable
   return {root_mean_square(grad), 1.0 * grad.numel() / size};
 }
 
-bool KernelNode::may_relieve(size_t index, const Tensor& input, const Operand& operand) const {
-  const auto& function = next_edge(index).function;
-  auto* next = dynamic_cast<KernelNode*>(function.get());
-  // Every other path to the node would hold a reference besides ours and the tensor's.
-  if (!next || autograd::impl::grad_fn_unsafe(input) != next || function.use_count() != 2) return false;
-  if (!post_hooks().empty() || !next->pre_hooks().empty() || !next->post_hooks().empty() ||
-      !next->tensor_pre_hooks().empty() || !next->retains_grad_hooks().empty()) {
-    return false;
-  }
-  const auto* plan = autograd::get_current_graph_task_exec_info();
-  if (!plan || (plan->contains(next) && plan->at(next).captures_)) return false;
-  const std::lock_guard lock(next->mutex_);
-  return next->made(operand);
-}
-
-void KernelNode::relieve(size_t index) const {
-  auto& next = static_cast<KernelNode&>(*next_edge(index).function);
-  const std::lock_guard lock(next.relief_mutex_);
-  next.relieved_in_.push_back(autograd::get_current_graph_task_id());
-}
-
-bool KernelNode::is_relieved() const {
-  const std::lock_guard lock(relief_mutex_);
-  return std::ranges::count(relieved_in_, autograd::get_current_graph_task_id());
-}
-
-bool KernelNode::next_reads_formulas(size_t index) const {
-  const auto* next = dynamic_cast<const KernelNode*>(next_edge(index).function.get());
-  return next && next->reads_formulas();
-}
-
-Operand KernelNode::consume(Tensor& grad) { return memory_of(std::exchange(grad, {})).prepared(); }
-
-Tensor KernelNode::reuse_or_allocate(const Operand& grad) {
-  return grad.is_sole_owner() ? grad.data : pooled_channels_last(grad.data.sizes(), grad.data.scalar_type());
+Expression KernelNode::consume(Tensor& grad) {
+  Expression values = expression_of(grad);
+  grad.reset();
+  return readable(std::move(values));
 }
 
 Tensor KernelNode::as_input(size_t index, const Tensor& values) const {
@@ -103,7 +66,7 @@ variable_list KernelNode::differentiate(const Tensor& grad, const variable_list&
     // verify() has to see what the kernel read, which was not rounded to bf16.
     const bool exact = dtype == at::kDouble && is_lazy(inputs[i]);
     // The alias stops differentiation here, short of the input's hooks and of its other paths to this node.
-    values[i] = as_input(i, exact ? operand_of(inputs[i]).values(dtype) : inputs[i]).to(dtype).alias();
+    values[i] = as_input(i, exact ? exact_values(inputs[i]) : inputs[i]).to(dtype).alias();
     if (wanted(i)) targets.push_back(values[i]);
   }
   variable_list result(num_outputs());
@@ -113,6 +76,12 @@ variable_list KernelNode::differentiate(const Tensor& grad, const variable_list&
     if (values[i].defined() && wanted(i)) result[i] = found[next++];
   }
   return result;
+}
+
+variable_list KernelNode::traced_gradients(Tensor grad, const variable_list& saved) {
+  if (checks_itself()) return gradients(std::move(grad), saved);
+  const Trace trace(operator_name_, "backward", "fused", grad);
+  return gradients(std::move(grad), saved);
 }
 
 variable_list KernelNode::apply(variable_list&& grads) {
@@ -140,7 +109,9 @@ variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
   Tensor grad = densified(std::exchange(grads[0], {}));
   const auto unusual = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };
   if (at::GradMode::is_enabled() || unusual(grad) || std::ranges::any_of(saved, unusual)) {
-    const Trace trace(operator_name_, "backward", "dense fallback", {grad}, "the backward pass is itself transformed");
+    std::optional<Trace> trace;
+    if (!has_fused_derivatives() || unusual(grad) || std::ranges::any_of(saved, unusual))
+      trace.emplace(operator_name_, "backward", "dense fallback", grad, "the backward pass is itself transformed");
     variable_list result = dense_gradients(grad, saved);
     if (Tensor& first = result[0]; first.defined() && !input_strides_.empty() && is_ordinary(first) &&
                                    first.strides() != at::IntArrayRef(input_strides_)) {
@@ -151,15 +122,13 @@ variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
     return result;
   }
 
-  const Tensor kept = verifying(operator_name_) && !verifies_itself() ? grad : Tensor();
-  variable_list result = gradients(std::move(grad), saved);
-  if (const std::lock_guard lock(relief_mutex_); !relieved_in_.empty())
-    std::erase(relieved_in_, autograd::get_current_graph_task_id());
+  const Tensor kept = verifying(operator_name_) && !checks_itself() ? grad : Tensor();
+  variable_list result = traced_gradients(std::move(grad), saved);
   if (kept.defined()) {
     const variable_list expected = dense_gradients(kept.to(at::kDouble), saved);
     for (size_t i = 0; i < result.size(); i++) {
       if (!wanted(i)) continue;
-      verify(operator_name_, c10::str("gradient ", i), {kept}, result[i], expected[i],
+      verify(operator_name_, c10::str("gradient ", i), kept, result[i], expected[i],
              terms(i, expected[i].numel(), kept, saved));
     }
   }

@@ -11,16 +11,10 @@
 
 namespace mkldnn_ext {
 
-// With fewer elements than this a kernel gains nothing, unless it continues a recipe.
-constexpr int64_t kSmallestActivation = 16384;
-
 // Whether the tensor is an image that kernels can read as it lies, in an order other than the contiguous one.
 bool is_reordered_image(const Tensor& tensor);
 
 bool needs_history(at::ArrayRef<Tensor> inputs);
-
-// Whether a route may overwrite the tensor; otherwise torch has to raise its error, or to track a view.
-bool may_overwrite(const Tensor& tensor);
 
 class KernelNode : public OwnNode {
  public:
@@ -30,7 +24,7 @@ class KernelNode : public OwnNode {
   // Keeps a tensor for backward. An undefined one keeps its place in the list.
   void save(const Tensor& tensor);
 
-  // Makes this node the history of `output`, which may be an input that was overwritten.
+  // Makes this node the history of `output`.
   void attach(const Tensor& output);
 
   std::string name() const override;
@@ -41,36 +35,19 @@ class KernelNode : public OwnNode {
   virtual variable_list gradients(Tensor grad, const variable_list& saved) = 0;
   virtual variable_list dense_gradients(const Tensor& grad, const variable_list& saved) = 0;
 
-  virtual bool verifies_itself() const { return false; }
+  // Whether `gradients` traces and verifies each of its passes.
+  virtual bool checks_itself() const { return false; }
 
-  // Whether this node's output is `operand`, and its backward pass begins with what a convolution can fuse: the
-  // activation's derivative and the norm's sums.
-  virtual bool made(const Operand& /*operand*/) const { return false; }
-
-  // Whether the node can read a norm's input gradient as a formula.
-  virtual bool reads_formulas() const { return false; }
+  // Whether `dense_gradients` is made of operators that run on our kernels.
+  virtual bool has_fused_derivatives() const { return false; }
 
   // The terms that make up gradient `index`, which has `size` elements.
   virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const;
 
   bool wanted(size_t index) const { return task_should_compute_output(index); }
 
-  // Whether gradient `index`, of the tensor `input`, is all that goes to the node which made `operand`, and no hook or
-  // caller sees it on the way. Then this node may do the work of that one, and has to call `relieve` if it did.
-  bool may_relieve(size_t index, const Tensor& input, const Operand& operand) const;
-  void relieve(size_t index) const;
-  bool is_relieved() const;  // in the current backward pass
-
-  bool next_reads_formulas(size_t index) const;
-
-  // A saved tensor without its history; undefined if hooks hold it.
-  Tensor peek(size_t index) const { return saved_[index].get_raw_data().value_or(Tensor()); }
-
-  // Lets go of `grad`, and returns its values as kernels can read them.
-  static Operand consume(Tensor& grad);
-
-  // Channels-last memory for a result shaped like `grad`: its own, if nobody else can see it.
-  static Tensor reuse_or_allocate(const Operand& grad);
+  // Lets go of `grad`, so that its memory may be reused, and returns its values as channels-last kernels can read them.
+  static Expression consume(Tensor& grad);
 
   // The values with the history of input `index`.
   Tensor as_input(size_t index, const Tensor& values) const;
@@ -86,6 +63,7 @@ class KernelNode : public OwnNode {
  private:
   variable_list apply(variable_list&& grads) final;
   variable_list apply_to(variable_list&& grads, variable_list saved) final;
+  variable_list traced_gradients(Tensor grad, const variable_list& saved);
   bool breaks_graph() const final { return OwnNode::breaks_graph() || verifying(operator_name_); }
 
   struct Shape {
@@ -94,8 +72,6 @@ class KernelNode : public OwnNode {
   };
   const int64_t module_ = running_module;
   std::vector<Shape> saved_shapes_;
-  std::vector<int> relieved_in_;  // graph tasks
-  mutable std::mutex relief_mutex_;
 };
 
 }  // namespace mkldnn_ext

@@ -1,18 +1,17 @@
 // Batch, instance and group norm on channels-last memory. The three differ only in which per-channel moments are
 // pooled.
-#include "ops/norm.h"
-
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/instance_norm.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "lazy/scope.h"
-#include "ops/conv/factor.h"
 #include "ops/node.h"
 
 namespace mkldnn_ext {
 namespace {
+
+using kernels::Op;
 
 // Statistics for each of `sets` (the batch, or each sample) and each channel. The channels of a group repeat them.
 struct Statistics {
@@ -56,9 +55,10 @@ void pool_moments(Statistics& s, int64_t first, int64_t count, int64_t step) {
 }
 
 // The kernels square in f32, which overflows from 1e19 on.
-kernels::Moments wide_moments(const Tensor& x, bool per_sample) {
+kernels::Moments wide_moments(const Expression& x, bool per_sample) {
   const Undisturbed undisturbed;
-  const Tensor rows = x.movedim(1, -1).reshape({per_sample ? x.size(0) : 1, -1, x.size(1)}).to(at::kDouble);
+  const Tensor rows =
+      evaluated(x, at::kDouble).movedim(1, -1).reshape({per_sample ? x->sizes()[0] : 1, -1, x->sizes()[1]});
   const auto listed = [](const Tensor& t) {
     const Tensor values = t.contiguous();
     return std::vector(values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel());
@@ -67,28 +67,23 @@ kernels::Moments wide_moments(const Tensor& x, bool per_sample) {
   return {listed(mean), listed(rows.sub_(mean).square_().mean(1))};
 }
 
-Statistics measure(Kind kind, const Tensor& x, const KnownMoments* known, int64_t group_size, double eps) {
+Statistics measure(Kind kind, const Expression& x, int64_t group_size, double eps) {
   const bool per_sample = kind != Kind::batch;
-  const int64_t sets = per_sample ? x.size(0) : 1, channels = x.size(1);
-  Statistics s{sets, channels, group_size, 1.0 * (x.numel() / sets / channels) * group_size, eps, true};
-  const bool serves = known && std::ssize(known->moments.mean) >= sets * channels;
-  kernels::Moments moments = serves ? known->moments : kernels::table().moments(image_of(x), per_sample);
+  const int64_t samples = x->sizes()[0], sets = per_sample ? samples : 1, channels = x->sizes()[1];
+  Statistics s{sets, channels, group_size, 1.0 * (x->grid.numel() / sets / channels) * group_size, eps, true};
+  kernels::Moments moments = *moments_of(x, per_sample);
   if (!std::ranges::all_of(moments.variance, [](double v) { return std::isfinite(v); }))
     moments = wide_moments(x, per_sample);
   s.zeroes_constants = kind != Kind::group;
   s.mean = std::move(moments.mean), s.variance = std::move(moments.variance);
   if (std::ssize(s.mean) > sets * channels) {
-    for (int64_t c = 0; c < channels; c++) pool_moments(s, c, x.size(0), channels);
+    for (int64_t c = 0; c < channels; c++) pool_moments(s, c, samples, channels);
     s.mean.resize(channels), s.variance.resize(channels);
   }
   if (group_size > 1) s.own_mean = s.mean;
   for (int64_t first = 0; group_size > 1 && first < sets * channels; first += group_size)
     pool_moments(s, first, group_size, 1);
   return s;
-}
-
-std::shared_ptr<const KnownMoments> known_moments(const Tensor& x) {
-  return recipe_of(x).value_or(Recipe{}).known<KnownMoments>();
 }
 
 Statistics running_statistics(const Tensor& mean, const Tensor& variance, double eps) {
@@ -100,13 +95,23 @@ Statistics running_statistics(const Tensor& mean, const Tensor& variance, double
   return {1, channels, 1, 1, eps, false, widen(mean), widen(variance)};
 }
 
-Affine empty_affine(const Statistics& s) {
-  const std::vector<float> zeros(s.sets * s.channels + kernels::kChannelSlack);
-  return {zeros, zeros, zeros, s.sets > 1 ? s.channels : 0};
+// (x - mean) * scale + shift, with coefficients that are laid out like Statistics.
+Expression affine(Expression x, at::ScalarType dtype, const std::array<std::vector<float>, 3>& coefficients) {
+  const Grid grid{x->grid.sizes};
+  const auto& [mean, scale, shift] = coefficients;
+  return step(grid, dtype, Op::normalize,
+              {std::move(x), per_channel(mean, grid), per_channel(scale, grid), per_channel(shift, grid)});
+}
+
+// The input of a norm, with room for the steps that follow.
+Expression input_of(const Tensor& x) {
+  Expression values = readable(expression_of(x));
+  make_room(values);
+  return values;
 }
 
 // The bytes that norms have read so far in this backward pass, which have been freed since. A gradient that is left as
-// a formula holds on to its x, and until then that would add to the step's peak.
+// an expression holds on to its x, and until then that would add to the step's peak.
 size_t bytes_passed(size_t own) {
   thread_local int task = -1;
   thread_local size_t bytes = 0;
@@ -118,46 +123,36 @@ size_t bytes_passed(size_t own) {
 // their values at the time of the backward pass that count.
 class NormBackward final : public KernelNode {
  public:
-  NormBackward(Kind kind, Statistics statistics, const Operand& normalized, Strides strides,
-               at::ArrayRef<Tensor> inputs)
+  NormBackward(Kind kind, Statistics statistics, Strides strides, at::ArrayRef<Tensor> inputs)
       : KernelNode(name_of(kind), inputs),
         kind_(kind),
         measured_(std::move(statistics)),
-        affine_(normalized.affine),
-        memory_(normalized.data.const_data_ptr()),
         bias_dtype_(inputs[2].defined() ? inputs[2].scalar_type() : at::kFloat),
         strides_(std::move(strides)) {}
 
  private:
-  bool made(const Operand& operand) const override {
-    return operand.affine == affine_ && operand.act.kind == kernels::Act::none;
-  }
-
+  // With g = grad * weight and n = the normalised x:  grad_x = (g - mean(g) - n * mean(g * n)) / deviation.
   variable_list gradients(Tensor given, const variable_list& saved) override {
-    const Trace trace(operator_name_, "backward", "fused", saved[0]);
-    auto sums = recipe_of(given).value_or(Recipe{}).known<GradientSums>();
-    const Operand grad = consume(given), input = memory_of(saved[0]);
-    const Tensor x = readable(input.data), &weight = saved[1];
+    Expression x = input_of(saved[0]), grad = as_image(expression_of(given));
+    given.reset();
+    const Grid grid{x->grid.sizes};
+    const auto dtype = x->dtype;
     // A checkpoint recomputes x, perhaps from other weights, and torch's statistics with it.
     std::optional<Statistics> renewed;
     if (!measured_.from_input) {
       renewed = running_statistics(saved[2], saved[3], measured_.eps);
     } else if (hooked_) {
-      renewed = measure(kind_, x, known_moments(saved[0]).get(), measured_.group_size, measured_.eps);
+      renewed = measure(kind_, x, measured_.group_size, measured_.eps);
     }
     const Statistics& s = renewed ? *renewed : measured_;
-    if (!sums || sums->affine != affine_ || input.borrowed || input.data.const_data_ptr() != memory_) {
-      const bool needed = s.from_input || wanted(1) || wanted(2);
-      sums = needed ? sweep_with_sums({image_of(grad.data), {}, {}, {}}, {x, affine_}) : nullptr;
-    }
+    const std::vector<float> centre(s.mean.begin(), s.mean.end()), gain = channel_values(saved[1], s.channels, 1);
+    const auto sums = s.from_input || wanted(1) || wanted(2) ? gradient_sums(grad, x, centre) : nullptr;
 
-    // With g = grad * weight and n = the normalised x:  grad_x = (g - mean(g) - n * mean(g * n)) / deviation.
-    const std::vector<float> gain = channel_values_or(weight, s.channels, 1);
     std::vector<double> grad_weight(s.channels), grad_bias(s.channels);
-    auto through_moments = std::make_shared<Affine>(empty_affine(s));
+    std::vector<float> slope(centre.size()), offset(centre.size()), scale(centre.size());
     for (int64_t first = 0; sums && first < s.sets * s.channels; first += s.group_size) {
       const double* totals = &sums->values[first / s.channels * kernels::kSums * s.channels];
-      const double inverse = s.inverse_deviation(first), rounding = affine_->mean[first] - s.mean[first];
+      const double inverse = s.inverse_deviation(first), rounding = centre[first] - s.mean[first];
       double mean_g = 0, mean_gn = 0;
       for (int64_t start = first % s.channels, c = start; c < start + s.group_size; c++) {
         const double sum = totals[kernels::kSumOut * s.channels + c];
@@ -167,150 +162,169 @@ class NormBackward final : public KernelNode {
         mean_g += gain[c] * sum / s.count;
         mean_gn += gain[c] * dot / s.count;
       }
-      for (int64_t i = first; i < first + s.group_size; i++) {
-        through_moments->mean[i] = affine_->mean[i];
-        through_moments->scale[i] = -mean_gn * inverse * inverse;
-        through_moments->shift[i] = -(mean_g + rounding * mean_gn * inverse) * inverse;
-      }
+      std::fill_n(&slope[first], s.group_size, -mean_gn * inverse * inverse);
+      std::fill_n(&offset[first], s.group_size, -(mean_g + rounding * mean_gn * inverse) * inverse);
     }
 
     variable_list result(3);
-    if (wanted(1)) result[1] = channel_tensor(grad_weight, weight.scalar_type());
+    if (wanted(1)) result[1] = channel_tensor(grad_weight, saved[1].scalar_type());
     if (wanted(2)) result[2] = channel_tensor(grad_bias, bias_dtype_);
     if (!wanted(0)) return result;
-    auto scaling = std::make_shared<Affine>(empty_affine(s));
-    for (int64_t first = 0; first < s.sets * s.channels; first += s.channels) {
-      for (int64_t c = 0; c < s.channels; c++) scaling->scale[first + c] = gain[c] * s.inverse_deviation(first + c);
-    }
     // The result's own sums follow from those of the gradient.
     std::vector<double> totals(sums ? sums->values.size() : 0);
-    for (int64_t i = 0; sums && i < s.sets * s.channels; i++) {
+    for (int64_t i = 0; i < s.sets * s.channels; i++) {
+      scale[i] = gain[i % s.channels] * s.inverse_deviation(i);
+      if (!sums) continue;
       const int64_t at = (i / s.channels * kernels::kSums + kernels::kSumOut) * s.channels + i % s.channels;
-      totals[at] = scaling->scale[i] * sums->values[at];
-      if (!s.from_input) continue;
-      const double offset = (s.group_size > 1 ? s.own_mean : s.mean)[i] - through_moments->mean[i];
-      totals[at] += (offset * through_moments->scale[i] + through_moments->shift[i]) * s.count / s.group_size;
+      totals[at] = scale[i] * sums->values[at];
+      const double distance = (s.group_size > 1 ? s.own_mean : s.mean)[i] - centre[i];
+      if (s.from_input) totals[at] += (distance * slope[i] + offset[i]) * s.count / s.group_size;
     }
-    const bool has_room = bytes_passed(x.nbytes()) > 3 * x.nbytes();
-    const auto fact = sums ? std::make_shared<GradientSums>(nullptr, std::move(totals)) : nullptr;
-    const auto formula = [&] {
-      return s.from_input ? Recipe{{x, through_moments}, {grad.data, scaling}, fact} : Recipe{{grad.data, scaling}};
-    };
-    if (s.from_input && next_reads_formulas(0) && !input.borrowed && !grad.borrowed && may_be_lazy() && has_room) {
-      result[0] = deferred(formula(), strides_);
-    } else {
-      Tensor out = reuse_or_allocate(grad);
-      kernels::table().apply(Factor(formula()).source(), {}, {}, image_of(out));
-      result[0] = deferred({{std::move(out)}, {}, fact}, strides_);
-    }
+    make_room({grad, x});
+    Expression values = s.from_input
+                            ? step(grid, dtype, Op::multiply_add,
+                                   {grad, per_channel(scale, grid), affine(x, at::kFloat, {centre, slope, offset})})
+                            : step(grid, dtype, Op::multiply, {grad, per_channel(scale, grid)});
+    grad.reset(), x.reset();
+    if (sums) values->facts.sums = std::make_shared<GradientSums>(std::move(totals));
+    if (const size_t bytes = saved[0].nbytes(); bytes_passed(bytes) <= 3 * bytes && s.from_input) materialized(values);
+    result[0] = lazy(std::move(values), strides_);
     return result;
   }
 
+  bool has_fused_derivatives() const override { return measured_.from_input && measured_.eps > 0; }
+
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    if (has_fused_derivatives() && grad.scalar_type() != at::kDouble && is_ordinary(grad) && is_ordinary(saved[0]))
+      return pointwise_gradients(grad.to(at::kFloat), saved[0].to(at::kFloat), saved[1]);
     const Tensor bias = next_edge(2).is_valid() ? pooled({measured_.channels}, bias_dtype_).zero_() : Tensor();
     return differentiate(grad, {saved[0], saved[1], bias}, [&](const variable_list& in) {
       return dense_norm(kind_, measured_, {in[0], in[1], in[2], saved[2], saved[3]});
     });
   }
 
+  // The same gradients from pointwise operators and sums, whose own derivatives are captured in turn.
+  variable_list pointwise_gradients(const Tensor& grad, const Tensor& x, const Tensor& weight) const {
+    const Statistics& s = measured_;
+    at::DimVector dims, shape(x.dim(), 1);
+    for (int64_t d = 0; d < x.dim(); d++) {
+      if (d > 1 || (d == 0 && kind_ == Kind::batch)) dims.push_back(d);
+    }
+    shape[0] = -1, shape[1] = s.channels;
+    const auto group_mean = [&](const Tensor& sums) {
+      if (s.group_size == 1) return sums / s.count;
+      return (sums.view({-1, s.group_size}).sum(1, true) / s.count).expand({-1, s.group_size}).reshape(shape);
+    };
+    const Tensor centred = x - group_mean(x.sum(dims, true));
+    const Tensor inverse = (group_mean((centred * centred).sum(dims, true)) + s.eps).rsqrt();
+    const Tensor sums = grad.sum(dims, true), dots = (grad * centred).sum(dims, true) * inverse;
+    const Tensor gain = weight.defined() ? weight.to(at::kFloat).view(shape) : weight;
+    // torch's batch norm reads its weight again for a second derivative, so no saved value may depend on that one.
+    const bool gain_is_last = gain.defined() && kind_ == Kind::batch;
+    const Tensor scale = gain.defined() && !gain_is_last ? gain * inverse : inverse;
+    variable_list result(3);
+    if (wanted(0)) {
+      Tensor& values = result[0];
+      values = grad * scale - centred * (group_mean(dots * scale) * inverse) - group_mean(sums * scale);
+      if (gain_is_last) values = values * gain;
+      if (kind_ != Kind::group && values.strides() != at::IntArrayRef(strides_)) {
+        const bool is_contiguous = strides_ == contiguous_strides(x.sizes());
+        values = values.contiguous(is_contiguous ? at::MemoryFormat::Contiguous : x.suggest_memory_format());
+      }
+    }
+    if (wanted(1)) result[1] = dots.sum(0).view(-1);
+    if (wanted(2)) result[2] = sums.sum(0).view(-1);
+    return result;
+  }
+
   Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const override {
     Terms result = KernelNode::terms(index, size, grad, saved);
-    const auto widen = [](const std::vector<float>& v) {
-      return channel_tensor(std::vector<double>(v.begin(), v.end()), at::kFloat);
-    };
-    if (index == 0) result.magnitude *= root_mean_square(widen(affine_->scale).slice(0, 0, measured_.mean.size()));
+    if (index > 0) return result;
+    const std::vector<float> gain = channel_values(saved[1], measured_.channels, 1);
+    std::vector<double> scales;
+    for (size_t i = 0; i < measured_.mean.size(); i++)
+      scales.push_back(gain[i % measured_.channels] * measured_.inverse_deviation(i));
+    result.magnitude *= root_mean_square(channel_tensor(scales, at::kFloat));
     return result;
   }
 
   const Kind kind_;
   const bool hooked_ = has_saved_tensor_hooks();
   const Statistics measured_;
-  const std::shared_ptr<const Affine> affine_;
-  const void* const memory_;  // of x in the forward pass
   const at::ScalarType bias_dtype_;
   const Strides strides_;
 };
 
-struct Norm {
-  Kind kind;
-  Tensor input, weight, bias, running_mean = {}, running_variance = {};
+// Arguments of a group norm: x, the groups, weight, bias, eps. Of the others: x, weight, bias, the running mean and
+// variance, whether to measure, the momentum, eps.
+template <Kind K>
+class Norm final : public Route {
+ public:
+  explicit Norm(const RouteCall& call) : Route(call, name_of(K), Saves::own) {}
 
-  const char* obstacle() const {
-    if (!is_f32_or_bf16(input)) return "the dtype is not float32 or bfloat16";
-    if (input.dim() < 2 || input.dim() > 5 || input.numel() == 0) return "the input is empty or has an unusual rank";
-    for (const Tensor* t : {&weight, &bias, &running_mean, &running_variance}) {
+  Acceptance accepts() override {
+    if (!is_f32_or_bf16(x_)) return "the dtype is not float32 or bfloat16";
+    if (x_.dim() < 2 || x_.dim() > 5 || x_.numel() == 0) return "the input is empty or has an unusual rank";
+    for (const Tensor* t : {&weight_, &bias_, &running_mean_, &running_variance_}) {
       if (!t->defined()) continue;
-      if (t->dim() != 1 || t->size(0) != input.size(1)) return "a parameter does not match the channels";
-      if (t->scalar_type() != at::kFloat && t->scalar_type() != input.scalar_type()) return "the dtypes are mixed";
+      if (t->dim() != 1 || t->size(0) != x_.size(1)) return "a parameter does not match the channels";
+      if (t->scalar_type() != at::kFloat && t->scalar_type() != x_.scalar_type()) return "the dtypes are mixed";
     }
-    if (running_mean.defined() != running_variance.defined() || needs_history({running_mean, running_variance})) {
+    if (running_mean_.defined() != running_variance_.defined() || needs_history({running_mean_, running_variance_}))
       return "the running statistics are unusual";
-    }
-    if (kind != Kind::batch && input.numel() < 16 * input.size(0) * input.size(1)) return "a sample has few pixels";
-    // A recipe cannot be left over a user's memory, so there a change of order would gain nothing.
-    const bool reorder_pays = input.dim() != 3 && input.size(1) >= 8 && (is_lazy(input) || !in_model());
-    if (!reorder_pays && !lies_channels_last(input, /*sliced=*/true) && !has_saved_tensor_hooks())
-      return "not channels-last";
-    return nullptr;
+    if (K != Kind::batch && x_.numel() < 16 * x_.size(0) * x_.size(1)) return "a sample has few pixels";
+    // An expression cannot be left over a user's memory, so there a change of order would gain nothing.
+    const bool reorder_pays = x_.dim() != 3 && x_.size(1) >= 8 && (is_lazy(x_) || !in_model());
+    if (may_choose() && !reorder_pays && !lies_channels_last(x_, /*sliced=*/true)) return "not channels-last";
+    if (!measures_ && !running_mean_.defined()) return "there are no running statistics";
+    if (kIsGroup && (a[1].toInt() <= 0 || x_.size(1) % a[1].toInt())) return "the groups do not divide the channels";
+    return {};
   }
 
-  // Of the result, and of the input's gradient.
-  Strides strides() const {
-    const bool contiguous = kind == Kind::instance || (kind == Kind::batch && input.is_contiguous());
-    return contiguous ? contiguous_strides(input.sizes()) : suggested_strides(input.sizes(), input);
-  }
+ private:
+  static constexpr bool kIsGroup = K == Kind::group;
 
-  // `statistics` maps the readable input, and its moments if they are known, to its Statistics.
-  Tensor run(const std::function<Statistics(const Tensor&, const KnownMoments*)>& statistics) {
+  Tensor run() override {
     // Stock saves these copies and not the input, which may then be written.
-    if (kind != Kind::batch)
-      input = input.contiguous(kind == Kind::group ? input.suggest_memory_format() : at::MemoryFormat::Contiguous);
-    const char* const name = name_of(kind);
-    std::optional<Trace> trace(std::in_place, name, "forward", "fused", input);
-    const auto known = known_moments(input);
-    Operand normalized = memory_of(input).prepared();
-    const Tensor& x = normalized.data;
-    Statistics s = statistics(x, known.get());
-    const auto affine = std::make_shared<Affine>(empty_affine(s));
-    const std::vector<float> gain = channel_values_or(weight, s.channels, 1),
-                             offset = channel_values_or(bias, s.channels, 0);
+    const Tensor input =
+        K == Kind::batch ? x_ : x_.contiguous(kIsGroup ? x_.suggest_memory_format() : at::MemoryFormat::Contiguous);
+    const bool contiguous = K == Kind::instance || (K == Kind::batch && input.is_contiguous());
+    const Strides strides = contiguous ? contiguous_strides(input.sizes()) : suggested_strides(input.sizes(), input);
+    Expression x = input_of(input);
+    const double eps = a[kIsGroup ? 4 : 7].toDouble();
+    Statistics s = measures_ ? measure(K, x, kIsGroup ? x_.size(1) / a[1].toInt() : 1, eps)
+                             : running_statistics(running_mean_, running_variance_, eps);
+    if (measures_ && running_mean_.defined()) update_running_statistics(s, a[6].toDouble());
+    const std::vector<float> gain = channel_values(weight_, s.channels, 1), offset = channel_values(bias_, s.channels);
+    const std::vector<float> mean(s.mean.begin(), s.mean.end());
+    std::vector<float> scale(mean.size()), shift(mean.size());
     for (int64_t set = 0, i = 0; set < s.sets; set++) {
       for (int64_t c = 0; c < s.channels; c++, i++) {
-        const double scale = gain[c] * s.inverse_deviation(i);
-        affine->mean[i] = s.mean[i];
-        affine->scale[i] = scale;
-        affine->shift[i] = offset[c] + (affine->mean[i] - s.mean[i]) * scale;  // makes up for rounding the mean
+        const double exact = gain[c] * s.inverse_deviation(i);
+        scale[i] = exact, shift[i] = offset[c] + (mean[i] - s.mean[i]) * exact;  // makes up for rounding the mean
       }
     }
-    normalized.affine = affine;
-    trace.reset();
-    const Tensor mean = s.from_input ? Tensor() : running_mean, variance = s.from_input ? Tensor() : running_variance;
-    if (verifying(name)) {
-      const at::NoGradGuard no_grad;
-      verify(name, "forward", {x}, normalized.values(),
-             dense_norm(kind, s, {x.to(at::kDouble), weight, bias, mean, variance}),
-             {weight.defined() ? root_mean_square(weight) : 1});
-    }
-    Tensor result = deferred({normalized}, strides());
-    if (!needs_history({input, weight, bias})) return result;
-    const auto node = c10::make_intrusive<NormBackward>(kind, std::move(s), normalized, strides(),
-                                                        at::ArrayRef<Tensor>{input, weight, bias});
+    Tensor result = lazy(affine(std::move(x), input.scalar_type(), {mean, scale, shift}), strides);
+    if (!needs_history({input, weight_, bias_})) return result;
+    const auto node =
+        c10::make_intrusive<NormBackward>(K, std::move(s), strides, at::ArrayRef<Tensor>{input, weight_, bias_});
     node->save(input);
-    for (const Tensor& t : {weight, mean, variance}) {
-      node->save(kind == Kind::instance && t.defined() ? t.detach().clone()
-                                                       : t);  // torch's repeats them for each sample
-    }
+    // torch's instance norm saves copies, which it has repeated for each sample.
+    for (const Tensor& t : {weight_, measures_ ? Tensor() : running_mean_, measures_ ? Tensor() : running_variance_})
+      node->save(K == Kind::instance && t.defined() ? t.detach().clone() : t);
     node->attach(result);
     return result;
   }
 
+  Terms terms() const override { return {weight_.defined() ? root_mean_square(weight_) : 1}; }
+
   // As in torch, this does not count as a write that invalidates earlier graphs.
   void update_running_statistics(const Statistics& s, double momentum) const {
-    const auto blend = [&]<class T>(T* running, int64_t step, const std::vector<double>& values, double factor) {
+    const auto blend = [&]<class T>(T* running, int64_t stride, const std::vector<double>& values, double factor) {
       for (int64_t c = 0; c < s.channels; c++) {
         double sum = 0;
         for (int64_t set = 0; set < s.sets; set++) sum += values[set * s.channels + c];
-        running[c * step] = (1 - momentum) * running[c * step] + momentum * factor * sum / s.sets;
+        running[c * stride] = (1 - momentum) * running[c * stride] + momentum * factor * sum / s.sets;
       }
     };
     const auto update = [&](const Tensor& t, const std::vector<double>& values, double factor) {
@@ -318,58 +332,19 @@ struct Norm {
       t.scalar_type() == at::kFloat ? blend(t.mutable_data_ptr<float>(), t.stride(0), values, factor)
                                     : blend(t.mutable_data_ptr<at::BFloat16>(), t.stride(0), values, factor);
     };
-    update(running_mean, s.mean, 1);
-    update(running_variance, s.variance, s.count / (s.count - 1));
+    update(running_mean_, s.mean, 1);
+    update(running_variance_, s.variance, s.count / (s.count - 1));
   }
+
+  const Tensor x_ = a[0].toTensor(), weight_ = optional_tensor(a[1 + kIsGroup]),
+               bias_ = optional_tensor(a[2 + kIsGroup]), running_mean_ = kIsGroup ? Tensor() : optional_tensor(a[3]),
+               running_variance_ = kIsGroup ? Tensor() : optional_tensor(a[4]);
+  const bool measures_ = kIsGroup || a[5].toBool();
 };
 
-template <bool PerSample>
-Routed batch_or_instance_norm(Arguments a) {
-  Norm norm{PerSample ? Kind::instance : Kind::batch,
-            a[0].toTensor(),
-            optional_tensor(a[1]),
-            optional_tensor(a[2]),
-            optional_tensor(a[3]),
-            optional_tensor(a[4])};
-  const bool training = a[5].toBool();
-  const double momentum = a[6].toDouble(), eps = a[7].toDouble();
-  if (const char* obstacle = norm.obstacle()) return obstacle;
-  if (!training && !norm.running_mean.defined()) return "there are no running statistics";
-  return norm.run([&](const Tensor& x, const KnownMoments* known) {
-    if (!training) return running_statistics(norm.running_mean, norm.running_variance, eps);
-    Statistics s = measure(norm.kind, x, known, 1, eps);
-    if (norm.running_mean.defined()) norm.update_running_statistics(s, momentum);
-    return s;
-  });
-}
-
-Routed group_norm(Arguments a) {
-  Norm norm{Kind::group, a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3])};
-  const int64_t groups = a[1].toInt();
-  if (const char* obstacle = norm.obstacle()) return obstacle;
-  if (groups <= 0 || norm.input.size(1) % groups) return "the groups do not divide the channels";
-  return norm.run([&](const Tensor& x, const KnownMoments* known) {
-    return measure(Kind::group, x, known, x.size(1) / groups, a[4].toDouble());
-  });
-}
-
-const RegisterRoutes norm_routes{
-    {"aten::batch_norm", {batch_or_instance_norm<false>}},
-    {"aten::instance_norm", {batch_or_instance_norm<true>}},
-    {"aten::group_norm", {group_norm}},
-};
+const RegisterRoute<Norm<Kind::batch>> batch_norm_route("batch_norm");
+const RegisterRoute<Norm<Kind::instance>> instance_norm_route("instance_norm");
+const RegisterRoute<Norm<Kind::group>> group_norm_route("group_norm");
 
 }  // namespace
-
-std::shared_ptr<GradientSums> sweep_with_sums(kernels::GradientSweep sweep, const Operand& norm) {
-  if (norm.affine) sweep.x = norm.source();
-  sweep.per_sample = sweep.x.sample_stride || sweep.input.sample_stride;
-  const int64_t sets = sweep.per_sample ? sweep.grad.batch : 1;
-  auto sums =
-      std::make_shared<GradientSums>(norm.affine, std::vector<double>(sets * kernels::kSums * sweep.grad.channels));
-  sweep.sums = sums->values.data();
-  kernels::table().gradient_sweep(sweep);
-  return sums;
-}
-
 }  // namespace mkldnn_ext

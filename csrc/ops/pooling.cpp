@@ -1,7 +1,6 @@
 // Max pooling on channels-last memory.
 #include <ATen/native/Pool.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/max_pool3d_with_indices.h>
 
 #include "ops/node.h"
 
@@ -11,7 +10,8 @@ namespace {
 // Each winner's position in its input plane, as torch's indices, shaped [sample][channel][window].
 Tensor positions(const Tensor& taps, const kernels::Window& w, at::IntArrayRef x_size) {
   const kernels::Extent size = extent_of(x_size.slice(2)), windows = extent_of(taps.sizes().slice(2));
-  Tensor rest = taps.to(at::kLong).reshape({taps.size(0), taps.size(1), windows[0], windows[1], windows[2]});
+  Tensor rest =
+      taps.view(at::kBFloat16).to(at::kLong).reshape({taps.size(0), taps.size(1), windows[0], windows[1], windows[2]});
   Tensor position = rest * 0;
   for (int64_t d = 2, step = 1; d >= 0; step *= size[d--]) {
     at::DimVector shape(3, 1);
@@ -23,7 +23,7 @@ Tensor positions(const Tensor& taps, const kernels::Window& w, at::IntArrayRef x
   return position.flatten(2);
 }
 
-// Saved: the winning taps.
+// Saved: the winning taps. They pass for integers, which no saved-tensor hook would round.
 class MaxPoolBackward final : public KernelNode {
  public:
   MaxPoolBackward(const Tensor& x, const kernels::Window& window)
@@ -33,11 +33,10 @@ class MaxPoolBackward final : public KernelNode {
 
  private:
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    const Trace trace(operator_name_, "backward", "fused", grad);
-    const Tensor values = consume(grad).data;
+    const Tensor values = materialized(consume(grad)), taps = as_channels_last(values_of(saved[0]));
     Tensor result = pooled_channels_last(x_size_, values.scalar_type());
-    kernels::table().max_pool_backward(image_of(values), image_of(saved[0]), window_, image_of(result));
-    return {deferred({{std::move(result)}}, input_strides_)};
+    kernels::table().max_pool_backward(image_of(values), image_of(taps), window_, image_of(result));
+    return {lazy(std::move(result), input_strides_)};
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
@@ -51,28 +50,11 @@ class MaxPoolBackward final : public KernelNode {
   const kernels::Window window_;
 };
 
-void verify_pool(const Operand& x, const kernels::Window& w, bool ceil_mode, const Tensor& result, const Tensor& taps) {
-  const kernels::Extent size = extent_of(x.data.sizes().slice(2));
-  const Tensor volume = x.values(at::kDouble).reshape({result.size(0), result.size(1), size[0], size[1], size[2]});
-  const auto [values, indices] =
-      at::max_pool3d_with_indices(volume.contiguous(), w.kernel, w.stride, w.padding, w.dilation, ceil_mode);
-  verify("max_pool", "forward", {x.data}, result, values.view(result.sizes()));
-  if (!taps.defined()) return;
-  const Tensor agree = positions(taps, w, x.data.sizes()).eq(indices.flatten(2)).to(at::kDouble);
-  verify("max_pool", "indices", {x.data.to(at::kFloat)}, agree, agree * 0 + 1);
-}
-
-Tensor pool(const Tensor& input, const kernels::Window& w, at::IntArrayRef sizes, bool ceil_mode,
-            const Strides& strides) {
-  const Operand x = operand_of(input).prepared();
+Tensor pool(const Tensor& input, const kernels::Window& w, at::IntArrayRef sizes, const Strides& strides) {
   Tensor result = pooled_channels_last(sizes, input.scalar_type());
-  const Tensor taps = needs_history(input) ? pooled_channels_last(sizes, at::kBFloat16) : Tensor();
-  {
-    const Trace trace("max_pool", "forward", "fused", input);
-    kernels::table().max_pool(x.source(), w, image_of(result), image_of(taps));
-  }
-  if (verifying("max_pool")) verify_pool(x, w, ceil_mode, result, taps);
-  result = deferred({{std::move(result)}}, strides);
+  const Tensor taps = needs_history(input) ? pooled_channels_last(sizes, at::kShort) : Tensor();
+  kernels::table().max_pool(Reader(readable(expression_of(input))).input(), w, image_of(result), image_of(taps));
+  result = lazy(std::move(result), strides);
   if (taps.defined()) {
     const auto node = c10::make_intrusive<MaxPoolBackward>(input, w);
     node->save(taps);
@@ -81,54 +63,58 @@ Tensor pool(const Tensor& input, const kernels::Window& w, at::IntArrayRef sizes
   return result;
 }
 
-template <size_t Rank>
-Routed max_pool(Arguments a) {
-  const Tensor& input = a[0].toTensor();
-  if (!is_f32_or_bf16(input)) return "the dtype is not float32 or bfloat16";
-  if (input.dim() != Rank + 2 || input.numel() == 0) return "the input is empty or unbatched";
-  if (input.size(1) < 4 || !lies_channels_last(input, /*sliced=*/true))
-    return "not channels-last with 4 channels or more";
-  if (Rank == 1 && !is_row_major(input)) return "the sequence is transposed";
-  if (has_saved_tensor_hooks()) return "saved-tensor hooks are on";
-  std::array<at::DimVector, 4> lists;  // kernel, stride, padding, dilation
-  for (int i = 0; i < 4; i++) {
-    lists[i] = i == 1 && a[2].toListRef().empty() ? lists[0] : a[i + 1].toDimVector();
-    if (lists[i].size() == 1) lists[i].assign(Rank, int64_t{lists[i][0]});
-    if (lists[i].size() != Rank || std::ranges::min(lists[i]) < (i == 2 ? 0 : 1) || std::ranges::max(lists[i]) > 256) {
-      return "the window is invalid or very wide";
+class MaxPool final : public Route {
+ public:
+  explicit MaxPool(const RouteCall& call) : Route(call, "max_pool", Saves::own) {}
+
+  Acceptance accepts() override {
+    if (!is_f32_or_bf16(x_)) return "the dtype is not float32 or bfloat16";
+    if (x_.dim() != rank + 2 || x_.numel() == 0) return "the input is empty or unbatched";
+    if (x_.size(1) < 4 || (may_choose() && !lies_channels_last(x_, /*sliced=*/true)))
+      return "not channels-last with 4 channels or more";
+    if (rank == 1 && !is_row_major(x_)) return "the sequence is transposed";
+    std::array<at::DimVector, 4> lists;  // kernel, stride, padding, dilation
+    for (int i = 0; i < 4; i++) {
+      lists[i] = i == 1 && a[2].toListRef().empty() ? lists[0] : a[i + 1].toDimVector();
+      if (lists[i].size() == 1) lists[i].assign(rank, int64_t{lists[i][0]});
+      if (std::ssize(lists[i]) != rank || std::ranges::min(lists[i]) < (i != 2) || std::ranges::max(lists[i]) > 256)
+        return "the window is invalid or very wide";
     }
-  }
-  const kernels::Window w{extent_of(lists[0]), extent_of(lists[1]), extent_of(lists[2], 0), extent_of(lists[3])};
-  if (kernels::volume(w.dilation) > 1) return "the window is dilated";
-  at::DimVector sizes(input.sizes());
-  for (size_t d = 0; d < Rank; d++) {
-    if (lists[2][d] > lists[0][d] / 2) return "the padding is invalid";
-    sizes[d + 2] = at::native::pooling_output_shape(sizes[d + 2], lists[0][d], lists[2][d], lists[1][d], lists[3][d],
-                                                    a[5].toBool());
-    if (sizes[d + 2] < 1) return "the window is larger than the input";
+    w_ = {extent_of(lists[0]), extent_of(lists[1]), extent_of(lists[2], 0), extent_of(lists[3])};
+    if (kernels::volume(w_.dilation) > 1) return "the window is dilated";
+    for (int64_t d = 0; d < rank; d++) {
+      if (lists[2][d] > lists[0][d] / 2) return "the padding is invalid";
+      sizes_[d + 2] = at::native::pooling_output_shape(sizes_[d + 2], lists[0][d], lists[2][d], lists[1][d],
+                                                       lists[3][d], a[5].toBool());
+      if (sizes_[d + 2] < 1) return "the window is larger than the input";
+    }
+    return {};
   }
 
+ private:
   // A large window is taken axis by axis. From the last to the first, the same of equal values wins.
-  Tensor result = input;
-  if (kernels::volume(w.kernel) <= 2 * kernels::volume(w.stride) + 14 && kernels::volume(w.kernel) <= 256) {
-    result = pool(input, w, sizes, a[5].toBool(), suggested_strides(sizes, input));
-  } else {
-    at::DimVector part(input.sizes());
-    for (int d = 2; d >= 3 - static_cast<int>(Rank); d--) {
-      kernels::Window line;
-      line.kernel[d] = w.kernel[d], line.stride[d] = w.stride[d], line.padding[d] = w.padding[d];
-      part[d + Rank - 1] = sizes[d + Rank - 1];
-      result = pool(result, line, part, a[5].toBool(), suggested_strides(part, input));
+  Tensor run() override {
+    Tensor result = x_;
+    if (kernels::volume(w_.kernel) <= 2 * kernels::volume(w_.stride) + 14 && kernels::volume(w_.kernel) <= 256) {
+      result = pool(x_, w_, sizes_, suggested_strides(sizes_, x_));
+    } else {
+      at::DimVector part(x_.sizes());
+      for (int64_t d = 2; d >= 3 - rank; d--) {
+        kernels::Window line;
+        line.kernel[d] = w_.kernel[d], line.stride[d] = w_.stride[d], line.padding[d] = w_.padding[d];
+        part[d + rank - 1] = sizes_[d + rank - 1];
+        result = pool(result, line, part, suggested_strides(part, x_));
+      }
     }
+    return rank == 3 && route_state.autocast ? result.to(at::kFloat) : result;  // as autocast does
   }
-  return Rank == 3 && route_state.autocast ? result.to(at::kFloat) : result;  // as autocast does
-}
 
-const RegisterRoutes pooling_routes{
-    {"aten::max_pool1d", {max_pool<1>}},
-    {"aten::max_pool2d", {max_pool<2>}},
-    {"aten::max_pool3d", {max_pool<3>}},
+  const Tensor& x_ = a[0].toTensor();
+  at::DimVector sizes_{x_.sizes()};
+  kernels::Window w_;
 };
+
+const RegisterRoute<MaxPool> max_pool_route("max_pool");
 
 }  // namespace
 }  // namespace mkldnn_ext

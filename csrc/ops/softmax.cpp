@@ -61,7 +61,7 @@ void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output,
   }
   run(grad, output, dim, grad_input, accumulate);
   if (!grad_input.is_inference()) torch::autograd::impl::bump_version(grad_input);
-  if (expected.defined()) verify(kSoftmaxBackward, "backward", {output}, grad_input, expected, terms);
+  if (expected.defined()) verify(kSoftmaxBackward, "backward", output, grad_input, expected, terms);
 }
 
 }  // namespace

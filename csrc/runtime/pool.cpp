@@ -169,13 +169,16 @@ class Pool {
     return data;
   }
 
-  void release(char* data) {
+  bool release(char* data) {
     const std::lock_guard lock(mutex_);
-    const std::size_t bytes = blocks_.extract(data).mapped();
+    const auto block = blocks_.extract(data);
+    if (!block) return false;
+    const std::size_t bytes = block.mapped();
     auto& region = *std::ranges::find_if(regions_, [&](auto& r) { return data >= r.base && data < r.base + r.size; });
     region.add_gap(data - region.base, bytes);
     region.use(data - region.base, bytes, now_);
     account(data, -static_cast<int64_t>(bytes));
+    return true;
   }
 
   void end_pass() {
@@ -298,15 +301,17 @@ class Pool {
   bool has_timer_ = false;
 };
 
-void release(void* data) { Pool::instance().release(static_cast<char*>(data)); }
+void release(void* data) { release_if_ours(data); }
 
 }  // namespace
 
 c10::DataPtr allocate(std::size_t bytes) {
-  if (bytes < kSmallest) return c10::GetCPUAllocator()->allocate(bytes);
+  if (bytes < kSmallest) return c10::GetDefaultCPUAllocator()->allocate(bytes);
   void* const data = Pool::instance().allocate(rounded(bytes, kGranule));
   return {data, data, &release, c10::kCPU};
 }
+
+bool release_if_ours(void* data) { return Pool::instance().release(static_cast<char*>(data)); }
 
 void end_pass() { Pool::instance().end_pass(); }
 

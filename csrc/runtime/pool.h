@@ -10,6 +10,13 @@ namespace mkldnn_ext::pool {
 // Returns 64-byte aligned memory, or throws torch's out-of-memory error.
 c10::DataPtr allocate(std::size_t bytes);
 
+// For memory that has lost its DataPtr, and may be another allocator's.
+bool release_if_ours(void* data);
+
+// Whether torch's allocator uses the pool (allocator.cpp): from the start of a converted model's forward pass to the
+// end of the backward pass that follows it, if it has history.
+inline thread_local bool serves_torch = false;
+
 // Counts a forward pass, and returns the pages that recent passes have not needed.
 void end_pass();
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._bench import best_stock, compare, describe, materialized, stock_trials, undisturbed
-from .._check import environment
-from .._convert import to_mkldnn
-from .._report import report
-from .._report.entries import FALLBACKS
-from .._trial import Trial, mean_squares, stock_copy
-from .._verify import verify
+from .._diagnostics.bench import best_stock, compare, describe, materialized, stock_trials, undisturbed
+from .._diagnostics.check import environment
+from .._diagnostics.report import report
+from .._diagnostics.report.entries import FALLBACKS
+from .._diagnostics.trial import Trial, mean_squares, stock_copy
+from .._diagnostics.verify import verify
+from .._routing.convert import to_mkldnn
 
 # In a deep network, rounding moves a few values across ReLU's kink, which changes f32 gradients by up to a percent or
 # two. In bf16 it changes them by far more, on stock too, so there only the check of each operator decides.

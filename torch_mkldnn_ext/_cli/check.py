@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from .._check import check
+from .._diagnostics.check import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .._affinity import restore_affinity
-from .._report.display import new_figure
+from .._diagnostics.report.display import new_figure
 
 _STARTUP = Path(__file__).with_name("startup")
 

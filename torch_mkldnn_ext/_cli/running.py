@@ -7,9 +7,9 @@ import os
 import sys
 from typing import Any
 
-from .._enable import enable
-from .._report import report
-from .._report.display import ModuleTable, row_table
+from .._diagnostics.report import report
+from .._diagnostics.report.display import ModuleTable, row_table
+from .._routing.entry import enable
 
 _SHOWN = 15  # rows and modules
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from .._casts import cast_to
 from .._native import is_foreign_function
-from .._scope import state
+from .._routing.casts import cast_to
+from .._routing.scope import state
 from .backend import claim_convolution
 from .lowering import CONVOLUTIONS, TRANSPOSED
 from .precision import call_with_casts, cast_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._native import ops
-from .._operators import channels_last
+from .._routing.convolve import channels_last
 
 Ints = int | Sequence[int]
 Flags = tuple[bool, bool]  # winograd and onednn

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from .._casts import F32, FUNCTIONS, PROMOTE, Cast, cast_to, common_dtypes, copied_back, layer_input
 from .._native import is_foreign_function
+from .._routing.casts import F32, PROMOTE, Cast, cast_to, common_dtypes, copied_back, layer_input
+from .._routing.operator_table import FUNCTION_CASTS
 
 _OPERATOR_MODULE = "torch._ops."  # and the namespace: the `__module__` of what is in torch.ops
 
@@ -29,7 +30,7 @@ def cast_of(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
         return PROMOTE  # its backward refuses an f32 bias without a weight
     if name == "view_copy" and isinstance(args[-1], torch.dtype):
         return None  # it reinterprets its operand's bits
-    cast = FUNCTIONS.get(name)
+    cast = FUNCTION_CASTS.get(name)
     if cast is not None and cast.is_layer:
         return Cast("promote", True, True)  # a compiled convolution runs on our bf16 kernels
     return PROMOTE if kwargs.get("out") is not None and (cast is None or cast.policy == "norm") else cast

@@ -1,8 +1,8 @@
 // Weights to and from the panels that the microkernels read and write.
 #pragma once
 
-#include "kernels/io/lookahead.h"
 #include "kernels/io/transpose.h"
+#include "kernels/simd/lookahead.h"
 
 namespace mkldnn_ext::kernels::TIER {
 

@@ -1,9 +1,9 @@
 // Every windowed kernel cuts its grid of results into boxes, and copies the input that one box needs into a thread's
-// scratch ("staging"). The staged copy is padded, normalised and in cache, so inner loops have no edge cases.
+// scratch ("staging"). The staged copy is padded, evaluated and in cache, so inner loops have no edge cases.
 #pragma once
 
-#include "kernels/io/lookahead.h"
 #include "kernels/io/pixels.h"
+#include "kernels/simd/lookahead.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -136,7 +136,7 @@ class Boxes {
 
   // With T = Bf16, an odd channel's partner is zero only if the pitch holds whole vectors.
   template <class T = float>
-  [[gnu::noinline]] void stage(const Source& x, const Box& box, Range channels, float* to, float padding = 0) const {
+  [[gnu::noinline]] void stage(const Input& x, const Box& box, Range channels, float* to, float padding = 0) const {
     const int64_t unit = counts_halves_ ? 1 : sizeof(float) / sizeof(T);
     const int64_t pitch = strides_[2] * unit, length = axes_[2].staged(box.axis[2].count);
     for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run) INLINE_LAMBDA {
@@ -148,30 +148,23 @@ class Boxes {
   }
 
   // Lists what staging box number `index` will read, if there is such a box.
-  [[gnu::noinline]] void look_ahead(const Source& x, int64_t index, Range channels, Lookahead& ahead) const {
+  [[gnu::noinline]] void look_ahead(const Input& x, int64_t index, Range channels, Lookahead& ahead) const {
     if (index >= count() || !is_far(x)) return;
     const int64_t element = bytes_of(x.dtype);
     for_input_rows(x, (*this)[index], [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
-      const auto add = [&](const void* data, int64_t pitch, Range own) INLINE_LAMBDA {
-        const int64_t first = (run.sample * volume(x.size) + run.pixel) * pitch + own.first;
-        ahead.add(static_cast<const char*>(data) + first * element, own.count * element, run.count,
-                  run.step * pitch * element);
-      };
       if (!run.count) return;
-      if (x.parts) {
-        return for_parts(x, channels, [&](const Source& part, Range own, int64_t) INLINE_LAMBDA {
-          add(part.data, part.pitch, own);
+      if (!x.is_plain()) {
+        return for_programs(x.programs, channels, [&](const Program& program, Range own, int64_t) INLINE_LAMBDA {
+          look_ahead_of(program, run, own, ahead);
         });
       }
-      add(x.data, x.pitch, channels);
-      if (x.addend) add(x.addend, x.addend_pitch, channels);
+      const int64_t first = (run.sample * volume(x.size) + run.pixel) * x.pitch + channels.first;
+      ahead.add(static_cast<const char*>(x.data) + first * element, channels.count * element, run.count,
+                run.step * x.pitch * element);
     });
   }
 
  private:
-  // A small image is in some core's cache already.
-  static bool is_far(const Image& x) { return x.pixels() * x.channels * bytes_of(x.dtype) > 256 << 10; }
-
   // Calls body(offset, left, run) for each row of the staged copy: `left` pixels of padding, the run, and padding
   // again.
   template <class F>

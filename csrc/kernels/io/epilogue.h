@@ -39,7 +39,7 @@ class Epilogue {
 
   // Lists what writing box number `index` will touch. A store that misses the cache holds up the core as a load does.
   void look_ahead(const Boxes& boxes, int64_t index, Range channels, Lookahead& ahead) const {
-    if (fused) boxes.look_ahead(*fused, index, channels, ahead);
+    if (fused) boxes.look_ahead({*fused}, index, channels, ahead);
     if (!streamed) boxes.look_ahead({to}, index, channels, ahead);
   }
 
@@ -63,7 +63,7 @@ class Epilogue {
       Totals& all = *partial[index * parts];
       for (int64_t part = 1; part < parts; part++) all.add(*partial[index * parts + part]);
       if (measures) all.moments.write(*conv_.moments, set * channels + own.first);
-      for (int64_t i = 0; fused && i < kSumSlopeGradient; i++)
+      for (int64_t i = 0; fused && i < kSums; i++)
         std::copy_n(all.sums[i], own.count, &conv_.fused->sums[(set * kSums + i) * channels + own.first]);
     };
     if (measures) conv_.moments->mean.resize(sets * channels), conv_.moments->variance.resize(sets * channels);
@@ -77,7 +77,7 @@ class Epilogue {
         if (boxes_[box].rows == 0) continue;
         const float* sums = sums_of(box) + own.first;
         if (measures) total.moments.add(sums, pitch_, boxes_[box].rows);
-        for (int64_t i = 0; fused && i < kSumSlopeGradient; i++) {
+        for (int64_t i = 0; fused && i < kSums; i++) {
           for (int64_t c = 0; c < own.count; c++) total.sums[i][c] += sums[i * pitch_ + c];
         }
       }
@@ -89,7 +89,7 @@ class Epilogue {
   const Image& to;
   const float* const bias;
   const bool streamed;
-  const Source* const fused;
+  const FastCase* const fused;
   const bool measures;
 
  private:
@@ -101,11 +101,11 @@ class Epilogue {
 
   struct Totals {
     MomentSums moments;
-    double sums[kSumSlopeGradient][kSlice] = {};
+    double sums[kSums][kSlice] = {};
 
     void add(const Totals& other) {
       moments.add(other.moments, 0);
-      for (int i = 0; i < kSumSlopeGradient; i++) std::ranges::transform(sums[i], other.sums[i], sums[i], std::plus());
+      for (int i = 0; i < kSums; i++) std::ranges::transform(sums[i], other.sums[i], sums[i], std::plus());
     }
   };
 

@@ -1,8 +1,8 @@
-// Moves runs of pixels between an image and f32 scratch. Storage types, norms and activations end here, so that the
+// Moves runs of pixels between an image and f32 scratch. Storage types and expressions end here, so that the
 // kernels above see plain floats.
 #pragma once
 
-#include "kernels/pointwise/activation.h"
+#include "kernels/pointwise/evaluator.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -24,12 +24,11 @@ ALWAYS_INLINE void for_blocks(Range all, int64_t size, F body) {
   for (int64_t first = all.first; first < all.end(); first += size) body(overlap(all, {first, size}));
 }
 
-// A Source's norm coefficients for one vector of channels; the identity if it has none.
+// A norm's coefficients for one vector of channels.
 struct Normalizer {
-  Vec mean{}, scale = splat(1), shift = splat(-0.f);
+  Vec mean, scale, shift;
 
-  ALWAYS_INLINE Normalizer(const Source& x, int64_t sample, int64_t channel) {
-    if (!x.mean) return;
+  ALWAYS_INLINE Normalizer(const FastCase& x, int64_t sample, int64_t channel) {
     const int64_t at = sample * x.sample_stride + channel;
     mean = load(x.mean + at), scale = load(x.scale + at), shift = load(x.shift + at);
   }
@@ -51,25 +50,26 @@ inline int64_t pixel_at(const Image& image, const Extent& at) {
   return (at[0] * image.size[1] + at[1]) * image.size[2] + at[2];
 }
 
-// Channels [first, first + count) of a source.
-inline Source slice(Source x, Range channels) {
-  x.channels = channels.count;
-  if (x.parts) return x.first_channel += channels.first, x;
-  x.data = static_cast<char*>(x.data) + channels.first * bytes_of(x.dtype);
-  if (x.addend) x.addend = static_cast<const char*>(x.addend) + channels.first * bytes_of(x.dtype);
-  for (const float** values : {&x.mean, &x.scale, &x.shift, &x.act.slope, &x.addend_scale}) {
-    if (*values) *values += channels.first;
+// Calls body(program, its own numbers for the channels, their place among `channels`) for each that gives some of them.
+template <class F>
+ALWAYS_INLINE void for_programs(std::span<const Program> programs, Range channels, F body) {
+  for (const Program& program : programs) {
+    const Range own = overlap(channels, program.channels);
+    if (own.count > 0) body(program, Range{own.first - program.channels.first, own.count}, own.first - channels.first);
   }
-  return x;
 }
 
-// Calls body(part, its channels, their place among `channels`) for the parts of a source that hold some of those.
-template <class F>
-ALWAYS_INLINE void for_parts(const Source& x, Range channels, F body) {
-  const Source* part = x.parts;
-  for (int64_t first = -x.first_channel; first < channels.end(); first += part++->channels) {
-    const Range own = overlap(channels, {first, part->channels});
-    if (own.count > 0) body(*part, Range{own.first - first, own.count}, own.first - channels.first);
+// A small image is in some core's cache already.
+inline bool is_far(const Image& x) { return x.pixels() * x.channels * bytes_of(x.dtype) > 256 << 10; }
+
+// Lists the memory that a program reads for a run, other than what is broadcast.
+ALWAYS_INLINE void look_ahead_of(const Program& program, Run run, Range channels, Lookahead& ahead) {
+  for (const Array& array : program.arrays) {
+    if (!array.pixel_stride || !array.channel_stride || array.dtype == Dtype::bit) continue;
+    const int64_t bytes = bytes_of(array.dtype);
+    const int64_t first = array.first + run.sample * array.sample_stride + run.pixel * array.pixel_stride;
+    ahead.add(static_cast<const char*>(array.data) + (first + channels.first) * bytes, channels.count * bytes,
+              run.count, run.step * array.pixel_stride * bytes);
   }
 }
 
@@ -82,10 +82,10 @@ inline bool streams(const Image& y) {
          whole_lines(y.channels * element) && bytes >= std::max(kSharedCache, kOwnCache * thread_count()) && kLanes > 4;
 }
 
-// As load_pixels, for a source without parts. With `roomy` it writes whole vectors.
+// As load_pixels, for one fast case. With `roomy` it writes whole vectors.
 template <class To>
-[[gnu::noinline]] void load_part(const Source& source, Run run, Range channels, To* to, int64_t pitch, bool roomy) {
-  const Source x = source;  // a local copy, which the stores below cannot alias
+[[gnu::noinline]] void load_fast(const FastCase& given, Run run, Range channels, To* to, int64_t pitch, bool roomy) {
+  const FastCase x = given;  // a local copy, which the stores below cannot alias
   const int64_t from_pitch = x.pitch * run.step;
   const auto read = [&]<class T>(T) {
     const T* from = address<T>(x, run.sample, run.pixel) + channels.first;
@@ -129,18 +129,46 @@ template <class To>
   }
 }
 
+// The same for any program.
+template <class To>
+[[gnu::noinline]] void load_evaluated(const Program& program, Run run, Range channels, To* to, int64_t pitch) {
+  for_blocks(channels, even_size(channels.count, kBlockFloats, 32), [&](Range own) {
+    Evaluator evaluator(program, run.sample, run.step, run.count, own);
+    for_blocks({0, run.count}, evaluator.rows, [&](Range block) {
+      evaluator.run(run.pixel + block.first * run.step, block.count);
+      const float* const values = evaluator[program.result()];
+      To* const first = to + block.first * pitch + own.first - channels.first;
+      if (pitch == own.count) return convert(values, first, block.count * pitch);
+      for (int64_t row = 0; row < block.count; row++) convert(values + row * own.count, first + row * pitch, own.count);
+    });
+  });
+}
+
+template <class To>
+[[gnu::noinline]] void load_programs(std::span<const Program> programs, Run run, Range channels, To* to,
+                                     int64_t pitch) {
+  if (const int64_t padded = round_up(channels.count, kLanes); padded > channels.count && pitch >= padded) {
+    for (int64_t i = 0; i < run.count; i++) store(to + i * pitch + padded - kLanes, Vec{});
+  }
+  for_programs(programs, channels, [&](const Program& program, Range own, int64_t place) INLINE_LAMBDA {
+    program.fast ? load_fast(*program.fast, run, own, to + place, pitch, false)
+                 : load_evaluated(program, run, own, to + place, pitch);
+  });
+}
+
 // Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole, with
 // zeros past the channels. bf16 is written only from bf16.
 template <class To>
-ALWAYS_INLINE void load_pixels(const Source& x, Run run, Range channels, To* to, int64_t pitch) {
+ALWAYS_INLINE void load_pixels(const Input& x, Run run, Range channels, To* to, int64_t pitch) {
   const int64_t padded = round_up(channels.count, kLanes);
-  if (!x.parts) return load_part(x, run, channels, to, pitch, pitch >= padded);
-  if (padded > channels.count && pitch >= padded) {
-    for (int64_t i = 0; i < run.count; i++) store(to + i * pitch + padded - kLanes, Vec{});
-  }
-  for_parts(x, channels, [&](const Source& part, Range own, int64_t place) INLINE_LAMBDA {
-    load_part(part, run, own, to + place, pitch, false);
-  });
+  if (x.is_plain()) return load_fast(FastCase{x}, run, channels, to, pitch, pitch >= padded);
+  if (x.programs.size() == 1 && x.programs[0].fast)
+    return load_fast(*x.programs[0].fast, run, channels, to, pitch, pitch >= padded);
+  load_programs(x.programs, run, channels, to, pitch);
+}
+
+inline void sample_pixels(const Input& x, int64_t step, int64_t count, float* to) {
+  load_pixels(x, {0, 0, count, step}, {0, x.channels}, to, x.channels);
 }
 
 // `streamed` needs streams() of the image, and channels that are whole cache lines.
@@ -164,10 +192,10 @@ ALWAYS_INLINE void store_row(const float* from, T* to, int64_t count, bool strea
   });
 }
 
-// An image of plain values in `dtype`: the source itself, or a copy of it. A copy in bf16 has an even pitch.
+// An image of plain values in `dtype`: the input itself, or a copy of it. A copy in bf16 has an even pitch.
 class Plain {
  public:
-  Plain(const Source& x, Dtype dtype) : image_(x) {
+  Plain(const Input& x, Dtype dtype) : image_(x) {
     const bool pairs = dtype == Dtype::bf16;
     const bool whole_pairs = (x.pitch | x.channels) % 2 == 0 && reinterpret_cast<std::uintptr_t>(x.data) % 4 == 0;
     if (x.is_plain() && x.dtype == dtype && (!pairs || whole_pairs)) return;
@@ -185,13 +213,13 @@ class Plain {
     });
   }
 
-  const Source& image() const { return image_; }
+  const Input& image() const { return image_; }
   const float* words() const { return static_cast<const float*>(image_.data); }
   int64_t word_pitch() const { return image_.pitch * bytes_of(image_.dtype) / 4; }
 
  private:
   Scratch memory_;
-  Source image_;
+  Input image_;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

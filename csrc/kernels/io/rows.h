@@ -6,59 +6,7 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// Where the channels leave a vector partly empty, several pixels make one row, and per-channel values are repeated.
-class Fold {
- public:
-  Fold(std::initializer_list<const Source*> images, bool per_sample)
-      : sets_(per_sample ? (*images.begin())->batch : 1), channels_((*images.begin())->channels) {
-    const int64_t pixels = (*images.begin())->pixels() / sets_;
-    const auto has_gaps = [&](const Source* x) {
-      return x->data && (x->pitch != channels_ || (x->addend && x->addend_pitch != channels_));
-    };
-    if (channels_ % kLanes == 0 || pixels < 256 || std::ranges::any_of(images, has_gaps)) return;
-    const auto filled = [&](int64_t count) {
-      return 1.0 * count * channels_ / (round_up(count * channels_, kLanes) + 1);
-    };
-    for (int64_t count = 2; count * channels_ <= 6 * kLanes; count++) {
-      if (pixels % count == 0 && filled(count) > filled(factor)) factor = count;
-    }
-  }
-
-  Activation operator()(Activation act) {
-    act.slope = repeated(act.slope, 0);
-    return act;
-  }
-
-  Source operator()(Source x) {
-    if (!x.data) return x;
-    x.size = {1, 1, x.pixels() / sets_ / factor}, x.batch = sets_;
-    x.channels *= factor, x.pitch *= factor, x.addend_pitch *= factor;
-    for (const float** values : {&x.mean, &x.scale, &x.shift, &x.addend_scale})
-      *values = repeated(*values, x.sample_stride);
-    x.sample_stride *= factor;
-    x.act = (*this)(x.act);
-    return x;
-  }
-
-  int64_t factor = 1;
-
- private:
-  const float* repeated(const float* values, int64_t sample_stride) {
-    if (!values || factor == 1) return values;
-    std::vector<float>& copy = copies_.emplace_back();
-    for (int64_t i = 0; i < (sample_stride ? sets_ : 1) * factor; i++) {
-      const float* const own = values + i / factor * sample_stride;
-      copy.insert(copy.end(), own, own + channels_);
-    }
-    copy.resize(copy.size() + kChannelSlack);
-    return copy.data();
-  }
-
-  const int64_t sets_, channels_;
-  std::vector<std::vector<float>> copies_;
-};
-
-// Cuts each sample of a folded image into parts for the threads and, if it has few rows, its channels into slices.
+// Cuts each sample of an image into parts for the threads and, if it has few rows, its channels into slices.
 class Rows {
  public:
   struct Task {
@@ -86,8 +34,8 @@ class Rows {
     });
   }
 
-  // Calls body(set, channels, holders) on pieces of the channels before folding. Each holder is a task that has them,
-  // and where they start among its own.
+  // Calls body(set, channels, holders) on pieces of the channels, where a row holds `fold` pixels. Each holder is a
+  // task that has them, and where they start among its own.
   template <class F>
   void merge(int64_t fold, F body) const {
     const int64_t channels = channels_ / fold, size = fold > 1 && slices_ > 1 ? 1 : 32,
@@ -139,9 +87,10 @@ class TaskSums {
     });
   }
 
- private:
+  // A task's own, laid out [kind][Rows::width].
   double* of(int64_t task) const { return reinterpret_cast<double*>(memory_.data()) + task * kinds_ * rows_.width; }
 
+ private:
   const Rows& rows_;
   const int64_t kinds_;
   const Scratch memory_;

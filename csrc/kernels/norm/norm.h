@@ -1,4 +1,4 @@
-// The memory passes of batch, instance and group norm, and of the activations and additions around them.
+// The moments that batch, instance and group norm need.
 #pragma once
 
 #include "kernels/io/moments.h"
@@ -31,131 +31,48 @@ template <class T>
   });
 }
 
-inline Moments moments(const Image& image, bool per_sample) {
-  const Source given{image};
-  Fold fold({&given}, per_sample);
-  const Image x = fold(given);
+// Where the channels leave a vector partly empty, this many pixels make one row.
+inline int64_t fold_of(const Input& x, int64_t pixels) {
+  if (!x.is_plain() || x.pitch != x.channels || x.channels % kLanes == 0 || pixels < 256) return 1;
+  const auto filled = [&](int64_t n) { return 1.0 * n * x.channels / (round_up(n * x.channels, kLanes) + 1); };
+  int64_t fold = 1;
+  for (int64_t n = 2; n * x.channels <= 6 * kLanes; n++) {
+    if (pixels % n == 0 && filled(n) > filled(fold)) fold = n;
+  }
+  return fold;
+}
+
+inline Moments moments(const Input& input, bool per_sample) {
+  const int64_t sets = per_sample || !input.is_plain() ? input.batch : 1, fold = fold_of(input, input.pixels() / sets);
+  const Image x{input.data,        input.dtype, sets, {1, 1, input.pixels() / sets / fold}, input.channels * fold,
+                input.pitch * fold};
   const Rows rows(x);
   const int64_t padded = round_up(rows.width, kLanes);
+  const int64_t length = input.is_plain() ? kSumRows : std::clamp<int64_t>(8192 / padded, 2 * kPivotRows, kSumRows);
   std::vector<std::optional<MomentSums>> tasks(rows.tasks());
-  rows.run(3 * padded, [&](const Rows::Task& task, float* sums) {
+  rows.run((3 + (input.is_plain() ? 0 : length)) * padded, [&](const Rows::Task& task, float* sums) {
     MomentSums& own = tasks[task.index].emplace(task.channels.count);
-    for_blocks(task.rows, kSumRows, [&](Range block) {
-      with_type(x.dtype, [&]<class T>(T) {
-        measure_block(address<T>(x, task.set, block.first) + task.channels.first, x.pitch, block.count,
-                      task.channels.count, sums, padded);
-      });
+    for_blocks(task.rows, length, [&](Range block) {
+      if (input.is_plain()) {
+        with_type(x.dtype, [&]<class T>(T) {
+          measure_block(address<T>(x, task.set, block.first) + task.channels.first, x.pitch, block.count,
+                        task.channels.count, sums, padded);
+        });
+      } else {
+        float* const values = sums + 3 * padded;
+        load_pixels(input, {task.set, block.first, block.count}, task.channels, values, padded);
+        measure_block(values, padded, block.count, task.channels.count, sums, padded);
+      }
       own.add(sums, padded, block.count);
     });
   });
-  Moments result{std::vector<double>(x.batch * image.channels), std::vector<double>(x.batch * image.channels)};
-  rows.merge(fold.factor, [&](int64_t set, Range own, const auto& holders) {
+  Moments result{std::vector<double>(sets * input.channels), std::vector<double>(sets * input.channels)};
+  rows.merge(fold, [&](int64_t set, Range own, const auto& holders) {
     MomentSums totals(own.count);
     for (const auto& [task, first] : holders) totals.add(*tasks[task], first);
-    totals.write(result, set * image.channels + own.first);
+    totals.write(result, set * input.channels + own.first);
   });
   return result;
-}
-
-inline void apply(const Source& main, const Source& second, const Activation& activation, const Image& result) {
-  const Source target{result};
-  Fold fold({&main, &second, &target}, main.sample_stride || second.sample_stride);
-  const Source x = fold(main), residual = fold(second);
-  const Activation act = fold(activation);
-  const Image out = fold(target);
-  const Rows rows(x);
-  const int64_t pitch = round_up(rows.width, kLanes), block = round_up(ceil_div(1024, pitch), 4);
-  const bool plain = !residual.data && act.kind == Act::none;
-  const bool streamed = streams(out) && out.data != x.data && out.data != residual.data && out.data != x.addend;
-  if (plain && out.dtype == Dtype::f32 && x.channels % kLanes == 0 && !streamed) {
-    return rows.run(0, [&](const Rows::Task& task, float*) {
-      load_pixels(x, {task.set, task.rows.first, task.rows.count}, task.channels,
-                  address<float>(out, task.set, task.rows.first) + task.channels.first, out.pitch);
-    });
-  }
-  rows.run(2 * block * pitch, [&](const Rows::Task& task, float* values) {
-    float* const addends = values + block * pitch;
-    const Range channels = task.channels;
-    if (!plain && !residual.data) fill(addends, -0.f, block * pitch);
-    for_blocks(task.rows, block, [&](Range own) {
-      const Run run{task.set, own.first, own.count};
-      load_pixels(x, run, channels, values, pitch);
-      if (residual.data) load_pixels(residual, run, channels, addends, pitch);
-      if (!plain) {
-        with_activator(act.kind, [&]<class A>(std::type_identity<A>) {
-          for_row_groups(own.count, round_up(channels.count, kLanes),
-                         [=](int64_t row, auto count, int64_t c, auto) INLINE_LAMBDA {
-                           const A activate(act, channels.first + c);
-                           UNROLL for (int i = 0; i < count.value; i++) {
-                             const int64_t at = (row + i) * pitch + c;
-                             store(values + at, activate(load(values + at) + load(addends + at)));
-                           }
-                         });
-        });
-      }
-      store_pixels(values, pitch, out, run, channels, streamed);
-    });
-  });
-}
-
-template <class T, class A>
-[[gnu::noinline]] void sweep_block(const GradientSweep s, int64_t set, Range block, Range channels, float* sums,
-                                   int64_t padded) {
-  const auto rows_of = [&](const Image& image) {
-    return image.data ? address<T>(image, set, block.first) + channels.first : nullptr;
-  };
-  const T *grad = rows_of(s.grad), *other = rows_of(s.other_grad), *input = rows_of(s.input), *x = rows_of(s.x);
-  T* out = rows_of(s.out);
-  for_row_groups(block.count, channels.count, [&](int64_t row, auto count, int64_t c, auto lanes) INLINE_LAMBDA {
-    const A act(s.input.act, channels.first + c);
-    const Normalizer norm(s.input, set, channels.first + c);
-    Vec values[count.value], sum{}, centred{}, slope{};
-    UNROLL for (int i = 0; i < count.value; i++) values[i] = load(grad + (row + i) * s.grad.pitch + c, lanes);
-    if (other) {
-      UNROLL for (int i = 0; i < count.value; i++) values[i] += load(other + (row + i) * s.other_grad.pitch + c, lanes);
-    }
-    UNROLL for (int i = 0; i < count.value; i++) {
-      if constexpr (A::kKind != Act::none) {
-        const Vec before = norm(load(input + (row + i) * s.input.pitch + c, lanes));
-        if constexpr (A::kKind == Act::leaky) slope += before > 0.f ? Vec{} : before * values[i];
-        values[i] = act.backward(values[i], before);
-      }
-      sum += values[i];
-    }
-    if (x) {
-      const Vec mean = load(s.x.mean + set * s.x.sample_stride + channels.first + c);
-      UNROLL for (int i = 0; i < count.value; i++) centred +=
-          values[i] * (load(x + (row + i) * s.x.pitch + c, lanes) - mean);
-      add_to(sums + kSumOutTimesCentred * padded + c, centred);
-    }
-    if (out) {
-      UNROLL for (int i = 0; i < count.value; i++) store(out + (row + i) * s.out.pitch + c, values[i], lanes);
-    }
-    add_to(sums + kSumOut * padded + c, sum);
-    if constexpr (A::kKind == Act::leaky) add_to(sums + kSumSlopeGradient * padded + c, slope);
-  });
-}
-
-inline void gradient_sweep(const GradientSweep& given) {
-  const Source grad{given.grad}, out{given.out}, other{given.other_grad};
-  Fold fold({&grad, &given.input, &out, &given.x, &other}, given.per_sample);
-  const GradientSweep s{fold(grad),       fold(given.input), fold(out),  fold(given.x),
-                        given.per_sample, given.sums,        fold(other)};
-  const Rows rows(s.grad);
-  const TaskSums totals(rows, s.sums ? kSums : 0);
-  const int64_t padded = round_up(rows.width, kLanes);
-  rows.run(kSums * padded, [&](const Rows::Task& task, float* sums) {
-    for_blocks(task.rows, kSumRows, [&](Range block) {
-      fill(sums, 0, kSums * padded);
-      with_type(s.grad.dtype, [&]<class T>(T) {
-        with_activator(s.input.act.kind, [&]<class A>(std::type_identity<A>) {
-          sweep_block<T, A>(s, task.set, block, task.channels, sums, padded);
-        });
-      });
-      totals.add(task, block.first == task.rows.first, sums, padded);
-    });
-  });
-  if (s.sums) totals.write(fold.factor, grad.channels, s.sums);
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -6,7 +6,7 @@
 namespace mkldnn_ext::kernels::TIER {
 
 // As in torch, the first of equal values wins, and the last NaN.
-inline void max_pool(const Source& x, const Window& w, const Image& y, const Image& taps) {
+inline void max_pool(const Input& x, const Window& w, const Image& y, const Image& taps) {
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
   const int64_t pitch = staged_pitch(x.channels), points = y.batch * volume(y.size);
   const int64_t threads = threads_for(1.0 * points * volume(w.kernel) * x.channels / 4);
@@ -82,7 +82,7 @@ inline void max_pool_backward(const Image& grad, const Image& taps, const Window
   });
 }
 
-inline void pad(const Source& x, const Extent& before, float value, const Image& out) {
+inline void pad(const Input& x, const Extent& before, float value, const Image& out) {
   const Axes axes = window_axes({.padding = before}, out.size);
   const Boxes boxes(out.batch, axes, box_size(out.batch, axes, 4096 / x.channels), x.channels);
   const int64_t threads = threads_for(0.5 * out.batch * volume(out.size) * out.channels);

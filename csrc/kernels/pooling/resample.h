@@ -9,7 +9,7 @@ namespace mkldnn_ext::kernels::TIER {
 
 class Resampler {
  public:
-  Resampler(const Source& x, const std::array<Stencil, 3>& stencils, const Image& y)
+  Resampler(const Input& x, const std::array<Stencil, 3>& stencils, const Image& y)
       : x_(x), stencils_(stencils), y_(y) {}
 
   void run() const {
@@ -99,7 +99,7 @@ class Resampler {
     }
   }
 
-  const Source& x_;
+  const Input& x_;
   const std::array<Stencil, 3>& stencils_;
   const Image& y_;
   const bool streamed_ = streams(y_);
@@ -109,7 +109,7 @@ class Resampler {
   const int64_t round_pixels_ = std::min(std::max<int64_t>(2 * kPieceFloats / pitch_, 16), x_.size[2]);
 };
 
-inline void resample(const Source& x, const std::array<Stencil, 3>& stencils, const Image& y) {
+inline void resample(const Input& x, const std::array<Stencil, 3>& stencils, const Image& y) {
   Resampler(x, stencils, y).run();
 }
 

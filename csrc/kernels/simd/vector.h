@@ -103,6 +103,15 @@ ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
 
 ALWAYS_INLINE void store(Bf16* p, Vec v) { *reinterpret_cast<UnalignedHalves*>(p) = rounded_to_bf16(v); }
 
+// Truth values, which are 0 or 1 in a vector.
+using Bytes = std::uint8_t __attribute__((vector_size(kLanes), aligned(1), may_alias));
+ALWAYS_INLINE Vec load(const std::uint8_t* p) {
+  return __builtin_convertvector(*reinterpret_cast<const Bytes*>(p), Ints) != 0 ? splat(1) : Vec{};
+}
+ALWAYS_INLINE void store(std::uint8_t* p, Vec v) {
+  *reinterpret_cast<Bytes*>(p) = __builtin_convertvector(__builtin_convertvector(v, Ints), Bytes);
+}
+
 // The values as they come back from memory of type T.
 template <class T>
 ALWAYS_INLINE Vec as_stored(Vec v) {
@@ -130,8 +139,14 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 ALWAYS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 ALWAYS_INLINE Vec sqrt(Vec v) {
+#if defined(TIER_AVX512_INTRINSICS)
+  return _mm512_maskz_sqrt_ps(0xffff, v);
+#elif defined(TIER_AVX2_INTRINSICS)
+  return _mm256_sqrt_ps(v);
+#else
   UNROLL for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
   return v;
+#endif
 }
 
 ALWAYS_INLINE Bits lane_numbers() {
@@ -198,6 +213,12 @@ ALWAYS_INLINE void store(T* p, Vec v, Whole) {
   store(p, v);
 }
 
+// One element, in lane 0.
+struct Single {};
+ALWAYS_INLINE Vec load(const float* p, Single) { return splat(*p); }
+ALWAYS_INLINE Vec load(const Bf16* p, Single) { return Vec(Bits{} + (std::uint32_t{*p} << 16)); }
+ALWAYS_INLINE Vec load(const std::uint8_t* p, Single) { return splat(*p != 0); }
+
 // `value` in the first `lanes`, and zero in the others.
 ALWAYS_INLINE Vec first_lanes(Vec value, Whole) { return value; }
 ALWAYS_INLINE Vec first_lanes(Vec value, unsigned lanes) { return lane_numbers() < lanes ? value : Vec{}; }
@@ -219,7 +240,7 @@ inline Vec load(const T* p, int lanes) {
 #if defined(TIER_AVX512_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)  // which cannot see masked accesses
   if constexpr (std::is_same_v<T, float>) {
     return _mm512_maskz_loadu_ps((1u << lanes) - 1, p);
-  } else {
+  } else if constexpr (std::is_same_v<T, Bf16>) {
     return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_maskz_loadu_epi16((1u << lanes) - 1, p))) << 16);
   }
 #elif defined(TIER_AVX2_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
@@ -236,7 +257,8 @@ template <class T>
 inline void store(T* p, Vec v, int lanes) {
 #if defined(TIER_AVX512_INTRINSICS) && !defined(__SANITIZE_ADDRESS__)
   if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(p, (1u << lanes) - 1, v);
-  return _mm256_mask_storeu_epi16(p, (1u << lanes) - 1, __m256i(rounded_to_bf16(v)));
+  if constexpr (std::is_same_v<T, Bf16>)
+    return _mm256_mask_storeu_epi16(p, (1u << lanes) - 1, __m256i(rounded_to_bf16(v)));
 #endif
   T whole[kLanes];
   store(whole, v);
@@ -278,6 +300,15 @@ ALWAYS_INLINE void with_constant(int64_t value, F body) {
     if (value < Max) return with_constant<Max - 1>(value, body);
   }
   body(std::integral_constant<int, Max>{});
+}
+
+// The same for an enumerator below `End`, by a jump table.
+template <auto End, class F>
+ALWAYS_INLINE void with_enumerator(decltype(End) value, F body) {
+  using E = decltype(End);
+  [&]<int... I>(std::integer_sequence<int, I...>) INLINE_LAMBDA {
+    (void)((value == static_cast<E>(I) && (body(std::integral_constant<E, static_cast<E>(I)>{}), true)) || ...);
+  }(std::make_integer_sequence<int, static_cast<int>(End)>{});
 }
 
 // Calls body with the product as a compile-time constant. A microkernel has f32 and one other.

@@ -16,15 +16,28 @@ namespace {
 
 thread_local std::set<int64_t> granted_passes;
 
+// The share of the values that are not zero, judged by a few pixels.
+double density_of(const Expression& image) {
+  const Reader reader(image);
+  kernels::Input x = reader.input();
+  const int64_t pixels = x.is_plain() ? x.pixels() : kernels::volume(x.size);
+  const int64_t step = pixels / 13 | 1, count = pixels / step;  // odd, so as not to stay in one column
+  x.channels = std::min<int64_t>(x.channels, 128);
+  std::vector<float> values(count * x.channels);
+  kernels::table().sample(x, step, count, values.data());
+  return 1 - 1.0 * std::ranges::count(values, 0.f) / values.size();
+}
+
 // The plan for pass number `which` of a layer with plain operands, and each kind of work with its count.
 std::tuple<std::string, c10::Dict<std::string, double>> plan_for(int64_t which, at::IntArrayRef x,
                                                                  at::IntArrayRef weight, at::IntArrayRef padding,
                                                                  at::IntArrayRef stride, at::IntArrayRef dilation,
                                                                  int64_t groups, at::ScalarType dtype) {
   const Geometry g = Geometry::checked("plan", x, weight, padding, stride, dilation, groups);
-  const Operand operand{pooled({0}, dtype)};
-  const kernels::Problem problem =
-      problem_of(Trimmed(g, flags).geometry, {static_cast<Pass>(which), dtype, flags}, {operand, operand, operand});
+  ConvolutionInput image;
+  image.expression = buffer(pooled({0}, dtype));
+  const kernels::Problem problem = problem_of(Trimmed(g, flags).geometry, {static_cast<Pass>(which), dtype, flags},
+                                              {image, image, pooled({0}, dtype)});
   const kernels::Table& table = *kernels::choose(problem).table;
   const auto [plan, work] = kernels::best_candidate(problem, kernels::machine_for(table), kernels::plan_override);
   c10::Dict<std::string, double> counts;
@@ -100,13 +113,13 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
     if (p.y_size[d] == 1) p.window.stride[d] = std::max(p.window.stride[d], p.window.kernel[d]);
   }
   p.bf16 = pass.rough || pass.dtype == at::kBFloat16;
-  for (int i = 0; i < 3; i++)
-    p.bf16 &= i == static_cast<int>(pass.pass) || operands[i].data.scalar_type() == at::kBFloat16;
-  if (pass.pass != Pass::forward) p.y_terms = operands[0].terms();
-  if (pass.pass != Pass::input_gradient) p.x_terms = operands[1].terms();
-  const auto mostly = [&](bool (*test)(const Activation&)) { return p.x_terms && operands[1].share(test) >= 0.5; };
-  if (mostly([](const Activation& act) { return act.kind == kernels::Act::clamp && act.low == 0; })) p.x_eighths = 4;
-  p.x_exponential = mostly([](const Activation& act) { return kernels::has_exponential(act.kind); });
+  if (pass.pass != Pass::weight_gradient) p.bf16 &= operands.weight.scalar_type() == at::kBFloat16;
+  if (const ConvolutionInput& y = operands.y; pass.pass != Pass::forward)
+    p.bf16 &= y.expression->dtype == at::kBFloat16, p.y_terms = y.cost.terms, p.y_effort = y.cost.effort;
+  if (const ConvolutionInput& x = operands.x; pass.pass != Pass::input_gradient) {
+    p.bf16 &= x.expression->dtype == at::kBFloat16, p.x_terms = x.cost.terms, p.x_effort = x.cost.effort;
+    if (x.cost.is_rectified) p.x_eighths = 4;
+  }
   p.allows_winograd = pass.flags.winograd, p.allows_onednn = at::globalContext().userEnabledMkldnn();
   p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
   return p;
@@ -119,7 +132,7 @@ Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const
   if (const kernels::Problem& p = a.problem; p.window.is_pointwise() && !p.backward() && p.groups == 1 &&
                                              p.y_channels >= 64 &&
                                              1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7)
-    a.problem.x_eighths = std::ceil(8 * operands[1].density() - 0.25);
+    a.problem.x_eighths = std::ceil(8 * density_of(operands.x.expression) - 0.25);
   choice = kernels::choose(a.problem);
   if (a.plan.method == Method::onednn) {
     a.reason = pass.flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";

@@ -22,7 +22,6 @@ struct Algorithm : kernels::Choice {
 
 kernels::Problem problem_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
 
-// The operands have to be prepared.
 Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
 
 }  // namespace mkldnn_ext

@@ -1,6 +1,7 @@
 // A linear layer is a 1x1 convolution over a row of pixels.
 #include <ATen/TensorUtils.h>
 
+#include "dispatch/capture.h"
 #include "ops/conv/layer.h"
 
 namespace mkldnn_ext {
@@ -9,19 +10,24 @@ namespace {
 using kernels::Pass;
 
 // [..., features] as one channels-last sequence.
-Operand as_pixels(const Tensor& tensor) {
+ConvolutionInput as_pixels(const Tensor& tensor) {
   const int64_t features = tensor.size(-1);
   const Tensor rows = matrix_of(tensor, features);
-  return {restrided(rows, {1, features, rows.size(0)}, {rows.numel(), 1, features}, rows.storage_offset())};
+  return buffer(restrided(rows, {1, features, rows.size(0)}, {rows.numel(), 1, features}, rows.storage_offset()));
 }
 
-Operand as_filters(const Tensor& weight) {
+Tensor as_filters(const Tensor& weight) {
   const Tensor values = matrix_of(weight, weight.size(1));
-  return {restrided(values, {weight.size(0), weight.size(1), 1}, {weight.size(1), 1, 1}, values.storage_offset())};
+  return restrided(values, {weight.size(0), weight.size(1), 1}, {weight.size(1), 1, 1}, values.storage_offset());
 }
 
-Tensor as_rows(const Recipe& result, at::IntArrayRef sizes) {
-  return restrided(result.main.data, sizes, contiguous_strides(sizes), 0);
+Tensor as_rows(const Computed& result, at::IntArrayRef sizes) {
+  return restrided(result.memory, sizes, contiguous_strides(sizes), 0);
+}
+
+// A large result is lazy, so that the operators after it are captured.
+Tensor result_of(Tensor rows, at::IntArrayRef strides) {
+  return rows.numel() >= kSmallestActivation ? lazy(std::move(rows), strides) : presented(std::move(rows), strides);
 }
 
 std::optional<Strides> matrix_strides(const Tensor& t) {
@@ -46,20 +52,20 @@ class LinearBackward final : public KernelNode {
   }
 
  private:
-  bool verifies_itself() const override { return true; }
+  bool checks_itself() const override { return true; }
 
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    const ConvolutionOperands operands{as_pixels(grad), wanted(1) ? as_pixels(saved[0]) : Operand{},
-                                       wanted(0) ? as_filters(saved[1]) : Operand{}};
+    const ConvolutionOperands operands{as_pixels(grad), wanted(1) ? as_pixels(saved[0]) : ConvolutionInput(),
+                                       wanted(0) ? as_filters(saved[1]) : Tensor()};
     variable_list result(3);
     if (wanted(1)) {
       result[1] = as_rows(convolve(geometry_, weight_pass_, operands), at::IntArrayRef(geometry_.weight).slice(0, 2));
     }
-    if (wanted(2)) result[2] = bias_gradient({operands[0]}, bias_dtype_);
+    if (wanted(2)) result[2] = bias_gradient(operands.y.expression, bias_dtype_);
     if (wanted(0)) {
       Tensor rows =
           as_rows(convolve(geometry_, {Pass::input_gradient, grad.scalar_type(), flags_}, operands), x_sizes_);
-      result[0] = presented(std::move(rows), input_strides_);
+      result[0] = result_of(std::move(rows), input_strides_);
     }
     return result;
   }
@@ -77,39 +83,53 @@ class LinearBackward final : public KernelNode {
   const at::ScalarType bias_dtype_;
 };
 
-Routed linear(Arguments a) {
-  Layer layer(a);
-  const auto& [x, w, bias, trained] = layer;
-  if (!layer.has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
-  if (w.dim() != 2 || x.dim() < 1 || x.size(-1) != w.size(1) || x.numel() == 0 || w.numel() == 0 ||
-      !w.is_contiguous() || (bias.defined() && bias.sizes() != w.sizes().slice(0, 1))) {
-    return "the shapes are unusual";
-  }
-  const int64_t rows = x.numel() / w.size(1);
-  const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
-  const kernels::Machine machine = kernels::machine_for(kernels::table());
-  const bool emulated = bf16 && !machine.onednn_bf16;  // torch's own is then very slow
-  // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
-  const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
-  if (flags.onednn || (bf16 && machine.amx) || (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
-    return "torch's matrix product is as fast";
-  // Whether stock folds these dimensions into a matrix, and so the gradient's strides, differs between its versions.
-  if (x.dim() > 2 && !x.is_contiguous() && lies_by_columns(x) && needs_history(x) && !w.requires_grad())
-    return "the weight is frozen and the input is transposed";
-  layer.cast();
-  if (!matrix_strides(x)) layer.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards
-  layer.check_dtypes("linear", w.size(0));
-  const Geometry g = Geometry::checked("linear", {1, w.size(1), rows}, {w.size(0), w.size(1), 1}, {0}, {1}, {1}, 1);
-  const auto node = needs_history({x, w, bias}) ? c10::make_intrusive<LinearBackward>(g, layer) : nullptr;
-  at::DimVector sizes(x.sizes());
-  sizes.back() = w.size(0);
-  Tensor result = as_rows(
-      convolve(g, {Pass::forward, x.scalar_type(), flags}, {Operand{}, as_pixels(x), as_filters(w)}, bias), sizes);
-  if (node) node->attach(result);
-  return result;
-}
+class Linear final : public Route {
+ public:
+  explicit Linear(const RouteCall& call) : Route(call, nullptr, Saves::own) {}
 
-const RegisterRoutes linear_routes{{"aten::linear", {linear}}};
+  Acceptance accepts() override {
+    const auto& [x, w, bias, trained] = layer_;
+    if (!layer_.has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
+    if (w.dim() != 2 || x.dim() < 1 || x.size(-1) != w.size(1) || x.numel() == 0 || w.numel() == 0 ||
+        !w.is_contiguous() || (bias.defined() && bias.sizes() != w.sizes().slice(0, 1))) {
+      return "the shapes are unusual";
+    }
+    const int64_t rows = x.numel() / w.size(1);
+    const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
+    const kernels::Machine machine = kernels::machine_for(kernels::table());
+    const bool emulated = bf16 && !machine.onednn_bf16;  // torch's own is then very slow
+    // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
+    const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
+    if (flags.onednn || (bf16 && machine.amx) || (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
+      return "torch's matrix product is as fast";
+    // Whether stock folds these dimensions into a matrix, and so the gradient's strides, differs between its versions.
+    if (x.dim() > 2 && !x.is_contiguous() && lies_by_columns(x) && needs_history(x) && !w.requires_grad())
+      return "the weight is frozen and the input is transposed";
+    return {};
+  }
+
+ private:
+  Tensor run() override {
+    const auto& [x, w, bias, trained] = layer_;
+    layer_.cast();
+    if (!matrix_strides(x)) layer_.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards
+    layer_.check_dtypes("linear", w.size(0));
+    const int64_t rows = x.numel() / w.size(1);
+    const Geometry g = Geometry::checked("linear", {1, w.size(1), rows}, {w.size(0), w.size(1), 1}, {0}, {1}, {1}, 1);
+    const auto node = needs_history({x, w, bias}) ? c10::make_intrusive<LinearBackward>(g, layer_) : nullptr;
+    at::DimVector sizes(x.sizes());
+    sizes.back() = w.size(0);
+    Tensor result =
+        as_rows(convolve(g, {Pass::forward, x.scalar_type(), flags}, {{}, as_pixels(x), as_filters(w)}, bias), sizes);
+    result = result_of(std::move(result), contiguous_strides(sizes));
+    if (node) node->attach(result);
+    return result;
+  }
+
+  Layer layer_{a};
+};
+
+const RegisterRoute<Linear> linear_route("linear");
 
 }  // namespace
 }  // namespace mkldnn_ext

@@ -34,12 +34,13 @@ Tensor convolve_cpu(int64_t which, const Tensor& first, const Tensor& second, co
     TORCH_CHECK(tensor.sizes() == sizes && is_f32_or_bf16(tensor), kName, ": ",
                 std::array{"grad_output", "self", "weight"}[i], " must be float32 or bfloat16 of size ", sizes,
                 ", got ", tensor.scalar_type(), " of size ", tensor.sizes());
-    operands[i] = i == 2 ? memory_of(tensor) : operand_of(tensor);
+    if (i == 2) operands.weight = values_of(tensor);
+    if (i < 2) (i ? operands.x : operands.y) = expression_of(tensor);
   }
   const Pass pass = static_cast<Pass>(which);
   check_bias(kName, bias.value_or(Tensor()), g.sizes_of(pass)[1], dtype);
   const ConvolutionPass call{pass, dtype, {winograd, flags.fusion, onednn}, channels_last};
-  Tensor result = convolve(g, call, operands, bias.value_or(Tensor())).main.data;
+  Tensor result = convolve(g, call, operands, bias.value_or(Tensor())).memory;
   const auto sizes = g.sizes_of(pass);
   if (channels_last) return restrided(result, sizes, channels_last_strides(sizes), 0);
   return presented(std::move(result), contiguous_strides(sizes));

@@ -2,14 +2,12 @@
 
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include "diagnostics/report.h"
 #include "diagnostics/verify.h"
 #include "lazy/storage.h"
 #include "ops/conv/algorithm.h"
 #include "ops/conv/onednn.h"
-#include "ops/norm.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -26,15 +24,17 @@ Tensor allocate(const Geometry& g, const ConvolutionPass& pass) {
 }
 
 std::array<Tensor, 3> dense_operands(const ConvolutionOperands& operands, Pass pass, at::ScalarType dtype) {
-  std::array<Tensor, 3> values;
-  for (int i = 0; i < 3; i++) {
-    if (i != static_cast<int>(pass)) values[i] = operands[i].values(dtype);
-  }
-  return values;
+  const Undisturbed undisturbed;
+  return {pass == Pass::forward ? Tensor() : evaluated(operands.y.expression, dtype),
+          pass == Pass::input_gradient ? Tensor() : evaluated(operands.x.expression, dtype),
+          pass == Pass::weight_gradient ? Tensor() : operands.weight.to(dtype)};
 }
 
-std::array<Tensor, 2> tensors_read(const ConvolutionOperands& operands, Pass pass) {
-  return {operands[pass == Pass::input_gradient ? 0 : 1].data, operands[pass == Pass::weight_gradient ? 0 : 2].data};
+Shapes shapes_read(const ConvolutionOperands& operands, Pass pass) {
+  const Expression &image = (pass == Pass::input_gradient ? operands.y : operands.x).expression,
+                   &y = operands.y.expression;
+  if (pass == Pass::weight_gradient) return {image->sizes(), image->dtype, y->sizes(), y->dtype};
+  return {image->sizes(), image->dtype, operands.weight.sizes(), operands.weight.scalar_type()};
 }
 
 Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels::Plan& plan,
@@ -48,54 +48,55 @@ Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels:
 }
 
 // A depthwise or joint input gradient also writes `weight_gradient`, if that is given.
-std::pair<Recipe, kernels::Verdict> run_kernel(const Geometry& g, const ConvolutionPass& pass,
-                                               const Algorithm& algorithm, ConvolutionOperands& operands,
-                                               const Tensor& bias, const Tensor& weight_gradient = {}) {
-  const Tensor result = allocate(g, pass);
-  const auto source = [&](const Factor& factor, const kernels::Extent& size) {
-    kernels::Source image = factor.source();
-    image.size = size;
-    return image;
-  };
+std::pair<Computed, kernels::Verdict> run_kernel(const Geometry& g, const ConvolutionPass& pass,
+                                                 const Algorithm& algorithm, const ConvolutionOperands& operands,
+                                                 const Tensor& bias, const Tensor& weight_gradient = {}) {
+  Computed result{allocate(g, pass)};
   const kernels::Problem& p = algorithm.problem;
-  const Factor written(Operand{result});
-  const std::vector<float> biases = bias.defined() ? channel_values(bias, result.size(1)) : std::vector<float>();
-  kernels::Convolution conv{source(pass.pass == Pass::input_gradient ? written : operands[1], p.x_size),
-                            source(pass.pass == Pass::forward ? written : operands[0], p.y_size),
-                            weights_of(pass.pass == Pass::weight_gradient ? result : operands[2].data),
+  const bool reads_x = pass.pass != Pass::input_gradient || weight_gradient.defined();
+  const Reader x(reads_x ? operands.x.expression : nullptr),
+      y(pass.pass != Pass::forward ? operands.y.expression : nullptr);
+  const auto sized = [](auto image, const kernels::Extent& size) { return image.size = size, image; };
+  const auto written = [&] { return kernels::Input{image_of(result.memory)}; };
+  const std::vector<float> biases = bias.defined() ? channel_values(bias, result.memory.size(1)) : std::vector<float>();
+  kernels::Convolution conv{sized(pass.pass == Pass::input_gradient ? written() : x.input(), p.x_size),
+                            sized(pass.pass == Pass::forward ? written() : y.input(), p.y_size),
+                            weights_of(pass.pass == Pass::weight_gradient ? result.memory : operands.weight),
                             bias.defined() ? biases.data() : nullptr,
                             p.window,
                             p.groups};
   kernels::Moments moments;
   kernels::FusedBackward fused;
   if (pass.expects_norm) conv.moments = &moments;
-  if (pass.may_fuse) fused.x = source(operands[1], p.x_size), conv.fused = &fused;
+  if (pass.epilogue) fused.x = sized(pass.epilogue->raw(), p.x_size), conv.fused = &fused;
   if (weight_gradient.defined())
-    conv.saved_x = source(operands[1], p.x_size), conv.weight_gradient = weights_of(weight_gradient);
+    conv.saved_x = sized(x.input(), p.x_size), conv.weight_gradient = weights_of(weight_gradient);
   const kernels::Verdict verdict = algorithm.table->convolve(conv, pass.pass, algorithm.plan);
-  Recipe recipe{{result}};
-  if (!moments.mean.empty()) recipe.fact = std::make_shared<KnownMoments>(std::move(moments));
-  if (!fused.sums.empty()) recipe.fact = std::make_shared<GradientSums>(operands[1].affine, std::move(fused.sums));
-  return {std::move(recipe), verdict};
+  if (!moments.mean.empty()) result.facts.moments = std::make_shared<kernels::Moments>(std::move(moments));
+  if (!fused.sums.empty()) {
+    const std::vector<float>& mean = pass.epilogue->mean;
+    result.facts.sums = std::make_shared<GradientSums>(std::move(fused.sums), pass.epilogue->x_node,
+                                                       std::vector(mean.begin(), mean.end() - kernels::kChannelSlack));
+  }
+  return {std::move(result), verdict};
 }
 
-Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionOperands& operands, const Tensor& bias) {
+Computed run_pass(const Geometry& whole, const ConvolutionPass& pass, const ConvolutionOperands& given,
+                  const Tensor& bias) {
   const Trimmed trimmed(whole, pass.flags);
   const Geometry& g = trimmed.geometry;
   const auto start = Clock::now();
-  const auto shown = tensors_read(operands, pass.pass);
-  if (pass.pass != Pass::forward) operands[0].prepare();
-  if (pass.pass != Pass::input_gradient) operands[1].prepare();
-  Tensor weight = pass.pass == Pass::weight_gradient ? Tensor() : operands[2].data;
-  if (weight.defined()) weight = trimmed.live_part(is_channels_last(weight) ? weight : as_contiguous(weight));
-  const Override live_weight(operands[2].data, std::move(weight));
+  ConvolutionOperands operands = given;
+  if (Tensor& weight = operands.weight; pass.pass != Pass::weight_gradient)
+    weight = trimmed.live_part(is_channels_last(weight) ? weight : as_contiguous(weight));
   Algorithm algorithm = choose_algorithm(g, pass, operands);
-  Recipe result;
-  while (!result.main.data.defined()) {
-    Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shown, algorithm.reason);
+  Computed result;
+  while (!result.memory.defined()) {
+    Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shapes_read(given, pass.pass),
+                algorithm.reason);
     trace.backdate(start);
     if (algorithm.plan.method == Method::onednn) {
-      result = {{run_onednn(g, pass, algorithm.plan, operands, bias)}};
+      result = {run_onednn(g, pass, algorithm.plan, operands, bias)};
     } else if (auto [values, verdict] = run_kernel(g, pass, algorithm, operands, bias); has_result(verdict)) {
       if (verdict == kernels::Verdict::repaired) trace.explain("some results were computed again without transforms");
       result = std::move(values);
@@ -107,8 +108,23 @@ Recipe run_pass(const Geometry& whole, const ConvolutionPass& pass, ConvolutionO
   algorithm.note_run(pass.pass);
   if (pass.pass != Pass::weight_gradient || trimmed.first.empty()) return result;
   const Tensor gradient = allocate(whole, pass);
-  trimmed.restore(result.main.data, gradient);
-  return {{gradient}};
+  trimmed.restore(result.memory, gradient);
+  return {gradient};
+}
+
+// A gradient after the derivative of an epilogue, by the evaluator.
+Tensor through_derivative(const Tensor& grad, const FastForm& form) {
+  const Grid grid{at::DimVector(grad.sizes())};
+  const auto operand = [&](const std::vector<float>& values) {
+    return per_channel(at::ArrayRef(values.data(), values.size() - kernels::kChannelSlack), grid);
+  };
+  const Expression input = step(grid, at::kFloat, kernels::Op::normalize,
+                                {buffer(form.x), operand(form.mean), operand(form.scale), operand(form.shift)});
+  const Expression first = form.slopes.empty() ? constant(form.act.first) : operand(form.slopes);
+  return evaluated(
+      step(grid, at::kFloat, kernels::Op::derivative,
+           {buffer(as_channels_last(grad.to(at::kFloat))), input, first, constant(form.act.second)}, form.act.kind),
+      at::kDouble);
 }
 
 // Whether the padding's zeros are multiplied differs between stock's own kernels. So where a weight, or for a weight
@@ -129,31 +145,20 @@ Tensor undecided_results(const Geometry& g, Pass pass, std::array<Tensor, 3> val
   return met.eq(0).logical_and(in_channel.view(sizes));
 }
 
-void verify_pass(const Geometry& g, Pass pass, const ConvolutionOperands& operands, const Tensor& bias,
-                 const Recipe& recipe) {
+void verify_pass(const Geometry& g, const ConvolutionPass& call, const ConvolutionOperands& operands,
+                 const Tensor& bias, const Computed& computed) {
   if (!verifying("convolution")) return;
-  const Tensor& result = recipe.main.data;
+  const Pass pass = call.pass;
+  const Tensor& result = computed.memory;
   const auto values = dense_operands(operands, pass, at::kDouble);
   Tensor expected = convolve_dense(g, pass, values);
-  if (const Operand& x = operands[1]; recipe.known<GradientSums>() && x.act.kind != kernels::Act::none) {
-    const at::AutoGradMode record(true);
-    const Tensor normalized = Operand{x.data, x.affine}.values(at::kDouble).requires_grad_();
-    expected = torch::autograd::grad({x.act.dense(normalized)}, {normalized}, {expected})[0];
-  }
+  if (computed.facts.sums) expected = through_derivative(expected, *call.epilogue);
   if (bias.defined()) expected.movedim(1, -1).add_(bias);
   if (const Tensor undecided = undecided_results(g, pass, values); undecided.defined())
     expected = result.to(at::kDouble).where(undecided, expected);
   Terms terms{1, 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0] / result.numel()};
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
-  verify("convolution", kPassNames[static_cast<int>(pass)], tensors_read(operands, pass), result, expected, terms);
-}
-
-Recipe checked_pass(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands& operands, const Tensor& bias) {
-  const at::NoGradGuard no_grad;
-  if (g.x[0] == 0) return {{pooled(g.sizes_of(pass.pass), pass.dtype).zero_()}};
-  Recipe result = run_pass(g, pass, operands, bias);
-  verify_pass(g, pass.pass, operands, bias, result);
-  return result;
+  verify("convolution", kPassNames[static_cast<int>(pass)], shapes_read(operands, pass), result, expected, terms);
 }
 
 // The weight gradient's pass, with what a plan saves if it gives the input gradient too. Empty if none could.
@@ -171,45 +176,46 @@ std::optional<ConvolutionPass> joint_pass(const Geometry& g, const ConvolutionPa
 
 }  // namespace
 
-Recipe convolve(const Geometry& g, const ConvolutionPass& pass, ConvolutionOperands operands, const Tensor& bias) {
-  return checked_pass(g, pass, operands, bias);
+Computed convolve(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands,
+                  const Tensor& bias) {
+  const at::NoGradGuard no_grad;
+  if (g.x[0] == 0) return {pooled(g.sizes_of(pass.pass), pass.dtype).zero_()};
+  Computed result = run_pass(g, pass, operands, bias);
+  verify_pass(g, pass, operands, bias, result);
+  return result;
 }
 
-std::pair<Recipe, Tensor> convolve_both(const Geometry& g, const ConvolutionPass& input_pass,
-                                        const ConvolutionPass& weight_pass, ConvolutionOperands operands) {
-  std::optional<Algorithm> joint;
-  if (const auto pass = joint_pass(g, input_pass, weight_pass, operands)) {
-    operands[0].prepare(), operands[1].prepare();
-    joint = choose_algorithm(g, *pass, operands);
-  }
-  if (!joint || (joint->plan.method != Method::depthwise && joint->plan.method != Method::joint)) {
-    Tensor weight_gradient = checked_pass(g, weight_pass, operands, {}).main.data;
-    return {checked_pass(g, input_pass, operands, {}), std::move(weight_gradient)};
-  }
+std::optional<std::pair<Computed, Tensor>> convolve_jointly(const Geometry& g, const ConvolutionPass& input_pass,
+                                                            const ConvolutionPass& weight_pass,
+                                                            ConvolutionOperands operands) {
+  const auto pass = joint_pass(g, input_pass, weight_pass, operands);
+  if (!pass) return std::nullopt;
+  const Algorithm joint = choose_algorithm(g, *pass, operands);
+  if (joint.plan.method != Method::depthwise && joint.plan.method != Method::joint) return std::nullopt;
   Tensor weight_gradient = allocate(g, weight_pass);
-  Recipe input_gradient;
+  Computed input_gradient;
   kernels::Verdict verdict;
   {
-    const Trace trace("convolution", "both gradients", joint->name(), tensors_read(operands, Pass::weight_gradient));
-    operands[2].data = as_contiguous(operands[2].data);
-    std::tie(input_gradient, verdict) = run_kernel(g, input_pass, *joint, operands, {}, weight_gradient);
-    joint->note_run(Pass::input_gradient), joint->note_run(Pass::weight_gradient);
+    const Trace trace("convolution", "both gradients", joint.name(), shapes_read(operands, Pass::weight_gradient));
+    operands.weight = as_contiguous(operands.weight);
+    std::tie(input_gradient, verdict) = run_kernel(g, input_pass, joint, operands, {}, weight_gradient);
+    joint.note_run(Pass::input_gradient), joint.note_run(Pass::weight_gradient);
   }
-  if (!has_result(verdict)) weight_gradient = run_pass(g, weight_pass, operands, {}).main.data;
-  verify_pass(g, Pass::input_gradient, operands, {}, input_gradient);
-  verify_pass(g, Pass::weight_gradient, operands, {}, {{weight_gradient}});
-  return {std::move(input_gradient), weight_gradient};
+  if (!has_result(verdict)) weight_gradient = run_pass(g, weight_pass, operands, {}).memory;
+  verify_pass(g, input_pass, operands, {}, input_gradient);
+  verify_pass(g, weight_pass, operands, {}, {weight_gradient});
+  return {{std::move(input_gradient), weight_gradient}};
 }
 
-double cost_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
+double cycles_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
   return kernels::choose(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).plan.cost;
 }
 
-double cost_of_both(const Geometry& g, const ConvolutionPass& input_pass, const ConvolutionPass& weight_pass,
-                    const ConvolutionOperands& operands) {
-  const double of_input = cost_of(g, input_pass, operands);
+double cycles_of_both(const Geometry& g, const ConvolutionPass& input_pass, const ConvolutionPass& weight_pass,
+                      const ConvolutionOperands& operands) {
+  const double of_input = cycles_of(g, input_pass, operands);
   if (g.groups > 1 && g.groups == g.x[1] && g.groups == g.y[1]) return of_input;  // whose staging serves both
-  return of_input + cost_of(g, joint_pass(g, input_pass, weight_pass, operands).value_or(weight_pass), operands);
+  return of_input + cycles_of(g, joint_pass(g, input_pass, weight_pass, operands).value_or(weight_pass), operands);
 }
 
 Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operands) {
@@ -224,26 +230,29 @@ Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operan
   return mask[0] ? std::get<0>(gradients) : std::get<1>(gradients);
 }
 
-Tensor bias_gradient(const Recipe& grad, at::ScalarType dtype) {
-  const Tensor& data = grad.main.data;
-  const Trace trace("convolution", "bias gradient", "fused", data);
-  const int64_t channels = data.size(1);
-  auto known = grad.known<GradientSums>();
-  if (!known && data.numel() > 0) {
-    const Tensor values = readable(data);
-    known = sweep_with_sums({image_of(values), {}, {}, {}}, {});
-  }
+Tensor bias_gradient(const Expression& grad, at::ScalarType dtype) {
+  const Shapes shapes(grad->sizes(), grad->dtype);
+  const Trace trace("convolution", "bias gradient", "fused", shapes);
+  const int64_t channels = grad->sizes()[1], numel = grad->grid.numel();
+  const auto known = numel ? gradient_sums(grad) : nullptr;
   std::vector<double> sums(channels);
   for (size_t set = 0; known && set < known->values.size(); set += kernels::kSums * channels) {
     for (int64_t c = 0; c < channels; c++) sums[c] += known->values[set + kernels::kSumOut * channels + c];
   }
   Tensor result = channel_tensor(sums, dtype);
-  if (verifying("convolution") && data.numel() > 0) {
-    const Tensor values = grad.dense();
-    verify("convolution", "bias gradient", {data}, result, values.transpose(0, 1).flatten(1).sum(1),
-           {root_mean_square(values), 1.0 * data.numel() / channels});
+  if (verifying("convolution") && numel) {
+    const Tensor values = evaluated(grad, at::kDouble);
+    verify("convolution", "bias gradient", shapes, result, values.transpose(0, 1).flatten(1).sum(1),
+           {root_mean_square(values), 1.0 * numel / channels});
   }
   return result;
+}
+
+kernels::Weights weights_of(const Tensor& weight) {
+  const int64_t channels = weight.size(1), row = weight.numel() / weight.size(0);
+  void* data = const_cast<void*>(weight.const_data_ptr());
+  if (weight.is_contiguous()) return {data, dtype_of(weight), row, row / channels, 1};
+  return {data, dtype_of(weight), row, 1, channels};
 }
 
 }  // namespace mkldnn_ext

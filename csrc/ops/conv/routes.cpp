@@ -5,12 +5,24 @@
 #include "kernels/conv/planner/planner.h"
 #include "lazy/scope.h"
 #include "ops/conv/layer.h"
-#include "ops/norm.h"
 
 namespace mkldnn_ext {
 namespace {
 
 using kernels::Pass;
+
+// Writes an input out, unless the kernels had better evaluate it as they read. `cycles` is their time for an input.
+void write_if_faster(ConvolutionInput& input, const std::function<double(const ConvolutionInput&)>& cycles,
+                     bool sums = false) {
+  const double writing = kernels::cost_of_writing(input.expression->grid.numel(), input.cost.terms, input.cost.effort,
+                                                  kernels::machine_for(kernels::table()));
+  if (cycles(input) < cycles(input.as_plain()) + writing) return;
+  if (sums) gradient_sums(input.expression, nullptr, {}, /*writes=*/true);
+  materialized(input.expression);
+  input.cost = {};
+}
+
+bool suits_epilogue(const FastForm& form) { return !form.addend.defined() && is_channels_last(form.x); }
 
 // Inputs: activation, weight, bias. Saved: activation and weight, each only if the other's gradient needs it.
 class ConvolutionBackward final : public KernelNode {
@@ -29,64 +41,77 @@ class ConvolutionBackward final : public KernelNode {
   }
 
  private:
-  template <class T>
-  std::array<T, 3> arranged(T grad, T input, T weight) const {
-    if (input_pass_.pass == Pass::forward) return {input, grad, weight};
-    return {grad, input, weight};
+  template <class Operands, class T>
+  Operands arranged(T grad, T input, const Tensor& weight) const {
+    if (input_pass_.pass == Pass::forward) return {std::move(input), std::move(grad), weight};
+    return {std::move(grad), std::move(input), weight};
   }
 
-  bool verifies_itself() const override { return true; }
-
-  bool reads_formulas() const override { return true; }
-
-  // Whether the passes had better follow a norm's formula as they read, than have it written out first.
-  bool follows(const Recipe& formula, const Factor& x, const Factor& weight) const {
-    const auto cost = [&](const Factor& grad) {
-      const auto operands = arranged(grad, x, weight);
-      if (wanted(0) && wanted(1)) return cost_of_both(geometry_, input_pass_, weight_pass_, operands);
-      return wanted(0) || wanted(1) ? cost_of(geometry_, wanted(0) ? input_pass_ : weight_pass_, operands) : 0;
-    };
-    const Tensor& data = formula.main.data;
-    return cost(Factor(formula)) <
-           cost(Operand{data}) + kernels::cost_of_writing(data.numel(), 2, kernels::machine_for(kernels::table()));
-  }
+  bool checks_itself() const override { return true; }
+  bool has_fused_derivatives() const override { return true; }
 
   variable_list gradients(Tensor given, const variable_list& saved) override {
-    const Factor x = saved[0].defined() ? Factor::of(saved[0]) : Factor();
-    const Factor weight = wanted(0) ? memory_of(saved[1]) : Operand{};
-    Recipe grad = recipe_of(given).value_or(Recipe{});
-    if (!grad.has_residual() || !grad.known<GradientSums>()) {
-      grad = {consume(given), {}, grad.fact};
-    } else if (given.reset(); !follows(grad, x, weight)) {
-      const Trace trace("norm", "apply", "fused", grad.main.data);
-      Tensor out = reuse_or_allocate(grad.residual);
-      kernels::table().apply(Factor(grad).source(), {}, {}, image_of(out));
-      grad = {{std::move(out)}, {}, grad.fact};
-    }
+    const ConvolutionInput x = saved[0].defined() ? expression_of(saved[0]) : ConvolutionInput();
+    const Tensor weight = wanted(0) ? values_of(saved[1]) : Tensor();
+    ConvolutionInput grad = consume(given);
+    const auto cycles = [&](const ConvolutionInput& candidate) {
+      const auto operands = arranged<ConvolutionOperands>(candidate, x, weight);
+      if (wanted(0) && wanted(1)) return cycles_of_both(geometry_, input_pass_, weight_pass_, operands);
+      return wanted(0) || wanted(1) ? cycles_of(geometry_, wanted(0) ? input_pass_ : weight_pass_, operands) : 0;
+    };
     variable_list result(3);
-    if (wanted(2)) result[2] = bias_gradient(grad, bias_dtype_);
-    const auto operands = arranged(Factor(grad), x, weight);
-    if (wanted(0)) {
-      ConvolutionPass pass = input_pass_;
-      pass.may_fuse =
-          pass.pass == Pass::input_gradient && x.affine && is_channels_last(x.data) && may_relieve(0, saved[0], x);
-      Recipe values;
-      if (wanted(1)) {
-        std::tie(values, result[1]) = convolve_both(geometry_, pass, weight_pass_, operands);
-      } else {
-        values = convolve(geometry_, pass, operands);
-      }
-      if (values.known<GradientSums>()) relieve(0);
-      result[0] = deferred(std::move(values), input_strides_);
-    } else if (wanted(1)) {
-      result[1] = convolve(geometry_, weight_pass_, operands).main.data;
-    }
+    if (grad.cost.terms) write_if_faster(grad, cycles, wanted(2));
+    if (wanted(2)) result[2] = bias_gradient(grad.expression, bias_dtype_), grad.cost = read_cost(grad.expression);
+
+    const auto operands = arranged<ConvolutionOperands>(grad, x, weight);
+    if (wanted(0)) result[0] = lazy(input_gradient(operands, result[1]), input_strides_);
+    if (wanted(1) && !result[1].defined()) result[1] = convolve(geometry_, weight_pass_, operands).memory;
     if (wanted(1)) result[1] = restrided(result[1], geometry_.weight, weight_strides_, 0);
     return result;
   }
 
+  // If x is an activation's result that nothing else has read, the gradient is likely to go through its derivative
+  // next. So it is left pending, for its reader to run with that epilogue. A pass that gives the weight gradient too
+  // cannot wait. It runs with the likely epilogue, and runs again if the reader wants another.
+  Expression input_gradient(const ConvolutionOperands& operands, Tensor& weight_gradient) const {
+    const Expression& x = operands.x.expression;
+    std::optional<FastForm> likely;
+    if (input_pass_.pass == Pass::input_gradient && x && operands.x.cost.terms && x->recorded_reads == 1) {
+      const Graph graph(x);
+      likely = FastForm::of(x);
+    }
+    const bool activates = likely && likely->act.kind != kernels::Act::none;
+    // A hook may update the weights before the reader comes, so a pending pass has a copy, which has to be worth
+    // making.
+    const bool may_wait =
+        activates && may_be_lazy() && operands.weight.numel() <= x->grid.numel() && !is_borrowed(operands.y.expression);
+    if (likely && (!suits_epilogue(*likely) || (activates ? !may_wait : !likely->is_norm))) likely.reset();
+
+    ConvolutionPass pass = input_pass_;
+    pass.epilogue = likely ? &*likely : nullptr;
+    Computed done;
+    if (auto both = wanted(1) ? convolve_jointly(geometry_, pass, weight_pass_, operands) : std::nullopt) {
+      std::tie(done, weight_gradient) = *std::move(both);
+      if (!activates || !done.facts.sums) return buffer(std::move(done));
+    } else if (!likely || !activates) {
+      return buffer(convolve(geometry_, pass, operands));
+    }
+    const ConvolutionOperands kept{operands.y, {}, reordered(operands.weight, preserved_strides(operands.weight))};
+    return pending(
+        [geometry = geometry_, pass, kept, done, likely, module = running_module](const FastForm* wanted_epilogue) {
+          if (done.memory.defined() && wanted_epilogue && wanted_epilogue->is_same(*likely)) return done;
+          const Unrouted unrouted;
+          const Undisturbed undisturbed;
+          const Override same_module(running_module, module);
+          ConvolutionPass own = pass;
+          own.epilogue = wanted_epilogue && suits_epilogue(*wanted_epilogue) ? wanted_epilogue : nullptr;
+          return convolve(geometry, own, kept);
+        },
+        x->sizes(), pass.dtype);
+  }
+
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
-    auto operands = arranged(grad, saved[0], saved[1]);
+    auto operands = arranged<std::array<Tensor, 3>>(grad, saved[0], saved[1]);
     const bool ordinary = std::ranges::all_of(operands, [](const Tensor& t) { return !t.defined() || is_ordinary(t); });
     for (Tensor& t : operands) t = ordinary || !t.defined() ? t : t.to(at::kFloat);
     const auto run = [&](const ConvolutionPass& pass) {
@@ -120,7 +145,7 @@ at::MemoryFormat stock_format(const Layer& layer, const Geometry& g, bool transp
   return at::native::_determine_backend_memory_format(g.rank() == 1 ? weight : layer.input, weight, backend);
 }
 
-Tensor run(const Layer& layer, const Geometry& g, bool transposed) {
+Tensor run_layer(const Layer& layer, const Geometry& g, bool transposed) {
   const auto& [input, weight, bias, trained] = layer;
   const auto sizes = g.sizes_of(transposed ? Pass::input_gradient : Pass::forward);
   layer.check_dtypes("convolution", sizes[1]);
@@ -128,107 +153,113 @@ Tensor run(const Layer& layer, const Geometry& g, bool transposed) {
   const auto node = needs_history({input, weight, bias})
                         ? c10::make_intrusive<ConvolutionBackward>(g, transposed, layer, format)
                         : nullptr;
-  const Factor operand = Factor::of(input);
+  ConvolutionInput x = expression_of(input);
+  const Tensor filters = values_of(weight);
   ConvolutionPass pass{transposed ? Pass::input_gradient : Pass::forward, input.scalar_type(), flags};
   // A norm seldom follows a bias, but the moments cost little beside a long sum.
   pass.expects_norm = in_model() && flags.fusion && node && (!bias.defined() || weight.numel() >= 256 * sizes[1]);
-  Tensor result = deferred(convolve(g, pass, {operand, operand, memory_of(weight)}, bias), strides_in(sizes, format));
+  if (!x.cost.is_fast) {
+    write_if_faster(x, [&](const ConvolutionInput& candidate) {
+      const ConvolutionInput other = candidate.as_plain();
+      const ConvolutionOperands operands{transposed ? candidate : other, transposed ? other : candidate, filters};
+      return cycles_of(g, pass, operands) +
+             (needs_history(weight) ? cycles_of(g, layer.weight_pass(false), operands) : 0);
+    });
+  }
+  Tensor result = lazy(buffer(convolve(g, pass, {x, x, filters}, bias)), strides_in(sizes, format));
   if (node) node->attach(result);
   return result;
 }
 
-struct Parameters {
-  at::DimVector stride, padding, dilation;
-  int64_t groups;
-  std::optional<at::DimVector> output_padding = std::nullopt;  // for a transposed convolution
+// Every one of torch's convolutions, whose arguments are found by name.
+class Convolution final : public Route {
+ public:
+  explicit Convolution(const RouteCall& call) : Route(call, nullptr, Saves::own) {}
+
+  Acceptance accepts() override {
+    Tensor &input = layer_.input, &weight = layer_.weight;
+    if (!layer_.has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
+    if (rank && weight.dim() != rank + 2) return "the weight has the wrong rank";
+    if (weight.numel() == 0) return "the weight is empty";
+    if (input.numel() == 0 && input.size(0) != 0) return "the input is empty";
+    const at::DimVector stride = named("stride").toDimVector(), dilation = named("dilation").toDimVector();
+    const int64_t groups = named("groups").toInt();
+    at::DimVector padding(rank, 0);
+    if (!named("padding").isString()) {
+      padding = named("padding").toDimVector();
+    } else if (named("padding").toStringView() != "valid" && !pad_to_same_size(stride, dilation, padding)) {
+      return "the padding is invalid";
+    }
+    if (is_unbatched_) input = input.unsqueeze(0);
+    if (transposed_) {
+      const at::DimVector extra = named("output_padding").toDimVector();
+      g_ = Geometry::checked_transposed("convolution", input.sizes(), weight.sizes(), padding, extra, stride, dilation,
+                                        groups);
+      for (size_t d = 0; d < g_->rank(); d++) {
+        if (extra[d % extra.size()] >= g_->stride[d]) return "output_padding reaches the stride";
+      }
+      return {};
+    }
+    g_ = Geometry::checked("convolution", input.sizes(), weight.sizes(), padding, stride, dilation, groups);
+    const bool f32 = !route_state.autocast && input.scalar_type() == at::kFloat && weight.scalar_type() == at::kFloat;
+    if (f32 && !flags.onednn && groups == 1 && g_->window().is_pointwise() && input.numel() == g_->x[1] &&
+        weight.numel() >= 1 << 19)
+      return "torch's product of a matrix and a vector is as fast";
+    return {};
+  }
+
+ private:
+  const c10::IValue& named(std::string_view name) const { return a[*op.schema().argumentIndexWithName(name)]; }
+
+  // An even kernel needs one more position after the input than before it.
+  bool pad_to_same_size(at::IntArrayRef stride, at::IntArrayRef dilation, at::DimVector& padding) {
+    const auto in_range = [](int64_t value) { return value > 0 && value <= INT32_MAX; };
+    if (named("padding").toStringView() != "same" || layer_.input.dim() <= rank ||
+        std::ranges::any_of(stride, [](int64_t s) { return s != 1; }) || !std::ranges::all_of(dilation, in_range) ||
+        (dilation.size() != 1 && std::ssize(dilation) != rank)) {
+      return false;
+    }
+    at::DimVector extra;
+    for (int64_t d = rank - 1; d >= 0; d--) {
+      const int64_t total = (layer_.weight.size(d + 2) - 1) * dilation[d % dilation.size()];
+      padding[d] = total / 2;
+      extra.append({0, total % 2});
+    }
+    if (std::ranges::max(extra) > 0) layer_.input = at::constant_pad_nd(layer_.input, extra);
+    return true;
+  }
+
+  Tensor run() override {
+    layer_.cast();
+    const Tensor result = run_layer(layer_, *g_, transposed_);
+    return is_unbatched_ ? result.squeeze(0) : result;
+  }
+
+  Layer layer_{a};
+  const bool is_unbatched_ = rank && layer_.input.dim() == rank + 1;
+  const bool transposed_ =
+      rank ? op.schema().name().find("transpose") != std::string::npos : named("transposed").toBool();
+  std::optional<Geometry> g_;
 };
 
-Routed convolution(Layer layer, const Parameters& p, int64_t rank = 0) {
-  if (!layer.has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
-  if (rank && layer.weight.dim() != rank + 2) return "the weight has the wrong rank";
-  if (layer.weight.numel() == 0) return "the weight is empty";
-  if (layer.input.numel() == 0 && layer.input.size(0) != 0) return "the input is empty";
-  if (rank && layer.input.dim() == rank + 1) {
-    layer.input = layer.input.unsqueeze(0);
-    const Routed batched = convolution(layer, p);
-    return batched.result.defined() ? Routed(batched.result.squeeze(0)) : batched;
+class MkldnnConvolution final : public Route {
+ public:
+  explicit MkldnnConvolution(const RouteCall& call) : Route(call, nullptr, Saves::own) {}
+
+  Acceptance accepts() override { return {}; }
+
+ private:
+  Tensor run() override {
+    const Layer layer(a);
+    const Geometry g = Geometry::checked("mkldnn_convolution", layer.input.sizes(), layer.weight.sizes(),
+                                         a[3].toDimVector(), a[4].toDimVector(), a[5].toDimVector(), a[6].toInt());
+    check_convolution_dtypes("mkldnn_convolution", "self", layer.input.scalar_type(), layer.weight.scalar_type());
+    return run_layer(layer, g, false);
   }
-  const auto x = layer.input.sizes(), w = layer.weight.sizes();
-  const Geometry g = p.output_padding
-                         ? Geometry::checked_transposed("convolution", x, w, p.padding, *p.output_padding, p.stride,
-                                                        p.dilation, p.groups)
-                         : Geometry::checked("convolution", x, w, p.padding, p.stride, p.dilation, p.groups);
-  for (size_t d = 0; p.output_padding && d < g.rank(); d++) {
-    if ((*p.output_padding)[d % p.output_padding->size()] >= g.stride[d]) return "output_padding reaches the stride";
-  }
-  const bool f32 =
-      !route_state.autocast && layer.input.scalar_type() == at::kFloat && layer.weight.scalar_type() == at::kFloat;
-  if (f32 && !flags.onednn && !p.output_padding && g.groups == 1 && g.window().is_pointwise() &&
-      layer.input.numel() == g.x[1] && layer.weight.numel() >= 1 << 19)
-    return "torch's product of a matrix and a vector is as fast";
-  layer.cast();
-  return run(layer, g, p.output_padding.has_value());
-}
-
-template <int Rank>
-Routed conv(Arguments a) {
-  return convolution(Layer(a), {a[3].toDimVector(), a[4].toDimVector(), a[5].toDimVector(), a[6].toInt()}, Rank);
-}
-
-template <int Rank>
-Routed conv_named_padding(Arguments a) {
-  Layer layer(a);
-  Parameters p{a[3].toDimVector(), at::DimVector(Rank, 0), a[5].toDimVector(), a[6].toInt()};
-  if (a[4].toStringView() == "valid") return convolution(layer, p, Rank);
-  const auto in_range = [](int64_t value) { return value > 0 && value <= INT32_MAX; };
-  if (a[4].toStringView() != "same" || layer.weight.dim() != Rank + 2 || layer.input.dim() <= Rank ||
-      std::ranges::any_of(p.stride, [](int64_t s) { return s != 1; }) || !std::ranges::all_of(p.dilation, in_range) ||
-      (p.dilation.size() != 1 && p.dilation.size() != Rank)) {
-    return "the padding is invalid";
-  }
-  at::DimVector extra;  // an even kernel needs one more position after the input than before it
-  for (int d = Rank - 1; d >= 0; d--) {
-    const int64_t total = (layer.weight.size(d + 2) - 1) * p.dilation[d % p.dilation.size()];
-    p.padding[d] = total / 2;
-    extra.append({0, total % 2});
-  }
-  if (std::ranges::max(extra) > 0) layer.input = at::constant_pad_nd(layer.input, extra);
-  return convolution(layer, p, Rank);
-}
-
-template <int Rank>
-Routed conv_transpose(Arguments a) {
-  return convolution(
-      Layer(a), {a[3].toDimVector(), a[4].toDimVector(), a[7].toDimVector(), a[6].toInt(), a[5].toDimVector()}, Rank);
-}
-
-Routed general_convolution(Arguments a) {
-  return convolution(Layer(a), {a[3].toDimVector(), a[4].toDimVector(), a[5].toDimVector(), a[8].toInt(),
-                                a[6].toBool() ? std::optional(a[7].toDimVector()) : std::nullopt});
-}
-
-Routed mkldnn_convolution(Arguments a) {
-  const Layer layer(a);
-  const Geometry g = Geometry::checked("mkldnn_convolution", layer.input.sizes(), layer.weight.sizes(),
-                                       a[3].toDimVector(), a[4].toDimVector(), a[5].toDimVector(), a[6].toInt());
-  check_convolution_dtypes("mkldnn_convolution", "self", layer.input.scalar_type(), layer.weight.scalar_type());
-  return run(layer, g, false);
-}
-
-const RegisterRoutes convolution_routes{
-    {"aten::conv1d", {conv<1>}},
-    {"aten::conv2d", {conv<2>}},
-    {"aten::conv3d", {conv<3>}},
-    {"aten::conv1d.padding", {conv_named_padding<1>}},
-    {"aten::conv2d.padding", {conv_named_padding<2>}},
-    {"aten::conv3d.padding", {conv_named_padding<3>}},
-    {"aten::conv_transpose1d", {conv_transpose<1>}},
-    {"aten::conv_transpose2d.input", {conv_transpose<2>}},
-    {"aten::conv_transpose3d.input", {conv_transpose<3>}},
-    {"aten::convolution", {general_convolution, true}},
-    {"aten::_convolution", {general_convolution, true}},
-    {"mkldnn_ext::mkldnn_convolution", {mkldnn_convolution, true}},
 };
+
+const RegisterRoute<Convolution> convolution_route("convolution");
+const RegisterRoute<MkldnnConvolution> mkldnn_convolution_route("mkldnn_convolution");
 
 }  // namespace
 }  // namespace mkldnn_ext

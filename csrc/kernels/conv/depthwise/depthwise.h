@@ -60,7 +60,7 @@ class Depthwise {
   Range block(int64_t i) const { return piece(to_.channels, plan_.result_block, i); }
 
   // A 1x1 layer reads each value once, so a copy would gain nothing.
-  bool reads_in_place(const Source& image) const {
+  bool reads_in_place(const Input& image) const {
     return conv_.window.is_pointwise() && from_.size == to_.size && image.dtype == Dtype::f32 && image.is_plain() &&
            image.channels % kLanes == 0;
   }
@@ -175,9 +175,9 @@ class Depthwise {
 
   const Convolution& conv_;
   const Plan& plan_;
-  const Source& from_;
+  const Input& from_;
   const Image& to_;
-  const Source& saved_x_;
+  const Input& saved_x_;
   const Weights& gradient_;
   const Gather gather_;
   const int64_t taps_ = volume(conv_.window.kernel), panel_floats_ = taps_ * kPanel;

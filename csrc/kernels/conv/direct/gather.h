@@ -193,7 +193,7 @@ class DirectGather {
   const Convolution& conv_;
   const Plan& plan_;
   const bool backward_;
-  const Source& from_;
+  const Input& from_;
   const Image& to_;
   const Panels panels_;
   Gather gather_;

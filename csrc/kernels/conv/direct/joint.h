@@ -13,7 +13,7 @@ namespace mkldnn_ext::kernels::TIER {
 // and a word of `columns` two pixels. Otherwise they are the same.
 class StagedBox {
  public:
-  StagedBox(const Source& image, const Plan& plan, int64_t channels)
+  StagedBox(const Input& image, const Plan& plan, int64_t channels)
       : paired_(plan.product == Product::bf16),
         image_(image),
         column_pitch(staged_pitch(channels)),
@@ -38,7 +38,7 @@ class StagedBox {
 
  private:
   const bool paired_;
-  const Source& image_;
+  const Input& image_;
 
  public:
   const int64_t column_pitch;

@@ -45,7 +45,7 @@ class DirectWeightGradient {
   Range channels_of(int64_t block) const { return piece(panels_.reduced, plan_.reduced_block, block % c_blocks_); }
 
   // Stages boxes `index` and `index + 1` so that each float holds the same place of both.
-  static void stage_pair(const Boxes& boxes, const Source& x, int64_t index, Range channels, float* to, float* halves) {
+  static void stage_pair(const Boxes& boxes, const Input& x, int64_t index, Range channels, float* to, float* halves) {
     const int64_t floats = boxes.staged_floats();
     const Boxes narrow = boxes.in_halves();
     for (int64_t i = 0; i < 2; i++) {
@@ -59,7 +59,7 @@ class DirectWeightGradient {
   }
 
   void sum(int64_t block, Range own_boxes, float* result, float* staged) const {
-    const Source &x = conv_.x, &y = conv_.y;
+    const Input &x = conv_.x, &y = conv_.y;
     const Range own = panels_of(block), c = channels_of(block);
     const Range x_channels = conv_.groups > 1 ? panels_.reads(own) : c, y_channels = panels_.writes(own);
     float *const grads = staged + x_floats(), *const halves = grads + y_floats();

@@ -97,7 +97,7 @@ class PlanarGather {
   const Convolution& conv_;
   const Plan& plan_;
   const bool backward_;
-  const Source& from_ = backward_ ? conv_.y : conv_.x;
+  const Input& from_ = backward_ ? conv_.y : conv_.x;
   const Image& to_ = backward_ ? conv_.x : conv_.y;
   const int64_t reduced_ = from_.channels / conv_.groups, results_ = to_.channels / conv_.groups;
   const int64_t blocks_ = ceil_div(conv_.groups, plan_.result_block), block_results_ = plan_.result_block * results_;

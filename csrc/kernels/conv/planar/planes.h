@@ -25,7 +25,7 @@ class Planes {
   }
 
   // Everything that a line's last vector reads is defined afterwards.
-  void stage(const Source& x, const Box& box, Range channels, float* staged, float* planes) const {
+  void stage(const Input& x, const Box& box, Range channels, float* staged, float* planes) const {
     const int64_t count = lines.fold * channels_;
     float* const dense = count == 1 ? planes : staged;
     if (box.points() < boxes.most_points() || channels.count < channels_) fill(dense, 0, count * lines.floats);

@@ -105,9 +105,9 @@ const Candidate& Estimate::finish(double handicap) {
   return candidate_;
 }
 
-double cost_of_writing(double floats, int64_t terms, const Machine& machine) {
+double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine) {
   const int64_t pixels = ceil_div(floats, machine.panel());
-  const Problem image{Pass::forward, 1, machine.panel(), 1, 1, {1, 1, pixels}, {1, 1, 1}, {}, false, terms};
+  const Problem image{Pass::forward, 1, machine.panel(), 1, 1, {1, 1, pixels}, {1, 1, 1}, {}, false, terms, 0, effort};
   Estimate estimate(image, machine, {});
   estimate.make_plain(estimate.x);
   return cycles_of(estimate.finish().work, machine);

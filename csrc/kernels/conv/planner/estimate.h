@@ -26,14 +26,13 @@ constexpr double kMostSharedFloats = 6 << 20;
 
 // One of a convolution's images.
 struct Side {
-  int64_t channels, terms;
-  int64_t effort;  // of its formula, in scalings of one term
+  int64_t channels, terms, effort;
   double pixels, bytes;
 
   Side(const Problem& p, bool is_x)
       : channels(is_x ? p.x_channels : p.y_channels),
         terms(is_x ? p.x_terms : p.y_terms),
-        effort(terms + (is_x && p.x_exponential ? 24 : 0)),
+        effort(is_x ? p.x_effort : p.y_effort),
         pixels(1.0 * p.batch * volume(is_x ? p.x_size : p.y_size)),
         bytes(pixels * channels * (p.bf16 ? 2 : 4) * std::max<int64_t>(terms, 1)) {}
 };

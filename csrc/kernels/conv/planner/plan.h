@@ -30,13 +30,12 @@ struct Problem {
   Extent x_size, y_size;
   Window window;
   bool bf16 = false;  // both operands and the result, so that 16-bit products lose nothing
-  // The tensors that an operand's formula reads. With 0 it is plain memory.
-  int64_t x_terms = 0, y_terms = 0;
+  // The tensors that an operand's expression reads, and its arithmetic in scalings of one. With 0 it is plain memory.
+  int64_t x_terms = 0, y_terms = 0, x_effort = 0, y_effort = 0;
   bool allows_winograd = true, allows_int16 = true, allows_onednn = true;
-  bool only_direct = false;    // with f32 products
-  bool onednn = false;         // is asked for
-  int64_t x_eighths = 8;       // of its values that are not zero
-  bool x_exponential = false;  // its formula has an exponential
+  bool only_direct = false;  // with f32 products
+  bool onednn = false;       // is asked for
+  int64_t x_eighths = 8;     // of its values that are not zero
   // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
   double input_gradient_cost = 0;
 

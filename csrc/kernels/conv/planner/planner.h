@@ -53,8 +53,8 @@ Candidate best_candidate(const Problem& problem, const Machine& machine, const P
 // Its plan for this thread's override, remembered.
 Plan cached_plan(const Problem& problem, const Machine& machine);
 
-// The cycles that it takes to write an image of this many floats from a formula that reads `terms` tensors.
-double cost_of_writing(double floats, int64_t terms, const Machine& machine);
+// The cycles that it takes to write an image of this many floats from an expression; see Problem.
+double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine);
 
 // Why Winograd makes no offer, or null.
 const char* winograd_obstacle(const Problem& problem);

@@ -3,11 +3,9 @@
 // the two, and what fails is computed again without transforms.
 #pragma once
 
-#include "kernels/simd/vector.h"
+#include "kernels/simd/math.h"
 
 namespace mkldnn_ext::kernels::TIER {
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Values are multiplied by this before they are squared. The squares then lie between the two bounds for values from
 // 6e-23 to 6e7, and the guards fail whatever lies outside: nothing that passes can overflow in a transform.

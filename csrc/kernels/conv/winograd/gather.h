@@ -222,7 +222,7 @@ class WinogradGather {
   const WeightProfile& profile_;
   const bool backward_;
   const int64_t first_box_;
-  const Source& from_ = backward_ ? conv_.y : conv_.x;
+  const Input& from_ = backward_ ? conv_.y : conv_.x;
   const Filters filters_{conv_.window, tiling_, plan_.joins};
   const int64_t planes_ = tiling_.planes(), products_ = volume(tiling_.each(&TiledAxis::products));
   const int64_t branches_ = tiling_.branches();

@@ -11,7 +11,7 @@ namespace mkldnn_ext::kernels::TIER {
 // One phase of the results. Its boxes are numbered from `first_box` in the epilogue.
 class Repair {
  public:
-  Repair(const Source& from, const Tiling& tiling, const Epilogue& epilogue, const TileWriter& writer,
+  Repair(const Input& from, const Tiling& tiling, const Epilogue& epilogue, const TileWriter& writer,
          const WeightProfile& profile, const Convolution& conv, int64_t first_box)
       : from_(from),
         tiling_(tiling),
@@ -217,7 +217,7 @@ class Repair {
     rows.clear();
   }
 
-  const Source& from_;
+  const Input& from_;
   const Tiling& tiling_;
   const Epilogue& epilogue_;
   const TileWriter& writer_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/conv/winograd/lines.h"
-#include "kernels/io/lookahead.h"
+#include "kernels/simd/lookahead.h"
 
 namespace mkldnn_ext::kernels::TIER {
 

@@ -160,7 +160,7 @@ class GradientOperand {
   }
 
   const bool is_x_;
-  const Source& image_;
+  const Input& image_;
   const bool quantized_;
   const int64_t block_, per_group_, fold_, branches_, planes_;
 

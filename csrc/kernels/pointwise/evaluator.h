@@ -1,0 +1,169 @@
+// The interpreter of a Program. It works on blocks that stay in the L1 cache, and each step is one compiled loop over a
+// block. A block holds some channels of some pixels without gaps, so no lane is wasted whatever the channel count.
+#pragma once
+
+#include "kernels/pointwise/activation.h"
+#include "kernels/simd/lookahead.h"
+
+namespace mkldnn_ext::kernels::TIER {
+
+// 2 KB, so that a typical program's blocks fill half of a 32 KB cache.
+constexpr int64_t kBlockFloats = 512;
+
+template <Op O>
+ALWAYS_INLINE Vec computed(Vec a, Vec b, Vec c, Vec d) {
+  if constexpr (O == Op::add) return a + b;
+  if constexpr (O == Op::subtract) return a - b;
+  if constexpr (O == Op::multiply) return a * b;
+  if constexpr (O == Op::multiply_add) return a * b + c;
+  if constexpr (O == Op::normalize) return (a - b) * c + d;
+  if constexpr (O == Op::maximum) return a != a ? a : max(a, b);
+  if constexpr (O == Op::minimum) return a != a ? a : min(a, b);
+  if constexpr (O == Op::abs) return abs(a);
+  if constexpr (O == Op::greater) return a > b ? splat(1) : Vec{};
+  if constexpr (O == Op::greater_or_equal) return a >= b ? splat(1) : Vec{};
+  if constexpr (O == Op::equal) return a == b ? splat(1) : Vec{};
+  if constexpr (O == Op::select) return a != 0.f ? b : c;
+  if constexpr (O == Op::sigmoid_backward) return a * (1.f - b) * b;
+  if constexpr (O == Op::tanh_backward) return a * (1.f - b * b);
+  if constexpr (O == Op::divide) return a / b;
+  if constexpr (O == Op::sqrt) return sqrt(a);
+  if constexpr (O == Op::exp) return exp_in_full(a);
+  if constexpr (O == Op::expm1) return expm1(a, exp_in_full(a));
+  if constexpr (O == Op::log) return log(a);
+  if constexpr (O == Op::log1p) return log1p(a);
+  if constexpr (O == Op::sin || O == Op::cos) return sine<O == Op::cos>(a);
+  if constexpr (O == Op::tanh) return tanh(a);
+  if constexpr (O == Op::sigmoid) return sigmoid(a);
+  if constexpr (O == Op::erf) return erf(a);
+  return a;
+}
+
+// Lane i is bit number first + i.
+ALWAYS_INLINE Bits bits_at(const void* data, int64_t first) {
+  std::uint32_t word;
+  std::memcpy(&word, static_cast<const char*>(data) + (first >> 3), sizeof word);
+  return (Bits{} + (word >> (first & 7))) & (Bits{} + 1) << lane_numbers();
+}
+
+// One sample's pixels, `step` apart, and at most kBlockFloats of a program's channels.
+class Evaluator {
+ public:
+  [[gnu::noinline]] Evaluator(const Program& program, int64_t sample, int64_t step, int64_t pixels, Range channels)
+      : rows(rows_in_block(pixels, channels.count)),
+        program_(program),
+        sample_(sample),
+        step_(step),
+        channels_(channels) {
+    int value = 0;
+    for (const float constant : program.constants) {
+      constants_[value] = splat(constant);
+      blocks_[value] = {reinterpret_cast<const float*>(&constants_[value]), 0};
+      value++;
+    }
+    for (size_t i = 0; i < program.arrays.size(); i++, value++) {
+      if (program.arrays[i].pixel_stride == 0) blocks_[value] = {read(program.arrays[i], 0, rows, slots_[i]), kLanes};
+    }
+    for (const Program::Step& own : program.steps) blocks_[value++] = {slots_[own.slot], kLanes};
+  }
+
+  // Computes `count` pixels, at most `rows`, from `pixel` on. Meanwhile it fetches that many `lines` of `ahead`.
+  [[gnu::noinline]] void run(int64_t pixel, int64_t count, Lookahead* ahead = nullptr, int64_t lines = 0) {
+    Block* block = blocks_ + program_.constants.size();
+    for (size_t i = 0; i < program_.arrays.size(); i++, block++) {
+      if (program_.arrays[i].pixel_stride) *block = {read(program_.arrays[i], pixel, count, slots_[i]), kLanes};
+    }
+    const int64_t vectors = ceil_div(count * channels_.count, kLanes);
+    const int share = ahead ? ceil_div(lines, program_.steps.size() + 1) : 0;
+    if (ahead) ahead->fetch(share);
+    for (const Program::Step& step : program_.steps) {
+      run_step(step, vectors);
+      if (ahead) ahead->fetch(share);
+    }
+  }
+
+  // The last block of a value other than a constant.
+  const float* operator[](int value) const { return blocks_[value].first; }
+
+  const int64_t rows;
+
+ private:
+  struct Block {
+    const float* first;
+    int64_t stride;  // from one vector to the next; 0 for a constant
+  };
+
+  // Whole vectors if possible, so that an array can be read where it lies.
+  static int64_t rows_in_block(int64_t pixels, int64_t channels) {
+    const int64_t most = kBlockFloats / channels, unit = kLanes >> std::countr_zero(uint64_t(channels | kLanes));
+    return std::min(pixels, most >= unit ? most & -unit : most);
+  }
+
+  const float* read(const Array& array, int64_t pixel, int64_t count, float* slot) const {
+    const int64_t pitch = array.pixel_stride * step_;
+    const int64_t first = array.first + sample_ * array.sample_stride + pixel * array.pixel_stride +
+                          channels_.first * array.channel_stride;
+    const bool is_run = pitch == channels_.count && (array.channel_stride || pitch == 1);
+    const int64_t runs = is_run ? 1 : count, length = is_run ? count * pitch : channels_.count;
+    // A row's last vector spills into the next row, which is written after it.
+    const auto copy = [&](auto load_at) INLINE_LAMBDA {
+      for (int64_t row = 0; row < runs; row++) {
+        float* const to = slot + row * length;
+        const int64_t from = first + row * pitch;
+        if (is_run || array.channel_stride) {
+          for_vectors(length, [&](int64_t i, auto lanes) INLINE_LAMBDA { store(to + i, load_at(from + i, lanes)); });
+        } else {
+          const Vec value = splat(load_at(from, Single{})[0]);
+          for (int64_t i = 0; i < length; i += kLanes) store(to + i, value);
+        }
+      }
+    };
+    if (array.dtype == Dtype::bit) {
+      copy([data = array.data](int64_t at, auto) INLINE_LAMBDA { return bits_at(data, at) != 0 ? splat(1) : Vec{}; });
+    } else if (array.dtype == Dtype::boolean) {
+      const auto* const data = static_cast<const std::uint8_t*>(array.data);
+      copy([=](int64_t at, auto lanes) INLINE_LAMBDA { return load(data + at, lanes); });
+    } else if (array.dtype == Dtype::f32 && is_run && length % kLanes == 0) {
+      return static_cast<const float*>(array.data) + first;
+    } else {
+      with_type(array.dtype, [&]<class T>(T) INLINE_LAMBDA {
+        const T* const data = static_cast<const T*>(array.data);
+        copy([=](int64_t at, auto lanes) INLINE_LAMBDA { return load(data + at, lanes); });
+      });
+    }
+    return slot;
+  }
+
+  void run_step(const Program::Step& step, int64_t vectors) {
+    float* const to = slots_[step.slot];
+    const Block a = blocks_[step.operands[0]], b = blocks_[step.operands[1]], c = blocks_[step.operands[2]],
+                d = blocks_[step.operands[3]];
+    const auto loop = [=](auto function) INLINE_LAMBDA {
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < vectors; i++) {
+        store(to + i * kLanes, function(load(a.first + i * a.stride), load(b.first + i * b.stride),
+                                        load(c.first + i * c.stride), load(d.first + i * d.stride)));
+      }
+    };
+    if (step.op == Op::activate || step.op == Op::derivative) {
+      with_activator(step.act, [&]<class A>(std::type_identity<A>) INLINE_LAMBDA {
+        if (step.op == Op::activate) return loop([](Vec x, Vec p, Vec q, Vec) INLINE_LAMBDA { return A(p, q)(x); });
+        loop([](Vec grad, Vec x, Vec p, Vec q) INLINE_LAMBDA { return A(p, q).backward(grad, x); });
+      });
+    } else {
+      with_enumerator<Op::count>(step.op, [&](auto op) INLINE_LAMBDA {
+        loop([](Vec w, Vec x, Vec y, Vec z) INLINE_LAMBDA { return computed<decltype(op)::value>(w, x, y, z); });
+      });
+    }
+    for (int64_t i = 0; step.rounds && i < vectors; i++) store(to + i * kLanes, as_stored<Bf16>(load(to + i * kLanes)));
+  }
+
+  const Program& program_;
+  const int64_t sample_, step_;
+  const Range channels_;
+  Block blocks_[Program::kMostValues];
+  Vec constants_[Program::kMostValues];
+  alignas(64) float slots_[Program::kMostValues][kBlockFloats + 16];
+};
+
+}  // namespace mkldnn_ext::kernels::TIER

@@ -1,0 +1,92 @@
+// Dropout with stock's own mask, which is drawn on vectors and kept as bits. As in stock, the result is the product of
+// the input and a tensor of noise. Here that tensor is lazy, so the product is fused in both passes.
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "dispatch/capture.h"
+#include "ops/node.h"
+
+namespace mkldnn_ext {
+namespace {
+
+Tensor bit_memory(int64_t bits) { return pooled({ceil_div(bits, 16) + 2}, at::kShort); }
+
+std::uint16_t* words_of(const Tensor& bits) { return static_cast<std::uint16_t*>(bits.mutable_data_ptr()); }
+
+// Leaves the generator as bernoulli_ would.
+Tensor twister_bits(const at::Generator& handle, double share, int64_t count) {
+  Tensor bits = bit_memory(count);
+  auto* const generator = handle.get<at::CPUGeneratorImpl>();
+  const std::lock_guard lock(generator->mutex_);
+  at::mt19937 engine = generator->engine();
+  at::mt19937_data_pod state = engine.data();
+  kernels::Twister twister{state.state_, kernels::Twister::kWords + 1 - state.left_};
+  kernels::table().draw_bits(twister, std::ceil(std::ldexp(share, 53)), count, words_of(bits));
+  state.state_ = twister.words, state.next_ = twister.used, state.left_ = kernels::Twister::kWords + 1 - twister.used;
+  engine.set_data(state);
+  generator->set_engine(engine);
+  return bits;
+}
+
+// Some builds of torch draw with MKL instead.
+bool stock_uses_twister() {
+  static const bool uses = [] {
+    constexpr int64_t kCount = 1000;
+    const Undisturbed undisturbed;
+    const at::Generator ours = at::detail::createCPUGenerator(1), stocks = ours.clone();
+    const Tensor bits = twister_bits(ours, 0.5, kCount), flags = pooled({kCount}, at::kFloat).bernoulli_(0.5, stocks);
+    for (int64_t i = 0; i < kCount; i++) {
+      if ((words_of(bits)[i / 16] >> i % 16 & 1) != flags.const_data_ptr<float>()[i]) return false;
+    }
+    return ours.get_state().equal(stocks.get_state());
+  }();
+  return uses;
+}
+
+class Dropout final : public Route {
+ public:
+  explicit Dropout(const RouteCall& call) : Route(call, "dropout", Saves::as_stock) {}
+
+  Acceptance accepts() override {
+    if (!a[2].toBool() || !(kept_ > 0 && kept_ < 1)) return "it keeps all or nothing";
+    if (!is_f32_or_bf16(x_)) return "the dtype is not float32 or bfloat16";
+    if (x_.dim() < 2 || x_.numel() < kSmallestActivation / 4) return "the tensor is small";
+    if (!is_contiguous() && !(x_.dim() <= 5 && same_order(x_.sizes(), strides_, channels_last_strides(x_.sizes()))))
+      return "the tensor is neither contiguous nor channels-last";
+    return stock_uses_twister() ? nullptr : "this build of torch draws its mask in another way";
+  }
+
+ private:
+  bool is_contiguous() const { return same_order(x_.sizes(), strides_, contiguous_strides(x_.sizes())); }
+
+  Tensor run() override {
+    const bool transposes = is_contiguous() && is_reordered_image(x_);
+    const Grid grid{at::DimVector(x_.sizes()),
+                    is_contiguous() && !transposes && x_.dim() > 2 ? Order::rows : Order::channels_last};
+    Tensor bits = twister_bits(at::detail::getDefaultCPUGenerator(), kept_, x_.numel());
+    const int64_t pitch = transposes ? round_up(grid.channels(), 16) : grid.channels();
+    if (transposes) {
+      const Tensor planes = std::exchange(bits, bit_memory(x_.size(0) * grid.pixels() * pitch));
+      kernels::table().transpose_bits(words_of(planes), {x_.size(0), grid.channels(), grid.pixels()}, words_of(bits));
+    }
+    const Expression factor = constant(1 / static_cast<float>(kept_));
+    const Tensor noise =
+        lazy(step(grid, x_.scalar_type(), kernels::Op::multiply, {bit_mask(bits, grid, pitch), factor}), strides_);
+    return op.schema().is_mutable() ? x_.mul_(noise) : x_.mul(noise);
+  }
+
+  Tensor reference() override {
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const Tensor state = generator.get_state(), result = Route::reference();
+    generator.set_state(state);
+    return result;
+  }
+
+  const Tensor& x_ = a[0].toTensor();
+  const double kept_ = 1 - a[1].toDouble();
+  const Strides strides_ = preserved_strides(x_);
+};
+
+const RegisterRoute<Dropout> dropout_route("dropout");
+
+}  // namespace
+}  // namespace mkldnn_ext

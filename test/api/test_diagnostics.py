@@ -1,0 +1,159 @@
+"""report(), verify() and the profiler."""
+
+import re
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import IMAGE, Lambda, mkldnn, routed, run_python
+from PIL import Image
+from torch import nn
+
+import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import ops
+
+
+def everything(x, weight, gain):
+    y = F.conv2d(x, weight, gain, padding=1)
+    y = F.relu(F.batch_norm(y, None, None, gain, training=True) + y)
+    y = F.hardtanh(F.instance_norm(F.leaky_relu(F.prelu(y, gain))))
+    y = F.gelu(F.hardswish(F.silu(F.group_norm(y, 4))))
+    y = y * y.mean((2, 3), keepdim=True).sigmoid()
+    y = F.mish(F.elu(F.interpolate(F.avg_pool2d(y, 2), scale_factor=2.0)))
+    y = F.layer_norm(y.movedim(1, -1), y.shape[1:2]).movedim(-1, 1)
+    y = F.max_pool2d(F.pad(torch.cat([y, y * 2], 1), (1, 1)), 2)
+    return F.conv2d(y[:, :32], weight, stride=3).erfc() + F.dropout(x).mean()
+
+
+def train():
+    inputs = [torch.randn(size, requires_grad=True) for size in ((2, 32, 24, 24), (32, 32, 3, 3), (32,))]
+    routed(everything)(*inputs).sum().backward()
+
+
+@pytest.fixture
+def fault():
+    yield ops.inject_fault
+    ops.inject_fault("")
+
+
+def test_report_says_what_ran_and_why():
+    with ext.report() as report:
+        train()
+        train()
+    train()
+    rows = {(row.operator, row.direction, row.implementation): row for row in report.rows}
+    for direction in ("forward", "input gradient", "weight gradient"):
+        assert rows["convolution", direction, "Winograd"].calls >= 1  # its guards go by the values
+        assert any("overlap" in row.reason for row in report.rows if row.direction == direction)
+    for direction in ("forward", "backward"):
+        assert rows["batch_norm", direction, "fused"].seconds > 0
+        assert rows["batch_norm", direction, "fused"].calls == 2
+        assert rows["erfc", direction, "dense fallback"].reason
+    assert rows["convolution", "forward", "Winograd"].bytes_copied == 2 * (2 * 32 * 24 * 24 * 4)
+    assert "f32[2, 32, 24, 24] f32[32, 32, 3, 3]" in str(report)
+
+
+def test_reports_nest():
+    with ext.report() as outer:
+        train()
+        with ext.report() as inner:
+            train()
+    assert sum(row.calls for row in outer.rows) == 2 * sum(row.calls for row in inner.rows)
+
+
+@torch.library.custom_op("test_diagnostics::slow", mutates_args=())
+def slow(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.3)
+    return x.clone()
+
+
+def test_the_summary_names_the_largest_loss():
+    model = ext.to_mkldnn(Lambda(lambda m, x: slow(m.conv(x)), conv=nn.Conv2d(16, 16, 3)))
+    with ext.report() as report, torch.no_grad():
+        model(torch.randn(IMAGE))
+    shares, loss, *_ = str(report).splitlines()
+    kernels, fallbacks, order, elsewhere = map(int, re.findall(r"(\d+)%", shares))
+    assert abs(kernels + fallbacks + order + elsewhere - 100) <= 2 and fallbacks > 0
+    assert loss.startswith("The largest loss is slow, a fallback (no kernel of ours)")
+    times = report.by_module()
+    assert times["Lambda"].fallback_seconds >= 0.3 and times["Lambda.conv"].fallback_seconds == 0
+    assert times["Lambda"].order_seconds > 0 and times["Lambda.conv"].order_seconds > 0
+
+
+@pytest.mark.parametrize(
+    ("convert", "dtype", "why"),
+    [(False, torch.float32, "no converted module ran"), (True, torch.float64, "conv2d .the dtype is not float32")],
+)
+def test_the_summary_says_why_nothing_was_accelerated(convert, dtype, why):
+    model = nn.Conv2d(16, 16, 3)
+    model = (ext.to_mkldnn(model) if convert else model).to(dtype)
+    with ext.report() as report:
+        model(torch.randn(IMAGE, dtype=dtype)).sum().backward()
+    assert re.match(f"Nothing was accelerated: .*{why}", str(report))
+
+
+def test_backward_counts_towards_the_module_that_ran_forward(tmp_path):
+    models = [ext.to_mkldnn(nn.Sequential(nn.Sequential(nn.Conv2d(16, 16, 1), nn.LogSigmoid()))) for _ in range(2)]
+    with ext.report():
+        loss = models[1](models[0](torch.randn(IMAGE))).sum()
+        with ext.report() as report:
+            loss.backward()
+    times = report.by_module()
+    for root in ("Sequential", "Sequential#2"):
+        assert times[f"{root}.0.0"].kernel_seconds > 0 == times[f"{root}.0.0"].fallback_seconds
+        assert times[f"{root}.0.1"].fallback_seconds > 0 == times[f"{root}.0.1"].kernel_seconds
+    shallow = report.by_module(depth=1)
+    assert shallow.keys() - {"(outside modules)"} == {"Sequential.0", "Sequential#2.0"}
+    assert sum(part.seconds for part in shallow.values()) == pytest.approx(sum(row.seconds for row in report.rows))
+    assert "Sequential#2.0.1" in str(times)
+    report.chart(tmp_path / "chart.png")
+    colours = {colour for _, colour in Image.open(tmp_path / "chart.png").convert("RGB").getcolors(1 << 20)}
+    assert {(0x1F, 0x6F, 0xB5), (0xE0, 0xA4, 0x58)} <= colours
+
+
+def test_the_profiler_shows_kernels_by_name():
+    with torch.profiler.profile() as profile:
+        train()
+    names = {event.name for event in profile.events()}
+    assert {"mkldnn_ext::convolution_weight_gradient_winograd", "mkldnn_ext::batch_norm_backward_fused"} <= names
+
+
+ROUTED = "batch_norm instance_norm group_norm layer_norm max_pool avg_pool upsample pad"
+CAPTURED = "relu hardtanh leaky_relu prelu silu hardswish gelu elu mish mul"
+RESULTS = [f"{name} forward" for name in f"{ROUTED} {CAPTURED} add mean cat dropout".split()]
+RESULTS += [f"{name} gradient 0" for name in f"{ROUTED} mean".split()]
+RESULTS += [f"{name} backward" for name in f"{CAPTURED} sum".split()]
+RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]
+
+
+@pytest.mark.parametrize("result", RESULTS)
+def test_verify_fires_on_a_fault_unless_excluded(result, fault):
+    fault(result)
+    with ext.verify(), pytest.raises(RuntimeError, match=rf"verify: {result} on f32\[.*relative error 0\.0"):
+        train()
+    with ext.verify(exclude=[result.split()[0]]):
+        train()
+    train()
+
+
+def test_verify_covers_softmax_backward(fault):
+    fault("softmax_backward_into backward")
+    grad = mkldnn(torch.randn(4, 9))
+    with ext.verify(), pytest.raises(RuntimeError, match="softmax_backward_into"):
+        torch.ops.mkldnn_ext.softmax_backward_into(grad, grad.softmax(1), 1, grad, False)
+
+
+def test_verify_refuses_an_unknown_name():
+    with pytest.raises(ValueError, match="conv2d"), ext.verify(exclude="conv2d"):
+        train()
+
+
+def test_verify_from_the_environment():
+    code = """
+        import pytest, torch, torch_mkldnn_ext
+        torch.ops._mkldnn_ext.inject_fault("convolution forward")
+        with pytest.raises(RuntimeError, match="verify: convolution"):
+            torch.conv2d(torch.randn(1, 2, 5, 5).to_mkldnn(), torch.randn(2, 2, 3, 3))
+    """
+    run_python(code, TORCH_MKLDNN_EXT_VERIFY="1")

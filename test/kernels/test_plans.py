@@ -1,0 +1,305 @@
+"""Every implementation that the planner lists, under many of its plans and for 1 to 256 threads."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import (
+    BF16,
+    F32,
+    as_lazy,
+    assert_close,
+    channels_last,
+    check_function,
+    planned,
+    routed,
+    rows_of,
+)
+from layers import ENTRIES, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
+from torch import nn
+
+import torch_mkldnn_ext as ext
+
+THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
+
+
+def layer_for(rng, method, product, dtype):
+    """A random layer. Winograd declines most of those, so it gets one for which it has a plan in each pass."""
+    with planned(method, product, passes=()):
+        while True:
+            layer = random_layer(rng, method)
+            if method != "Winograd" or all(layer.plan(i, dtype).startswith(f"{method} {product}") for i in range(3)):
+                return layer
+
+
+def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands: None):
+    """y, x and the weight, and in float64 what the pass that computes each gives."""
+    x, weight = torch.randn(layer.x) * scales[1], torch.randn(layer.weight) * scales[2]
+    y = torch.randn(layer.dense(x.to("meta"), weight.to("meta")).shape) * scales[0]
+    shape(y, x, weight)
+    operands = [t.to(dtype) for t in (y, x, weight)]
+    grad, x, weight = (t.double().requires_grad_() for t in operands)
+    result = layer.dense(x, weight)
+    return operands, [result, *torch.autograd.grad(result, [x, weight], grad)]
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES)
+def test_each_entry_matches_float64(method, product):
+    passes = set()
+    for seed in range(SEEDS):
+        rng = random.Random(f"{method} {product} {seed}")
+        layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        operands, expected = operands_and_results(layer, dtype)
+        operands = [channels_last(t) if rng.random() < 0.5 else t for t in operands]
+        for which in [0, 1, 2] * 3:
+            bias = torch.randn(expected[which].shape[1]) if which < 2 and rng.random() < 0.5 else None
+            want = expected[which] if bias is None else (expected[which].movedim(1, -1) + bias).movedim(-1, 1)
+            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS), ()) as granted:
+                got = layer.run(which, operands, bias, rng.random() < 0.5)
+                plan = layer.plan(which, dtype)
+            assert_close(got, want, what=f"seed {seed}, pass {which} of {layer} by {plan}")
+            passes |= granted
+    assert passes == passes_of(method, product)
+
+
+@pytest.mark.parametrize(("method", "product"), JOINT)
+def test_both_gradients_at_once_match_float64(method, product):
+    for seed in range(2 * SEEDS):
+        rng = random.Random(f"{method} {product} {seed}")
+        layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        operands, expected = operands_and_results(layer, dtype)
+        with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS), (1, 2)):
+            got = layer.both_gradients(*(channels_last(t) if rng.random() < 0.5 else t for t in operands))
+        for which in (1, 2):
+            assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
+def test_each_entry_with_what_is_fused_into_it(method, product):
+    """verify() compares each operator with float64, which a whole network's gradients are too touchy for."""
+    fused, passes = set(), set()
+    for seed in range(SEEDS // 3):
+        rng = random.Random(f"fused {method} {product} {seed}")
+        dtype = rng.choice([F32, BF16]) if product == "f32" else BF16
+        layer = layer_for(rng, method, product, dtype)
+        rank, inputs, outputs = len(layer.stride), layer.x[1], layer.weight[0]
+        conv, batch_norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
+        norms = [
+            rng.choice([batch_norm(c), batch_norm(c), nn.GroupNorm(1, c), nn.Identity()]) for c in (inputs, outputs)
+        ]
+        activation = rng.choice([nn.ReLU(True), nn.SiLU(), nn.LeakyReLU(0.2, True), nn.Hardswish(), nn.Identity()])
+        middle = conv(inputs, outputs, layer.weight[2:], layer.stride, layer.padding, layer.dilation, layer.groups)
+        tail = [batch_norm(outputs) for _ in range(4)]  # the first few norms of a backward pass write their gradients
+        layers = conv(2, inputs, 1), norms[0], activation, middle, norms[1], conv(outputs, outputs, 1), *tail
+        model = ext.to_mkldnn(nn.Sequential(*layers), dtype)
+        x = torch.randn(max(layer.x[0], 4), 2, *layer.x[2:], requires_grad=True)
+        override = planned(method, product, rng.randrange(50), rng.choice(THREADS), ())
+        with override as granted, ext.verify(), ext.report() as report:
+            y = model(x)
+            y.backward(torch.randn_like(y))
+        fused |= {row.implementation for row in report.rows if 1 in granted}
+        passes |= granted
+    assert passes == passes_of(method, product)
+    assert "in convolution" in fused or method in ("scatter", "sparse", "planar", "oneDNN")  # which fuse no derivative
+
+
+FORMULAS = [
+    lambda x: x,
+    lambda x: F.silu(F.batch_norm(x, None, None, training=True)),
+    lambda x: F.gelu(F.group_norm(x, 1)),
+    lambda x: F.prelu(x, torch.linspace(-1, 1, x.shape[1]).to(x.dtype)),
+    lambda x: (y := F.group_norm(x, 1)).sin() * 0.5 + y,
+]
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
+def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(method, product):
+    passes = set()
+    for seed in range(SEEDS // 4):
+        rng = random.Random(f"parts {method} {product} {seed}")
+        transposed = method == "scatter" or (method != "joint" and rng.random() < 0.3)
+        while True:
+            layer = random_layer(rng, method)
+            size = layer.dense(*(torch.empty(s, device="meta") for s in layer[:2])).shape if transposed else layer.x
+            if size[1] >= 16 and math.prod(size[2:]) >= 16:
+                break
+        cuts = [0]
+        while size[1] - cuts[-1] >= 16:
+            cuts.append(rng.randint(cuts[-1] + 8, size[1] - 8))
+        parts = [(rng.choice(FORMULAS), slice(*ends)) for ends in itertools.pairwise([*cuts, size[1]])]
+        dtype = rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+
+        def block(x, weight, layer=layer, parts=parts, transposed=transposed):
+            x = as_lazy(x, formula=True)
+            x = torch.cat([formula(x)[:, channels] for formula, channels in parts], 1)
+            if not transposed:
+                return layer.dense(x, weight)
+            convolve = getattr(F, f"conv_transpose{len(layer.stride)}d")
+            axes = zip(layer.x[2:], layer.weight[2:], *layer[2:5], strict=True)
+            rest = [(size + 2 * p - (k - 1) * d - 1) % s for size, k, p, s, d in axes]
+            return convolve(x, weight, None, layer.stride, layer.padding, rest, layer.groups, layer.dilation)
+
+        with planned(method, product, rng.randrange(50), rng.choice(THREADS), ()) as granted, ext.report() as report:
+            check_function(block, *(torch.randn(s, dtype=dtype) for s in (size, layer.weight)), run=routed(block))
+        assert rows_of(report, "cat") == {("forward", "fused")}, f"seed {seed}: the parts were joined"
+        passes |= granted
+    assert passes == passes_of(method, product)
+
+
+LAYERS = [
+    Layer([16, 64, 56, 56], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1),
+    Layer([16, 512, 7, 7], [512, 512, 3, 3], [1, 1], [1, 1], [1, 1], 1),
+    Layer([16, 1024, 14, 14], [256, 1024, 1, 1], [0, 0], [1, 1], [1, 1], 1),
+    Layer([16, 144, 56, 56], [144, 1, 3, 3], [1, 1], [1, 1], [1, 1], 144),
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_tasks_follow_the_threads_and_results_repeat(layer):
+    operands = [
+        channels_last(torch.randn(size)) for size in ([16, layer.weight[0], *layer.x[2:]], layer.x, layer.weight)
+    ]
+    for which in range(3):
+        for threads in (1, 16, 64, 256):
+            with planned(thread_count=threads, passes=()):
+                first = layer.run(which, operands)
+                assert torch.equal(first, layer.run(which, operands))
+                plan = dict(field.split("=") for field in layer.plan(which, F32).split() if "=" in field)
+            assert int(plan["tasks"]) >= min(threads * 3 // 4, 48) and int(plan["threads"]) <= threads
+        assert_close(first, layer.run(which, operands))
+
+
+def by_channels(y, x, weight):
+    for t in (y, x):
+        t *= torch.logspace(-3, 3, t.shape[1]).view(-1, 1, 1)
+
+
+def by_channels_and_weights(y, x, weight):
+    by_channels(y, x, weight)
+    weight /= torch.logspace(-3, 3, x.shape[1]).view(-1, 1, 1)
+
+
+def with_outlier(y, x, weight):
+    x[0, 3, 5, 5], y[1, 2, 4, 4] = 1e6, -1e6
+
+
+def sparse(y, x, weight):
+    x[:, :8] *= torch.rand(x[:, :8].shape) < 1e-3
+    x[:, 8:12] = y[:, :4] = 0
+
+
+def zeros(y, x, weight):
+    x.zero_(), y.zero_()
+
+
+def at_the_limit(y, x, weight):
+    for t in (y, x, weight):
+        t.copy_(1.99 - torch.rand(t.shape) / 8)
+
+
+def tiny_gradients(y, x, weight):
+    y *= 1e-30
+
+
+@pytest.mark.parametrize(("method", "product"), [e for e in ENTRIES if e[1] != "f32" and e[0] != "scatter"])
+@pytest.mark.parametrize(
+    "shape", [by_channels, by_channels_and_weights, with_outlier, sparse, zeros, at_the_limit, tiny_gradients]
+)
+def test_16_bit_products_keep_each_channel(method, product, shape):
+    layer = Layer([4, 256, 14, 14], [64, 256, 3, 3], [1, 1], [1, 1], [1, 1], 1)
+    operands, expected = operands_and_results(layer, BF16, shape=shape)
+    is_out_of_range = product == "int16" and shape is tiny_gradients  # and so left to another plan
+    for which in passes_of(method, product):
+        with planned(method, product, passes=() if is_out_of_range else [which]):
+            got = layer.run(which, operands)
+        assert_within_contract(layer, which, operands, got)
+        for dim in (0, 1) if which == 2 else (1,):
+            for c, (a, b) in enumerate(zip(got.unbind(dim), expected[which].unbind(dim), strict=True)):
+                assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
+
+
+@pytest.mark.parametrize(("method", "product"), JOINT)
+@pytest.mark.parametrize("shape", [by_channels, with_outlier, sparse, zeros, at_the_limit, tiny_gradients])
+def test_both_gradients_at_once_keep_each_channel(method, product, shape):
+    layer = Layer([3, 40, 15, 15], [72, 40, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    operands, expected = operands_and_results(layer, BF16, shape=shape)
+    with planned(method, product, passes=(1, 2)):
+        got = layer.both_gradients(*operands)
+    for which, dim in [(1, 1), (2, 0), (2, 1)]:
+        for c, (a, b) in enumerate(zip(got[which - 1].unbind(dim), expected[which].unbind(dim), strict=True)):
+            assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_winograd_shares_x_in_rounds(groups):
+    layer = Layer([16, 400, 14, 14], [256, 400 // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
+    operands, expected = operands_and_results(layer, F32)
+    for rank in range(300):
+        with planned("Winograd", "f32", rank, 2, ()) as granted:
+            if has_rounds := "rounds=1 " not in layer.plan(2, F32):
+                assert_close(layer.run(2, operands), expected[2])
+                break
+    assert has_rounds and granted == {2}
+
+
+@pytest.mark.parametrize(("method", "product"), ENTRIES)
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_what_is_not_finite_comes_through(method, product, value):
+    channels, groups = 4 if method in ("planar", "scatter") else 16, 16 if method == "depthwise" else 1
+    layer = Layer([2, channels, 12, 12], [channels, channels // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
+    if method == "sparse":
+        layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    for poisoned in range(3):
+
+        def poison(*operands, index=poisoned):
+            operands[1].relu_()
+            middle = operands[index].shape[-1] // 2  # a tap that never meets the padding
+            operands[index][1, 0, middle, middle] = value
+
+        operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
+        for which in {0, 1, 2} - {poisoned}:
+            # A weight gradient that is not finite may be left to another method, and Winograd leaves such weights too.
+            is_own = which in passes_of(method, product) - {2} and (method != "Winograd" or poisoned != 2)
+            with planned(method, product, passes=[which] if is_own else ()):
+                got = layer.run(which, operands)
+            assert not expected[which].isfinite().all()
+            assert_close(got, expected[which])
+
+
+@pytest.mark.parametrize("zeros", [0.0, 0.9])
+def test_zeros_are_skipped_where_there_are_many(zeros):
+    layer = Layer([4, 256, 14, 14], [256, 256, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    operands, expected = operands_and_results(layer, F32, shape=lambda y, x, w: x.mul_(torch.rand(x.shape) >= zeros))
+    with ext.report() as report:
+        for which in (0, 2):
+            assert_close(layer.run(which, operands), expected[which])
+    assert all((row.implementation == "sparse") == (zeros > 0) for row in report.rows)
+
+
+def test_taps_that_meet_only_padding_get_a_gradient_of_zero():
+    layer = Layer([3, 20, 2, 1], [20, 20, 7, 5], [3, 4], [1, 1], [1, 2], 1)
+    operands, expected = operands_and_results(layer, F32)
+    for which in range(3):
+        got = layer.run(which, operands)
+        assert_close(got, expected[which])
+        assert torch.equal(got == 0, expected[which] == 0)
+
+
+def test_an_activation_with_two_readers_does_its_own_backward():
+    def forward(x, weight, twice):
+        y = F.silu(F.batch_norm(F.conv2d(x, weight), None, None, training=True))
+        return F.conv2d(y, weight) + (y if twice else 0)
+
+    x, weight = torch.randn(4, 16, 20, 20), torch.randn(16, 16, 1, 1)
+    for twice in (False, True):
+        module = nn.Module()
+        module.forward = forward
+        leaves = [t.requires_grad_() for t in (x.clone(), x.double())]
+        with ext.report() as report:
+            ext.to_mkldnn(module)(leaves[0], weight.requires_grad_(), twice).square().sum().backward()
+        forward(leaves[1], weight.double(), twice).square().sum().backward()
+        assert_close(leaves[0].grad, leaves[1].grad)
+        assert (("backward", "in convolution") in rows_of(report, "activation")) != twice

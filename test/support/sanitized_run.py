@@ -1,0 +1,54 @@
+"""A short run of the kernels on small inputs, for `make sanitize-kernels`. The sanitizer aborts at a bad access."""
+
+import math
+import random
+from pathlib import Path
+
+import torch
+from helpers import BF16, F32, planned, routed, small_network
+from layers import ENTRIES, assert_within_contract, random_layer
+from test_contract import KINDS, operands_of
+from test_expressions import derivatives, random_inputs
+from torch import nn
+
+import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import native
+
+MOST_PRODUCTS = 3e6  # the instrumented kernels are not optimised
+
+
+def small_layer(rng, method):
+    while math.prod((layer := random_layer(rng, method)).y) * math.prod(layer.weight[1:]) > MOST_PRODUCTS:
+        pass
+    return layer
+
+
+def main():
+    assert b"__asan_report_load" in Path(native.__file__).read_bytes(), "this build has no sanitizer"
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for method, product in ENTRIES:
+        passes = set()
+        for kind in KINDS * (4 if method == "Winograd" else 1) * (method != "oneDNN"):
+            layer = small_layer(rng, method)
+            operands = operands_of(kind, rng, layer, rng.choice([F32, BF16]) if product == "f32" else BF16)
+            for which in range(3):
+                with planned(method, product, rng.randrange(1000), 3, ()) as granted:
+                    assert_within_contract(layer, which, operands, layer.run(which, operands))
+                passes |= granted
+        assert passes or method == "oneDNN", f"{method} {product} never ran"
+
+    between = [nn.GroupNorm(3, 21), nn.GELU(), nn.Upsample(scale_factor=2, mode="bilinear"), nn.ReflectionPad2d(1)]
+    model = nn.Sequential(nn.Conv2d(3, 21, 3), *between, nn.Conv2d(21, 3, 1), small_network(kinks=True))
+    for dtype in (F32, BF16):
+        with ext.verify():
+            ext.to_mkldnn(model, dtype)(torch.randn(3, 3, 19, 17, requires_grad=True)).sum().backward()
+    for seed in range(12):
+        x, parameters = random_inputs(rng)
+        leaves = [t.requires_grad_() for t in (x, *parameters.values())]
+        assert all(t.isfinite().all() for t in routed(derivatives)(seed, leaves[0], parameters))
+    print("AddressSanitizer found nothing")
+
+
+if __name__ == "__main__":
+    main()

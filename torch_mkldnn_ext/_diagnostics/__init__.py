@@ -1,0 +1,1 @@
+"""`report`, `verify`, `bench` and the installation check."""

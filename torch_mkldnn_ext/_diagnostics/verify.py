@@ -1,0 +1,46 @@
+"""`verify`: each kernel against dense float64, on every thread of the process."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+
+from .._native import ops
+from .._routing.operator_table import TABLE, reported_name
+
+_CHECKED_OPERATORS = (
+    *("convolution", "batch_norm", "instance_norm", "group_norm", "layer_norm", "max_pool", "avg_pool", "upsample"),
+    *("pad", "dropout", "softmax_backward_into"),
+    *sorted({reported_name(name) for name, line in TABLE.items() if line.capture}),
+)
+_lock = threading.Lock()
+_exclusions: list[list[str]] = []  # one entry for each open verify()
+
+
+def _apply_verify() -> None:
+    ops.set_verify(bool(_exclusions), _exclusions[-1] if _exclusions else [])
+
+
+@contextlib.contextmanager
+def verify(exclude: Iterable[str] | str = ()) -> Iterator[None]:
+    """Check each accelerated operator against dense float64, and raise RuntimeError at the first mismatch.
+
+    `exclude` names operators to leave out, as `report()` shows them.
+    """
+    names = [exclude] if isinstance(exclude, str) else list(exclude)
+    if unknown := [name for name in names if name not in _CHECKED_OPERATORS]:
+        raise ValueError(f"verify: cannot exclude {unknown}; the operators are {', '.join(_CHECKED_OPERATORS)}")
+    with _lock:
+        _exclusions.append(names)
+        _apply_verify()
+    try:
+        yield
+    finally:
+        with _lock:
+            _exclusions[:] = [entry for entry in _exclusions if entry is not names]
+            _apply_verify()
+
+
+if os.environ.get("TORCH_MKLDNN_EXT_VERIFY", "") not in ("", "0"):
+    _exclusions.append([])
+    _apply_verify()

@@ -1,0 +1,1 @@
+"""float32 state for 16-bit parameters."""

@@ -1,0 +1,1 @@
+"""Wrappers for the parts of torch that have no extension point."""

@@ -1,0 +1,1 @@
+"""How operators reach the extension: conversion, `enable`, the operator table and the casts."""

@@ -1,0 +1,63 @@
+"""The way in: a wrapper around the method that calls every module. It routes the modules that `to_mkldnn` has marked,
+and under `enable` all others too. A process that uses neither keeps torch's own method."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._native import native
+from .call import call_converted, tensors_in
+
+MARK = "_torch_mkldnn_ext_forward"  # the key of a converted module's RoutedForward in its `__dict__`
+_torch_call = nn.Module._call_impl
+
+
+def _call_marked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if MARK not in module.__dict__:
+        return _torch_call(module, *args, **kwargs)
+    if module.__dict__[MARK].module is not module:  # its `__dict__` was copied from another module
+        module.__dict__[MARK].attach(module)
+    return call_converted(module, functools.partial(_torch_call, module), args, kwargs)
+
+
+def _stays_stock(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Compiled code is routed as it is traced. MKLDNN tensors come from code that looks after their layout itself."""
+    if isinstance(module, torch._dynamo.OptimizedModule):
+        return True
+    return not native.is_routing() and any(tensor.is_mkldnn for tensor in tensors_in((*args, *kwargs.values())))
+
+
+def _call_any(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if MARK in module.__dict__ or (not torch.compiler.is_compiling() and _stays_stock(module, args, kwargs)):
+        return _call_marked(module, *args, **kwargs)
+    return call_converted(module, functools.partial(_torch_call, module), args, kwargs)
+
+
+vars(_call_any)["routes_any_module"] = True  # for `is_enabled`
+_call_when_disabled: Callable[..., Any] = _torch_call
+
+
+def watch_calls() -> None:
+    """Look for the mark from now on. If another library has replaced the method, a module's `forward` routes it."""
+    global _call_when_disabled
+    _call_when_disabled = _call_marked
+    if nn.Module._call_impl is _torch_call:
+        disable()
+
+
+def enable() -> None:
+    """Run every torch module in this process as if it were converted, whether it was made before or after.
+
+    No module is changed, so what is saved meanwhile loads without this package.
+    """
+    importlib.import_module("torch._dynamo")  # which steps over the method that it finds here at its import
+    nn.Module._call_impl = _call_any  # type: ignore[method-assign, assignment]
+
+
+def disable() -> None:
+    """Undo `enable`. Models that `to_mkldnn` has converted stay converted."""
+    nn.Module._call_impl = _call_when_disabled  # type: ignore[method-assign]
