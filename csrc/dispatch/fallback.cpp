@@ -202,7 +202,7 @@ class Crossing {
   c10::SmallVector<Tensor, 4> dense_arguments_;
 };
 
-// A checkpoint inside a converted model recomputes after the model has returned; see _scope.py.
+// A checkpoint inside a converted model recomputes after the model has returned; see _routing/scope.py.
 void adopt_saved_tensor_hooks() {
   if (at::SavedTensorDefaultHooks::get_tls_state().stack.size() <= route_state.outer_saved_tensor_hooks) return;
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("_mkldnn_ext::adopt_saved_tensor_hooks", "");

@@ -1,6 +1,6 @@
 // Native code can read a tensor's memory without passing the dispatcher. Every accessor of torch's first asks the
 // TensorImpl for its storage, through a virtual function. So the tensors of a GuardedStorage have a TensorImpl of our
-// own, which settles the storage when anyone asks, other than our code (OwnCode) and the autograd engine.
+// own, which materializes the storage when anyone asks, other than our code (OwnCode) and the autograd engine.
 #pragma once
 
 #include "lazy/keys.h"

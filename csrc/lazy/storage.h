@@ -5,9 +5,8 @@
 // The invariants:
 //  1. The storage owns the expression, so views, `.data`, saved tensors and other threads all see one state.
 //  2. Whoever does not know of expressions materializes the tensor first, which gives the storage real memory in
-//  stock's
-//     order. Operators are stopped by kGuardKey, and requests for the pointer by the tensor (guarded_tensor.h). A
-//     request that goes round both raises an error. A materialized storage is ordinary for good.
+//     stock's order. Operators are stopped by kGuardKey, and requests for the pointer by the tensor (guarded_tensor.h).
+//     A request that goes round both raises an error. A materialized storage is ordinary for good.
 //  3. No user can reach the memory that an expression reads, and it is never written while two hold it. So a write to a
 //     tensor cannot change an expression that has read it: the tensor gets other memory, or another expression.
 //  4. Backward saves the user's tensor, not its expression, and reads whatever the storage holds by then.

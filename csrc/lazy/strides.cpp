@@ -39,7 +39,7 @@ Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
   config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat,
                                                                                                   at::kMeta);
   config.add_owned_output(Tensor());
-  // The iterator asks for each operand's pointer, which would materialize a deferred tensor. It reads through none.
+  // The iterator asks for each operand's pointer, which would materialize a lazy tensor. It reads through none.
   static const Tensor& empty = *new Tensor(at::detail::empty_cpu({0}, at::kFloat));
   for (const Tensor& operand : operands)
     config.add_owned_const_input(is_guarded(operand) ? restrided(empty, operand.sizes(), operand.strides(), 0)

@@ -164,7 +164,7 @@ Tensor root_of(const Tensor& mkldnn) {
   return base && shares_values(base->dense, owner->dense) ? owner->base : mkldnn;  // `.data =` may have parted them
 }
 
-// A note that is closed or replaced moves the values away from the memory that the handle describes.
+// Materializing or rewriting a lazy tensor moves the values away from the memory that the handle describes.
 bool describes_values(const Owner& owner) {
   return owner.described.defined() && values_of(owner.dense).const_data_ptr() == owner.described.const_data_ptr();
 }

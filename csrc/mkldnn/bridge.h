@@ -1,5 +1,5 @@
 // The bridge between MKLDNN tensors and dense ones. An MKLDNN tensor of ours is a handle on a dense tensor, which may
-// be deferred. It carries its own autograd history, joined to the dense graph by nodes that only change the handle, so
+// be lazy. It carries its own autograd history, joined to the dense graph by nodes that only change the handle, so
 // hooks and autograd.grad work on it as on any tensor. Call all of this with the fallback's key excluded.
 #pragma once
 

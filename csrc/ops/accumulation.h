@@ -1,4 +1,4 @@
-// The part of float32 gradient accumulation that Python cannot express; see _accumulation.py.
+// The part of float32 gradient accumulation that Python cannot express; see _optim/accumulation.py.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -162,7 +162,7 @@ FEATURES = {
     "reentrant checkpoint": lambda m, x: checkpoint(dropped, m, m.first(x), use_reentrant=True),
     "checkpoint": lambda m, x: checkpoint(dropped, m, m.first(x), use_reentrant=False),
     "selective checkpoint": lambda m, x: checkpoint(dropped, m, m.first(x), use_reentrant=False, context_fn=SELECTIVE),
-    "checkpoint of a tensor closed later": lambda m, x: (
+    "checkpoint of a tensor materialized later": lambda m, x: (
         checkpoint(
             lambda t: F.max_pool1d(F.silu(F.instance_norm(t)), 2), y := m.first(x).flatten(2), use_reentrant=False
         ).sum()

@@ -35,7 +35,7 @@ def flags(*, winograd: bool | None = None, fusion: bool | None = None, onednn: b
     """Choose algorithms for this thread; None leaves a flag as it is. A forward pass's backward keeps its flags.
 
     No flag is needed for a right answer; they serve to compare speed and rounding. With `winograd=False`, no
-    convolution runs on Winograd's method. With `fusion=False` nothing is deferred: each operator writes its result
+    convolution runs on Winograd's method. With `fusion=False` no tensor is lazy: each operator writes its result
     before it returns. With `onednn=True`, convolutions and their gradients run on oneDNN.
     """
     given = {"winograd": winograd, "fusion": fusion, "onednn": onednn}

@@ -1,5 +1,5 @@
 // The convolution operators of torch.ops.mkldnn_ext. They check their arguments and decompose into one private
-// operator, `convolve`, whose fake kernel and autograd formula are in _operators.py.
+// operator, `convolve`, whose fake kernel and autograd formula are in _routing/convolve.py.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>

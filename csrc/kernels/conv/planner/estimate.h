@@ -73,7 +73,7 @@ class Estimate {
   void main_region(int64_t tasks, const Work& total, int64_t rounds = 1);
   void serial(const Work& work) { add(work, 1); }
 
-  // Writes an image that has a formula out first.
+  // Writes an image that is an expression out first.
   void make_plain(const Side& side);
 
   // The main region of a weight gradient of `blocks` with `floats` each, and what reduce_weight_blocks does after it.
