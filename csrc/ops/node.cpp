@@ -107,6 +107,7 @@ variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
   const Override same_module(running_module, module_);
   const Unrouted unrouted;
   Tensor grad = densified(std::exchange(grads[0], {}));
+  if (grad._is_zerotensor()) grad = grad.clone();  // some of torch's kernels read past its end
   const auto unusual = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };
   if (at::GradMode::is_enabled() || unusual(grad) || std::ranges::any_of(saved, unusual)) {
     std::optional<Trace> trace;

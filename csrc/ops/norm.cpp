@@ -195,8 +195,11 @@ class NormBackward final : public KernelNode {
   bool has_fused_derivatives() const override { return measured_.from_input && measured_.eps > 0; }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
-    if (has_fused_derivatives() && grad.scalar_type() != at::kDouble && is_ordinary(grad) && is_ordinary(saved[0]))
-      return pointwise_gradients(grad.to(at::kFloat), saved[0].to(at::kFloat), saved[1]);
+    if (has_fused_derivatives() && grad.scalar_type() != at::kDouble && is_ordinary(grad) && is_ordinary(saved[0])) {
+      const bool is_copy = kind_ == Kind::instance && saved[1].defined();
+      return pointwise_gradients(grad.to(at::kFloat), saved[0].to(at::kFloat),
+                                 is_copy ? as_input(1, saved[1]) : saved[1]);
+    }
     const Tensor bias = next_edge(2).is_valid() ? pooled({measured_.channels}, bias_dtype_).zero_() : Tensor();
     return differentiate(grad, {saved[0], saved[1], bias}, [&](const variable_list& in) {
       return dense_norm(kind_, measured_, {in[0], in[1], in[2], saved[2], saved[3]});

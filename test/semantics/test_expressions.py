@@ -84,9 +84,11 @@ READERS = [
     lambda x, p: convolve(x, p["depthwise"]),
     lambda x, p: F.linear(x.movedim(1, -1), p["pointwise"].flatten(1)).movedim(-1, 1),
     lambda x, p: F.batch_norm(x, None, None, p["channel"].flatten(), training=True, eps=0.1),
+    lambda x, p: F.instance_norm(x.contiguous(), weight=p["channel"].flatten(), eps=0.1).flatten().view(x.shape) * 1,
     lambda x, p: F.group_norm(x, 2, p["channel"].flatten(), eps=0.1),
     lambda x, p: getattr(F, f"avg_pool{x.dim() - 2}d")(x, 3, 1, 1),
 ]
+HOOKS = [lambda grad: grad * 0.5, lambda grad: grad.flip(-1), lambda grad: None]
 KINDS = [*["unary", "binary", "broadcast"] * 3, "in place", "reduce", "reduce", "view", "read", "read", "hook", "again"]
 
 
@@ -113,7 +115,7 @@ def interpret(seed, x, parameters):
         elif kind == "read":
             values.append(pick(READERS)(a, parameters))
         elif kind == "hook":
-            a.register_hook(pick([lambda grad: grad * 0.5, lambda grad: grad.flip(-1), lambda grad: None]))
+            a.register_hook(lambda grad, hook=pick(HOOKS): None if grad is None else hook(grad))  # noqa: B008
         else:
             functions = pick(UNARY), pick(READERS), pick(UNARY)
             body = lambda t, f=functions: f[2](f[1](f[0](t), parameters))  # noqa: E731

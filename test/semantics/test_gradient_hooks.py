@@ -139,3 +139,13 @@ def test_a_retained_gradient_follows_a_write_to_the_mkldnn_output():
         y = model(given.requires_grad_()).mul_(0.5)
         (y.to_dense().square().sum() + kept[-1].sum()).backward()
     assert_close(kept[1].grad, kept[0].grad)
+
+
+def test_a_gradient_that_is_a_zero_tensor():
+    """The derivative of `sign` is such a tensor, which has no memory."""
+
+    def body(m, x):
+        y = F.linear(F.group_norm(m.first(x), 2).movedim(1, -1), m.second.weight.flatten(1))
+        return torch.autograd.grad(y.abs().sum(), x, create_graph=True)[0] + x
+
+    like_stock(trained(), Block(body))
