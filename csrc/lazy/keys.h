@@ -31,8 +31,8 @@ inline bool same_storage(const Tensor& a, const Tensor& b) {
   return storage_of(a) && storage_of(a).unsafeGetStorageImpl() == storage_of(b).unsafeGetStorageImpl();
 }
 
-// Marks code that may look at a lazy tensor's storage without materializing it, because it takes no pointer. Python code
-// that it calls, such as a dispatch mode, is not covered: that shows by its taking the GIL.
+// Marks code that may look at a lazy tensor's storage without materializing it, because it takes no pointer. Python
+// code that it calls, such as a dispatch mode, is not covered: that shows by its taking the GIL.
 class OwnCode {
  public:
   explicit OwnCode(bool own = true) : own_(own), scope_(innermost_, this) {}

@@ -218,24 +218,28 @@ class NormBackward final : public KernelNode {
       if (s.group_size == 1) return sums / s.count;
       return (sums.view({-1, s.group_size}).sum(1, true) / s.count).expand({-1, s.group_size}).reshape(shape);
     };
-    const Tensor centred = x - group_mean(x.sum(dims, true));
+    const Tensor mean = group_mean(x.sum(dims, true)), centred = x - mean;
     const Tensor inverse = (group_mean((centred * centred).sum(dims, true)) + s.eps).rsqrt();
-    const Tensor sums = grad.sum(dims, true), dots = (grad * centred).sum(dims, true) * inverse;
+    const Tensor sums = grad.sum(dims, true), dots = (grad * centred).sum(dims, true);
     const Tensor gain = weight.defined() ? weight.to(at::kFloat).view(shape) : weight;
-    // torch's batch norm reads its weight again for a second derivative, so no saved value may depend on that one.
+    // The weight may be changed through `.data` before a second derivative, so it has to enter where it does in torch:
+    // last in a batch norm, and in a group norm first, before the sums are centred.
     const bool gain_is_last = gain.defined() && kind_ == Kind::batch;
-    const Tensor scale = gain.defined() && !gain_is_last ? gain * inverse : inverse;
+    const auto weighted = [&](const Tensor& t) { return gain.defined() && !gain_is_last ? t * gain : t; };
     variable_list result(3);
     if (wanted(0)) {
+      const Tensor level = group_mean(weighted(sums)), zero = kind_ == Kind::group ? mean - mean.detach() : Tensor();
+      const Tensor slope =
+          zero.defined() ? group_mean(weighted(dots + sums * zero)) - level * zero : group_mean(weighted(dots));
       Tensor& values = result[0];
-      values = grad * scale - centred * (group_mean(dots * scale) * inverse) - group_mean(sums * scale);
+      values = grad * weighted(inverse) - centred * (slope * inverse * inverse * inverse) - level * inverse;
       if (gain_is_last) values = values * gain;
       if (kind_ != Kind::group && values.strides() != at::IntArrayRef(strides_)) {
         const bool is_contiguous = strides_ == contiguous_strides(x.sizes());
         values = values.contiguous(is_contiguous ? at::MemoryFormat::Contiguous : x.suggest_memory_format());
       }
     }
-    if (wanted(1)) result[1] = dots.sum(0).view(-1);
+    if (wanted(1)) result[1] = (dots * inverse).sum(0).view(-1);
     if (wanted(2)) result[2] = sums.sum(0).view(-1);
     return result;
   }

@@ -232,8 +232,9 @@ def test_nothing_is_lazy_over_memory_that_the_user_holds():
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("kind", ["batch", "instance", "group", "checkpoint", "penalty"])
-def test_parameters_changed_before_backward(kind, training):
+@pytest.mark.parametrize("kind", ["batch", "instance", "group"])
+@pytest.mark.parametrize("around", ["plain", "checkpoint", "penalty"])
+def test_parameters_changed_before_backward(around, kind, training):
     def body(m, x):
         def block(x):
             y = m.first(x)
@@ -242,9 +243,9 @@ def test_parameters_changed_before_backward(kind, training):
             y = F.group_norm(y, 4, m.norm.weight) if kind == "group" else y if kind == "instance" else m.norm(y)
             return F.silu(y) * m.norm.bias.view(-1, 1, 1)
 
-        if kind == "penalty":
+        if around == "penalty":
             return torch.autograd.grad(block(x).square().sum(), x, create_graph=True)[0]
-        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) if kind == "checkpoint" else block(x)
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) if around == "checkpoint" else block(x)
 
     def change(m, y):
         for t in (*m.parameters(), m.norm.running_mean, m.norm.running_var):
