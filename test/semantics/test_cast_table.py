@@ -106,7 +106,9 @@ def check(function, operands, backward=True, tolerance=ONE_OPERATOR, writes_firs
     for low in sorted({tuple(floats), tuple(floats[:1]), tuple(floats[1:]), tuple(floats[-1:])} - {()}):
         stock = on_stock(function, operands, low, backward)
         refused += stock is None
-        if stock is None and writes_first and floats[0] in low:  # the other operands become bf16 too
+        # The other operands follow a bf16 tensor that is written, or a convolution's bf16 weight.
+        convolves = getattr(function, "__name__", "").startswith("conv") and floats[1] in low
+        if stock is None and (convolves or (writes_first and floats[0] in low)):
             stock = on_stock(function, operands, floats, backward)
         for run in (MODEL, traced):
             got = outcome(function, operands, low, backward, run)
