@@ -13,6 +13,8 @@
 namespace mkldnn_ext {
 namespace {
 
+constexpr size_t kTinyBytes = 4096;
+
 // An elementwise kernel is vectorised only if its operands agree on the order.
 Tensor in_order_of(const Tensor& model, const Tensor& operand) {
   if (operand.sizes() != model.sizes() || is_expanded(operand) || operand.dim() < 2) return operand;
@@ -52,6 +54,9 @@ class OnBuffers {
     const auto usable = [](const Tensor& t) { return is_ordinary(t) && t.numel() > 0 && !is_staged(t); };
     if (!std::ranges::all_of(tensors_, usable) || std::ranges::none_of(tensors_, is_lazy)) return false;
     if (rule_.capture && try_capture(op_, rule_, tensors_, stack_)) return true;
+    // Reordering these once takes less time than our handling adds to an operator or two.
+    if (std::ranges::all_of(tensors_, [](const Tensor& t) { return storage_of(t).nbytes() <= kTinyBytes; }))
+      return false;
     switch (rule_.reading) {
       case Rule::passes:
         return false;

@@ -11,8 +11,8 @@ namespace {
 // Whether a node or a hook is ours, or one of torch's derivative formulas. Those read through the dispatcher alone.
 template <class T>
 bool is_known_code(const T& object) {
-  const std::string type = c10::demangle(typeid(object).name());
-  return type.starts_with("mkldnn_ext::") || type.starts_with("torch::autograd::generated::");
+  const std::string_view mangled = typeid(object).name();
+  return mangled.starts_with("N10mkldnn_ext") || mangled.starts_with("N5torch8autograd9generated");
 }
 
 // A write to a view has a node around the operator's own, which it may have let go.

@@ -105,10 +105,15 @@ class LazyStorage final : public GuardedStorage {
   int inspections_ = 0;
 };
 
+// Every operator asks several times, and dynamic_cast is slow.
+LazyStorage* as_lazy(c10::StorageImpl* storage) {
+  return storage && &typeid(*storage) == &typeid(LazyStorage) ? static_cast<LazyStorage*>(storage) : nullptr;
+}
+
 // What a tensor's storage holds, if it is lazy, locked.
 class LockedContents {
  public:
-  explicit LockedContents(const Tensor& tensor) : storage_(dynamic_cast<LazyStorage*>(guarded_storage(tensor))) {
+  explicit LockedContents(const Tensor& tensor) : storage_(as_lazy(storage_of(tensor).unsafeGetStorageImpl())) {
     if (storage_) lock_ = std::unique_lock(storage_->mutex);
   }
   explicit operator bool() const { return storage_ && storage_->contents; }
@@ -139,6 +144,7 @@ void check_allocated(const Tensor& tensor) {
 
 GuardedStorage* guarded_storage(const c10::Storage& handle) {
   c10::StorageImpl* storage = handle.unsafeGetStorageImpl();
+  if (LazyStorage* const lazy = as_lazy(storage)) return lazy;
   return storage && typeid(*storage) != typeid(c10::StorageImpl) ? dynamic_cast<GuardedStorage*>(storage) : nullptr;
 }
 

@@ -369,7 +369,7 @@ def test_layer_norm_keeps_nan_in_its_row():
 @pytest.mark.parametrize("seed", range(16))
 def test_a_channel_shuffle_stays_channels_last(rng):
     groups, width = rng.choice([2, 3, 8, 20]), rng.choice([2, 5, 29, 58])
-    x = torch.randn(2, groups * width, *rng.choice([[70], [9, 11], [3, 4, 5]]), dtype=rng.choice([F32, BF16]))
+    x = torch.randn(10, groups * width, *rng.choice([[70], [9, 11], [3, 4, 5]]), dtype=rng.choice([F32, BF16]))
 
     def shuffle(x):
         return as_lazy(as_lazy(x).unflatten(1, (groups, width)).transpose(1, 2).contiguous().flatten(1, 2))

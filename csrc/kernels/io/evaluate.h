@@ -17,8 +17,11 @@ class EvaluationPass {
       for_blocks(task.rows, std::max<int64_t>(kChunkFloats / task.channels.count, 64), [&](Range pixels) {
         for_programs(e_.programs, task.channels, [&](const Program& program, Range own, int64_t) {
           for_blocks(own, even_size(own.count, kBlockFloats, 32), [&](Range channels) {
-            program.fast ? write_fast(task.set, program, pixels, channels)
-                         : run_chunk(task, program, pixels, channels, ahead);
+            // The fast case has a vector for each pixel, and the evaluator leaves no lane empty.
+            const bool is_narrow = 2 * channels.count <= kLanes && program.fast && program.fast->dtype == Dtype::f32 &&
+                                   !program.steps.empty();
+            program.fast && !is_narrow ? write_fast(task.set, program, pixels, channels)
+                                       : run_chunk(task, program, pixels, channels, ahead);
           });
         });
       });
