@@ -1,8 +1,8 @@
 """Fits the planner's prices, the cycles for each unit of work, and writes them to csrc/kernels/conv/planner/prices.h.
 
 It times random layers under plans of every implementation, on the instruction set that is in use. Run it again with
-`ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2` for the other table. The plans that are tried are those which look
-good at the current prices, so after a large change: fit, rebuild and fit again.
+`ONEDNN_MAX_CPU_ISA=AVX2`, and `ATEN_CPU_CAPABILITY=avx2` or `default`, for the other tiers. The plans that are tried
+are those which look good at the current prices, so after a large change: fit, rebuild and fit again.
 """
 
 import argparse
@@ -82,11 +82,12 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
             continue
         override = method, product, rng.randint(rank // 3, rank)
         ops.override_plan(*override)
-        plan, work = ops.plan(which, *layer, dtype)
+        plan = ops.plan(which, *layer, dtype)
         cost = float(plan.rpartition("=")[2])
         cheapest = min(cheapest, cost)
-        if cost < (1.6 if rank else 3) * cheapest and (not method or plan.startswith(f"{method} {product}")):
-            plans.setdefault(plan, (override, dict(work)))
+        matches = not method or plan.startswith(f"{method} {product}")
+        if matches and plan not in plans and cost < (1.6 if rank else 3) * cheapest:
+            plans[plan] = override, dict(ops.planned_work(which, *layer, dtype))
     times = {plan: math.inf for plan in plans}
     for _ in range(3 if cheapest > 3e6 else 6):
         for plan, (override, _) in plans.items():
@@ -145,7 +146,7 @@ def main() -> None:
         args.samples.write_text(json.dumps(samples))
 
     text = PRICES.read_text()
-    table = re.findall(rf"kPrices{'Avx512' if ops.tier() == 'avx512' else 'Avx2'}{{[^}}]*", text)[0]
+    table = re.findall(rf"::{ops.tier()} {{\nconstexpr[^}}]*", text)[0]
     old = {name: float(price) for name, price in re.findall(r"\.(\w+) = ([^,]+),", table)}
     new = fit(samples, old)
     print(f"{len(samples)} timings\nbefore: {summary(samples, old)}\nafter: {summary(samples, new)}")

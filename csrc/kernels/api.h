@@ -5,6 +5,7 @@
 #include "kernels/conv/planner/plan.h"
 #include "kernels/pointwise/program.h"
 #include "kernels/pooling/stencil.h"
+#include "runtime/cpu.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -77,7 +78,7 @@ struct LayerNorm {
 
 struct Table {
   const char* name;
-  int64_t lanes, registers;
+  Machine (*features)();  // as far as they are the tier's own
   Verdict (*convolve)(const Convolution&, Pass, const Plan&);
   void (*evaluate)(const Evaluation&);
   // Writes `count` pixels of the first sample, `step` apart, to contiguous rows.
@@ -115,9 +116,6 @@ Machine machine_for(const Table& table);
 
 // Whether oneDNN multiplies bf16 in hardware here.
 bool has_native_bf16();
-
-// The floats that fit in one core's own cache.
-int64_t cache_floats();
 
 // Whether the AVX-512 tier may use these instructions.
 extern const bool kHasAvx512Bf16, kHasAvx512Vnni;

@@ -1,6 +1,5 @@
 #include <ATen/Version.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <unistd.h>
 
 #include "kernels/api.h"
 #include "kernels/conv/planner/planner.h"
@@ -33,24 +32,15 @@ const bool kHasAvx512Vnni = (__builtin_cpu_init(), __builtin_cpu_supports("avx51
 const bool kHasAvx512Bf16 = false, kHasAvx512Vnni = false;
 #endif
 
-int64_t cache_floats() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  constexpr int64_t bytes = 0;
-#endif
-  return std::clamp<int64_t>(bytes, 512 << 10, 2 << 20) / 4;
-}
-
 const Table& table() {
   static const Table& chosen = choose_tier();
   return chosen;
 }
 
 Machine machine_for(const Table& own) {
-  Machine machine{own.lanes, own.registers, cache_floats(), thread_count()};
-  machine.bf16_products = own.lanes == 16 && kHasAvx512Bf16;
-  machine.int16_products = own.lanes == 16 ? kHasAvx512Vnni : own.lanes == 8;
+  Machine machine = own.features();
+  machine.cache_floats = cache_floats(), machine.shared_cache_floats = shared_cache_floats();
+  machine.threads = thread_count();
   machine.onednn_bf16 = has_native_bf16();
 #ifdef __x86_64__
   machine.amx = machine.onednn_bf16 && __builtin_cpu_supports("amx-bf16");
@@ -61,7 +51,7 @@ Machine machine_for(const Table& own) {
 bool has_native_bf16() {
   // oneDNN also claims bf16 on CPUs where it only emulates it, and can be capped by ONEDNN_MAX_CPU_ISA.
   static const bool found =
-      table().lanes == 16 && kHasAvx512Bf16 &&
+      table().features().bf16_products &&
       c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_is_mkldnn_bf16_supported", "").typed<bool()>().call();
   return found;
 }
@@ -71,7 +61,8 @@ Choice choose(const Problem& problem) {
 #ifdef __x86_64__
   // Half a vector of results may run faster in narrower ones. Beyond that it depends on the CPU.
   const bool depthwise = problem.inputs() == 1 && problem.outputs() == 1;
-  if (table().lanes == 16 && (depthwise ? problem.groups : problem.results()) <= 8 && plan_override == PlanOverride{}) {
+  if (&table() == &avx512::kTable && (depthwise ? problem.groups : problem.results()) <= 8 &&
+      plan_override == PlanOverride{}) {
     const Choice narrow{&avx2::kTable, cached_plan(problem, machine_for(avx2::kTable))};
     const bool by_channels = narrow.plan.method != Method::planar && narrow.plan.method != Method::onednn;
     if (by_channels && narrow.plan.cost < widest.plan.cost && !problem.onednn) return narrow;

@@ -61,10 +61,13 @@ inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
              : Verdict::clean;
 }
 
+inline Machine features() {
+  return {kLanes, TIER_REGISTERS, &kPrices, is_fast(Product::bf16), is_fast(Product::int16), kHasStandIns};
+}
+
 const Table kTable{
     .name = TIER_NAME(TIER),
-    .lanes = kLanes,
-    .registers = TIER_REGISTERS,
+    .features = features,
     .convolve = convolve,
     .evaluate = evaluate,
     .sample = sample_pixels,

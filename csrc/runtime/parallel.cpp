@@ -103,13 +103,6 @@ int64_t thread_count() {
   return modelled_threads ? modelled_threads : at::in_parallel_region() ? 1 : at::get_num_threads();
 }
 
-int64_t threads_for(double cycles, int64_t available) {
-  // OpenMP's threads spin between regions, so waking them all takes a microsecond or two however many there are. Once
-  // that is paid for, a thread is worth a much smaller share.
-  constexpr double kCyclesToWake = 12000, kCyclesPerThread = 2000;
-  return cycles < kCyclesToWake ? 1 : static_cast<int64_t>(std::min<double>(cycles / kCyclesPerThread, available));
-}
-
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, const Body& body) {
   if (tasks == 0) return;
   threads = std::min(threads, tasks);

@@ -16,7 +16,13 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 int64_t thread_count();
 
 // Of `available` threads, those worth waking for about `cycles` of work.
-int64_t threads_for(double cycles, int64_t available = thread_count());
+inline int64_t threads_for(double cycles, int64_t available = thread_count()) {
+  // OpenMP's threads spin between regions, so waking them all takes a microsecond or two however many there are. Once
+  // that is paid for, a thread is worth a much smaller share.
+  constexpr double kCyclesToWake = 12000, kCyclesPerThread = 2000;
+  if (cycles >= kCyclesPerThread * available && cycles >= kCyclesToWake) return available;
+  return cycles < kCyclesToWake ? 1 : static_cast<int64_t>(cycles / kCyclesPerThread);
+}
 
 // Calls body(task, scratch) for every task in [0, tasks). Threads claim runs of tasks as they become free, so a result
 // must not depend on which thread ran a task. `scratch` is that thread's own 64-byte aligned, uninitialised buffer.

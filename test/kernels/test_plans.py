@@ -3,6 +3,8 @@
 import itertools
 import math
 import random
+import re
+import statistics
 
 import pytest
 import torch
@@ -17,11 +19,13 @@ from helpers import (
     planned,
     routed,
     rows_of,
+    threads,
 )
 from layers import ENTRIES, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
 from torch import nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import ops
 
 THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
 
@@ -163,12 +167,12 @@ def test_tasks_follow_the_threads_and_results_repeat(layer):
         channels_last(torch.randn(size)) for size in ([16, layer.weight[0], *layer.x[2:]], layer.x, layer.weight)
     ]
     for which in range(3):
-        for threads in (1, 16, 64, 256):
-            with planned(thread_count=threads, passes=()):
+        for count in (1, 16, 64, 256):
+            with planned(thread_count=count, passes=()):
                 first = layer.run(which, operands)
                 assert torch.equal(first, layer.run(which, operands))
                 plan = dict(field.split("=") for field in layer.plan(which, F32).split() if "=" in field)
-            assert int(plan["tasks"]) >= min(threads * 3 // 4, 48) and int(plan["threads"]) <= threads
+            assert int(plan["tasks"]) >= min(count * 3 // 4, 48) and int(plan["threads"]) <= count
         assert_close(first, layer.run(which, operands))
 
 
@@ -231,6 +235,30 @@ def test_both_gradients_at_once_keep_each_channel(method, product, shape):
     for which, dim in [(1, 1), (2, 0), (2, 1)]:
         for c, (a, b) in enumerate(zip(got[which - 1].unbind(dim), expected[which].unbind(dim), strict=True)):
             assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
+
+
+def test_the_search_finds_nearly_the_cheapest_of_all_plans():
+    def cost(layer, which):
+        return float(layer.plan(which, F32).rpartition("=")[2])
+
+    ratios = []
+    for seed in range(5 * SEEDS):
+        rng = random.Random(seed)
+        layer, which = random_layer(rng, rng.choice(ENTRIES)[0]), rng.randrange(3)
+        with threads(rng.choice(THREADS)):
+            found = cost(layer, which)
+            with planned(product="f32", passes=()):  # which lists them all
+                ratios.append(found / cost(layer, which))
+    assert statistics.geometric_mean(ratios) < 1.01 and max(ratios) < 1.5
+
+
+def test_the_work_that_a_plan_counts_gives_its_cycles():
+    layer = Layer([2, 64, 20, 20], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
+    with planned("direct", thread_count=1, passes=()):
+        work = ops.planned_work(0, *layer, F32)
+        lanes = int(re.findall(r"lanes=(\d+)", layer.plan(0, F32))[0])
+    assert work["fma"] == pytest.approx(math.prod(layer.y) * 64 * 9 / lanes, rel=1e-4)
+    assert work["calls"] == pytest.approx(1, rel=1e-4) and work["plane_fma"] == 0
 
 
 @pytest.mark.parametrize("groups", [1, 2])

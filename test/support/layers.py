@@ -64,7 +64,7 @@ class Layer(NamedTuple):
         return torch.ops.aten.convolution_backward(y, x, weight, None, *options)[which - 1]
 
     def plan(self, which, dtype):
-        return ops.plan(which, *self, dtype)[0]
+        return ops.plan(which, *self, dtype)
 
     def run(self, which, operands, bias=None, weight_last=False):
         first, second = (t for i, t in enumerate(operands) if i != which)

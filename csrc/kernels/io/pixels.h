@@ -75,11 +75,10 @@ ALWAYS_INLINE void look_ahead_of(const Program& program, Run run, Range channels
 
 // Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.
 inline bool streams(const Image& y) {
-  constexpr int64_t kSharedCache = 12 << 20, kOwnCache = 2 << 20;  // the bytes that one can count on
   const int64_t element = bytes_of(y.dtype), bytes = y.pixels() * y.channels * element;
   const auto whole_lines = [](int64_t offset) { return offset % 64 == 0; };
   return whole_lines(reinterpret_cast<std::intptr_t>(y.data)) && whole_lines(y.pitch * element) &&
-         whole_lines(y.channels * element) && bytes >= std::max(kSharedCache, kOwnCache * thread_count()) && kLanes > 4;
+         whole_lines(y.channels * element) && bytes >= 4 * shared_cache_floats() && kLanes > 4;
 }
 
 // As load_pixels, for one fast case. With `roomy` it writes whole vectors.

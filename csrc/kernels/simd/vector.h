@@ -191,6 +191,18 @@ ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 #endif
 }
 
+// Whether a 16-bit product beats f32 on this CPU, and whether multiply_add works even if the CPU lacks its instruction.
+#if defined(TIER_AVX512_INTRINSICS)
+inline bool is_fast(Product product) { return product == Product::bf16 ? kHasAvx512Bf16 : kHasAvx512Vnni; }
+constexpr bool kHasStandIns = false;
+#elif defined(TIER_AVX2_INTRINSICS)
+inline bool is_fast(Product product) { return product == Product::int16; }
+constexpr bool kHasStandIns = true;
+#else
+inline bool is_fast(Product) { return false; }
+constexpr bool kHasStandIns = true;
+#endif
+
 // A word's bits in every lane.
 ALWAYS_INLINE Vec broadcast(const float* p) {
   std::uint32_t word;
@@ -309,13 +321,6 @@ ALWAYS_INLINE void with_enumerator(decltype(End) value, F body) {
   [&]<int... I>(std::integer_sequence<int, I...>) INLINE_LAMBDA {
     (void)((value == static_cast<E>(I) && (body(std::integral_constant<E, static_cast<E>(I)>{}), true)) || ...);
   }(std::make_integer_sequence<int, static_cast<int>(End)>{});
-}
-
-// Calls body with the product as a compile-time constant. A microkernel has f32 and one other.
-template <Product Other, class F>
-ALWAYS_INLINE void with_product(Product product, F body) {
-  product == Product::f32 ? body(std::integral_constant<Product, Product::f32>{})
-                          : body(std::integral_constant<Product, Other>{});
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -28,27 +28,36 @@ double density_of(const Expression& image) {
   return 1 - 1.0 * std::ranges::count(values, 0.f) / values.size();
 }
 
-// The plan for pass number `which` of a layer with plain operands, and each kind of work with its count.
-std::tuple<std::string, c10::Dict<std::string, double>> plan_for(int64_t which, at::IntArrayRef x,
-                                                                 at::IntArrayRef weight, at::IntArrayRef padding,
-                                                                 at::IntArrayRef stride, at::IntArrayRef dilation,
-                                                                 int64_t groups, at::ScalarType dtype) {
+// Pass number `which` of a layer with plain operands, and the machine that would run it.
+std::pair<kernels::Problem, kernels::Machine> question(int64_t which, at::IntArrayRef x, at::IntArrayRef weight,
+                                                       at::IntArrayRef padding, at::IntArrayRef stride,
+                                                       at::IntArrayRef dilation, int64_t groups, at::ScalarType dtype) {
   const Geometry g = Geometry::checked("plan", x, weight, padding, stride, dilation, groups);
   ConvolutionInput image;
   image.expression = buffer(pooled({0}, dtype));
   const kernels::Problem problem = problem_of(Trimmed(g, flags).geometry, {static_cast<Pass>(which), dtype, flags},
                                               {image, image, pooled({0}, dtype)});
-  const kernels::Table& table = *kernels::choose(problem).table;
-  const auto [plan, work] = kernels::best_candidate(problem, kernels::machine_for(table), kernels::plan_override);
-  c10::Dict<std::string, double> counts;
-#define MKLDNN_EXT_COUNT(name) counts.insert(#name, work.name);
-  MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_COUNT)
-#undef MKLDNN_EXT_COUNT
-  return {c10::str(describe(plan), " lanes=", table.lanes, " cost=", std::llround(plan.cost)), counts};
+  return {problem, kernels::machine_for(*kernels::choose(problem).table)};
+}
+
+template <class... A>
+void define_planner_queries(torch::Library& m, std::pair<kernels::Problem, kernels::Machine> (*)(A...)) {
+  m.def(
+      "plan", +[](A... layer) {
+        const auto [problem, machine] = question(layer...);
+        const kernels::Plan plan = cached_plan(problem, machine);
+        return c10::str(describe(plan), " lanes=", machine.lanes, " cost=", std::llround(plan.cost));
+      });
+  m.def(
+      "planned_work", +[](A... layer) {
+        c10::Dict<std::string, double> counts;
+        for (const auto& [kind, count] : std::apply(kernels::work_of, question(layer...))) counts.insert(kind, count);
+        return counts;
+      });
 }
 
 TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
-  m.def("plan", plan_for);
+  define_planner_queries(m, question);
   // Returns the passes that were computed under the override before.
   m.def(
       "override_plan", +[](std::string method, std::string product, int64_t rank) {

@@ -1,9 +1,11 @@
 // The plans of depthwise.h.
-#include "kernels/conv/planner/estimate.h"
+#include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
 
-void offer_depthwise(const Problem& p, const Machine& m, const Offer& offer) {
+void search_depthwise(const Costs& c, Search& search) {
+  const Problem& p = c.problem;
+  const Machine& m = c.machine;
   if (p.inputs() > 1 || p.outputs() > 1 || p.groups == 1) return;
   const bool forward = p.pass == Pass::forward, weights = p.pass == Pass::weight_gradient;
   const Extent &results = forward ? p.y_size : p.x_size, &read = forward ? p.x_size : p.y_size;
@@ -20,39 +22,45 @@ void offer_depthwise(const Problem& p, const Machine& m, const Offer& offer) {
     }
     kernel_rows *= along;
   }
-  for (const int64_t block : size_ladder(p.groups, m.panel(), 8 * m.panel(), m.panel())) {
-    const int64_t blocks = ceil_div(p.groups, block), panels = ceil_div(p.groups, m.panel());
-    for (const BoxSize& box : box_ladder(p.batch, axes, 16, 4096, m.cache_floats / 2 / block)) {
-      const int64_t count = box.count(p.batch, axes);
-      const Staged staged(p.batch, axes, box);
-      const double floats = 1.0 * p.taps() * round_up(block, m.panel());
-      const double pieces = ceil_div(axes[2].points, box.size[2]) * gather.phases[2].size();  // of a row
-      for (const int64_t parts : weights ? part_counts(m, blocks, floats, count) : std::vector<int64_t>{1}) {
-        Estimate e(p, m, {Method::depthwise, Product::f32, 1, box, block, 1, parts});
-        const Side& input = forward ? e.x : e.y;
-        const double rows = 1.0 * p.batch * results[0] * results[1] * pieces;
-        const double sweeps = weights ? 2 * pieces : pieces * std::ceil(results[2] / pieces / 8);
-        Work work{.depthwise_fma = kernel_rows * row_taps * vectors,
-                  .slides = kernel_rows * row_taps / results[2] / std::max(slide, 1.0) * sweeps * vectors,
-                  .depthwise_rows = rows * panels};
-        e.stage(work, input, staged.pixels, staged.rows, blocks, block);
-        e.move(work, e.x.bytes), e.move(work, e.y.bytes);
-        const double own = (box.staged_pixels(axes) + weights * box.points() * volume(gather.result_step)) * block;
-        e.spill(work, 2 * own, own / m.lanes * count * blocks);
-        if (weights) {
-          e.stage(work, e.x, e.x.pixels, rows / gather.phases[2].size(), blocks, block);
-          work.reduced += 2 * floats / m.lanes * blocks * count;
-          e.weight_regions(blocks, floats, work);
-        } else {
-          e.write(work, panels, ceil_div(p.groups, panels));
-          e.pack(work, vectors * p.taps());
-          e.main_region(count * blocks, work);
-        }
-        e.serial({.listed_taps = 1.0 * p.taps()});
-        offer(e.finish());
-      }
+  const Side& input = forward ? c.x : c.y;
+  const int64_t panels = ceil_div(p.groups, m.panel());
+  const double fixed = c.price.depthwise_fma * kernel_rows * row_taps * vectors + c.move(c.x.bytes) +
+                       c.move(c.y.bytes) +
+                       (weights ? 0 : c.write(panels, ceil_div(p.groups, panels)) + c.pack(vectors * p.taps()));
+  const double slides =
+      kernel_rows * row_taps / results[2] / std::max(slide, 1.0) * vectors;  // for each sweep of a row
+  const Ladder blocks_of = Ladder::cutting(p.groups, m.panel(), 8 * m.panel(), m.panel());
+  BoxLadder boxes(p.batch, axes, Ladder::doubling(16, 4096));
+
+  const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const int64_t block = blocks_of[at[1]], blocks = ceil_div(p.groups, block);
+    const Cut* const cut = boxes.at(at[0], m.cache_floats / 2 / block);
+    if (!cut) return false;
+    const int64_t count = cut->count;
+    const double floats = 1.0 * p.taps() * round_up(block, m.panel());
+    const double pieces = ceil_div(axes[2].points, cut->box.size[2]) * gather.phases[2].size();  // of a row
+    const int64_t parts = weights ? parts_for(m, blocks, floats, count, at[2]) : 1;
+    Estimate e(c, plan = {Method::depthwise, Product::f32, 1, cut->box, block, 1, parts});
+    const double rows = 1.0 * p.batch * results[0] * results[1] * pieces;
+    const double sweeps = weights ? 2 * pieces : pieces * whole(results[2] / pieces / 8);
+    const double own = (cut->staged + weights * cut->points * volume(gather.result_step)) * block;
+    const double work = fixed + c.price.slides * slides * sweeps + c.price.depthwise_rows * rows * panels +
+                        c.stage(input, cut->pixels, cut->rows, blocks, block) +
+                        c.spill(2 * own, own / m.lanes * count * blocks);
+    if (weights) {
+      e.weight_regions(blocks, floats,
+                       work + c.stage(c.x, c.x.pixels, rows / gather.phases[2].size(), blocks, block) +
+                           c.price.reduced * 2 * floats / m.lanes * blocks * count);
+    } else {
+      e.main_region(count * blocks, work);
     }
-  }
+    e.serial(c.price.listed_taps * p.taps());
+    return e.finish(), true;
+  };
+  const int64_t widest = blocks_of[blocks_of.size() - 1];
+  const double points = c.y.pixels * p.groups / widest / (4 * m.threads);
+  search.explore({boxes.size(), blocks_of.size(), weights ? kPartRungs : 1},
+                 {boxes.below(std::min<double>(m.cache_floats / 4 / widest, points)), blocks_of.size(), 2}, estimate);
 }
 
 }  // namespace mkldnn_ext::kernels

@@ -1,7 +1,7 @@
-// What the microkernel of gemm.h costs.
+// What the microkernel of gemm/microkernel.h costs.
 #pragma once
 
-#include "kernels/conv/planner/estimate.h"
+#include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -13,21 +13,24 @@ struct Products {
   double calls_rows;                    // rows over all calls
   double panels, vectors, panel_floats;
 
-  void count(Work& work, Product product, bool lanewise) const {
-    const double height = rows_per_call / std::ceil(rows_per_call / (vectors == panels ? 8 : 6));
-    const double idle = std::max(1.0, 6 / (height * vectors / panels));  // few sums wait for each other
-    (lanewise ? work.narrow_fma : product == Product::bf16 ? work.dot_bf16 : work.fma) += steps * vectors * idle;
-    if (!lanewise) work.broadcasts += steps * panels;
-    (panel_floats > kFirstCache ? work.far_columns : work.columns) += steps / height * vectors;
-    work.segments += steps / height / length * panels;
-    work.sums += calls_rows * vectors;
-    work.gemm_calls += calls_rows / height * panels;
+  double cycles(const Prices& price, Product product, bool lanewise) const {
+    const double per_height = whole(rows_per_call / (vectors == panels ? 8 : 6)) / rows_per_call;
+    const double busy = std::max(vectors, 6 * per_height * panels);  // few sums wait for each other
+    const double multiplying = lanewise                   ? price.narrow_fma * busy
+                               : product == Product::bf16 ? price.dot_bf16 * busy + price.broadcasts * panels
+                                                          : price.fma * busy + price.broadcasts * panels;
+    const double loading =
+        (panel_floats > kFirstCache ? price.far_columns : price.columns) * vectors + price.segments * panels / length;
+    return steps * (multiplying + per_height * loading) +
+           calls_rows * (price.sums * vectors + price.gemm_calls * per_height * panels);
   }
 };
 
-inline std::vector<Product> products_for(const Problem& p, const Machine& m, bool possible) {
-  if (p.bf16 && m.bf16_products && possible) return {Product::f32, Product::bf16};
-  return {Product::f32};
+// Calls body(product) for each that the direct kernels can use, the likeliest first.
+template <class F>
+void for_products(const Costs& c, bool may_pair, F body) {
+  if (c.problem.bf16 && c.machine.bf16_products && may_pair && !c.problem.only_direct) body(Product::bf16);
+  body(Product::f32);
 }
 
 }  // namespace mkldnn_ext::kernels

@@ -1,4 +1,4 @@
-// What the implementations' offers are made of.
+// What a plan costs. All work is in cycles, at the machine's prices.
 #pragma once
 
 #include <cmath>
@@ -8,21 +8,14 @@
 
 namespace mkldnn_ext::kernels {
 
-using Offer = std::function<void(const Candidate&)>;
-
-void offer_direct(const Problem&, const Machine&, const Offer&);
-void offer_scatter(const Problem&, const Machine&, const Offer&);
-void offer_joint(const Problem&, const Machine&, const Offer&);
-void offer_sparse(const Problem&, const Machine&, const Offer&);
-void offer_planar(const Problem&, const Machine&, const Offer&);
-void offer_depthwise(const Problem&, const Machine&, const Offer&);
-void offer_winograd(const Problem&, const Machine&, const Offer&);
-void offer_onednn(const Problem&, const Machine&, const Offer&);
-
-double cycles_of(const Work& work, const Machine& machine);
-
 // The floats that a pass may hold besides its operands and the threads' own scratch.
 constexpr double kMostSharedFloats = 6 << 20;
+
+// Rounds a count up. Without SSE4.1, std::ceil is much slower.
+inline double whole(double count) {
+  const double down = static_cast<int64_t>(count);
+  return down + (down < count);
+}
 
 // One of a convolution's images.
 struct Side {
@@ -37,77 +30,87 @@ struct Side {
         bytes(pixels * channels * (p.bf16 ? 2 : 4) * std::max<int64_t>(terms, 1)) {}
 };
 
+// The work that all methods have in common, for one problem.
+class Costs {
+ public:
+  Costs(const Problem& given, const Machine& on) : problem(given), machine(on) {}
+
+  const Problem& problem;
+  const Machine& machine;
+  const Prices& price = *machine.prices;
+  const Side x{problem, true}, y{problem, false}, &from = problem.backward() ? y : x, &to = problem.backward() ? x : y;
+
+  // Reads or writes `bytes` that many times. What is read again comes from the nearest cache that holds it.
+  double move(double bytes, double times = 1) const {
+    const double distant = within_one(bytes * per_shared_byte_ - 0.5);
+    const double reads = 1 + (times - 1) * within_one(bytes * per_cache_ - 1);
+    return bytes / 4 * per_lane_ * reads * (price.memory * distant + price.far * (1 - distant));
+  }
+
+  // Copies `pixels` of an image in `rows` runs, each time in `pieces` of `channels` each.
+  double stage(const Side& side, double pixels, double rows, double pieces, int64_t channels) const {
+    const bool one_run = channels == side.channels && channels < machine.lanes && !side.terms;
+    const double vectors = pixels * (one_run ? channels * per_lane_ : machine.vectors(channels));
+    const double runs = channels < side.channels ? pixels : 0;
+    return pieces * (vectors * (price.staged + price.normalized * side.effort) + rows * price.staged_rows +
+                     runs * price.written_rows);
+  }
+
+  // The same for results.
+  double write(double pieces, int64_t channels) const {
+    return to.pixels * pieces * (machine.vectors(channels) * price.written + price.written_rows);
+  }
+
+  // Packs all weights that many times, or unpacks their gradient.
+  double pack(double vectors, double times = 1) const {
+    return vectors * times * packing_ + move(weight_bytes_, times);
+  }
+
+  // A task whose `floats` of scratch overflow its cache sends its `vectors` through the next.
+  double spill(double floats, double vectors) const {
+    return price.spilled * vectors * within_one(floats * per_cache_ - 0.4);
+  }
+
+  // A box's input is read once more for each panel, and is slow to come back where it does not stay in the cache.
+  double read_again(double floats, double times) const {
+    return price.far * floats * per_lane_ * times * within_one(2.5 * (floats * per_cache_ - 0.45));
+  }
+
+  static double within_one(double share) { return std::min(std::max(share, 0.0), 1.0); }
+
+ private:
+  const double per_lane_ = 1.0 / machine.lanes, per_cache_ = 1.0 / machine.cache_floats,
+               per_shared_byte_ = 0.25 / machine.shared_cache_floats;
+  const double packing_ = problem.backward() && problem.taps() == 1 ? price.copied : price.packed;
+  const double weight_bytes_ = 1.0 * problem.y_channels * problem.inputs() * problem.taps() * (problem.bf16 ? 2 : 4);
+};
+
 // Adds up a plan's parallel regions. Each takes the work of all its tasks together.
 class Estimate {
  public:
-  Estimate(const Problem& problem, const Machine& machine, const Plan& plan)
-      : x(problem, true),
-        y(problem, false),
-        from(problem.backward() ? y : x),
-        to(problem.backward() ? x : y),
-        problem_(problem),
-        machine_(machine),
-        candidate_{plan, {.calls = 1}} {}
+  Estimate(const Costs& costs, Plan& plan) : c_(costs), plan_(plan) { plan.cycles = costs.price.calls; }
 
-  const Side x, y, &from, &to;
-
-  // Reads or writes `bytes` that many times. What is read again comes from the nearest cache that holds it.
-  void move(Work& work, double bytes, double times = 1) const;
-
-  // Copies `pixels` of an image in `rows` runs, each time in `pieces` of `channels` each.
-  void stage(Work& work, const Side& side, double pixels, double rows, double pieces, int64_t channels) const;
-
-  // The same for results.
-  void write(Work& work, double pieces, int64_t channels) const;
-
-  // Packs all weights that many times, or unpacks their gradient.
-  void pack(Work& work, double vectors, double times = 1) const;
-
-  // A task whose `floats` of scratch overflow its cache sends its `vectors` through the next.
-  void spill(Work& work, double floats, double vectors) const;
-
-  // A box's input is read once more for each panel, and is slow to come back where it does not stay in the cache.
-  void read_again(Work& work, double floats, double times) const;
-
-  void region(int64_t tasks, const Work& total);
-  void main_region(int64_t tasks, const Work& total, int64_t rounds = 1);
-  void serial(const Work& work) { add(work, 1); }
+  // Returns the number of threads.
+  int64_t region(int64_t tasks, double work, int64_t rounds = 1);
+  void main_region(int64_t tasks, double work, int64_t rounds = 1);
+  void serial(double work) { plan_.cycles += work; }
 
   // Writes an image that is an expression out first.
   void make_plain(const Side& side);
 
   // The main region of a weight gradient of `blocks` with `floats` each, and what reduce_weight_blocks does after it.
-  void weight_regions(int64_t blocks, double floats, Work total);
+  void weight_regions(int64_t blocks, double floats, double work);
 
   // Memory that the pass holds for all threads. It adds to a step's peak, so it has to pay for itself.
   void hold(double floats) { held_ += floats; }
 
-  const Candidate& finish(double handicap = 1);
+  // Gives the plan its cost.
+  void finish(double handicap = 1);
 
  private:
-  int64_t add_region(int64_t tasks, Work total, int64_t rounds);
-  void add(const Work& work, double share);
-
-  const Problem& problem_;
-  const Machine& machine_;
-  Candidate candidate_;
+  const Costs& c_;
+  Plan& plan_;
   double held_ = 0;
-};
-
-// Distinct boxes of `least`, twice as many, ... points. The first is always there, and the others stage at most
-// `most_staged` pixels.
-std::vector<BoxSize> box_ladder(int64_t batch, const Axes& axes, int64_t least, int64_t most, double most_staged);
-
-// Distinct even cuts of `total` into pieces of about `least`, twice as many, ... up to `most`.
-std::vector<int64_t> size_ladder(int64_t total, int64_t least, int64_t most, int64_t unit = 1);
-
-// Into how many parts a weight gradient's boxes might be cut, so that all threads have work.
-std::vector<int64_t> part_counts(const Machine& machine, int64_t blocks, double block_floats, int64_t boxes);
-
-// The pixels and the rows that all boxes stage together.
-struct Staged {
-  double pixels, rows;
-  Staged(int64_t batch, const Axes& axes, const BoxSize& box);
 };
 
 }  // namespace mkldnn_ext::kernels

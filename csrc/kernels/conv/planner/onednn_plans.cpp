@@ -1,5 +1,6 @@
-// Stock's own route. The limits come from test/sweep_onednn.py, and keep well clear of what it finds in oneDNN 3.12.
-#include "kernels/conv/planner/estimate.h"
+// Stock's own route. The limits come from test/support/sweep_onednn.py, and keep well clear of what it finds in
+// oneDNN 3.12.
+#include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -19,7 +20,9 @@ bool onednn_takes_bf16(const Problem& p, const Machine& machine) {
   return p.bf16 && machine.onednn_bf16 && (p.groups == 1 || p.inputs() > 1);
 }
 
-void offer_onednn(const Problem& p, const Machine& m, const Offer& offer) {
+void search_onednn(const Costs& c, Search& search) {
+  const Problem& p = c.problem;
+  const Machine& m = c.machine;
   const Window& w = p.window;
   if (!p.allows_onednn) return;
   // With both a stride and a dilation the weight gradient can be wrong, in any order and dtype.
@@ -29,18 +32,20 @@ void offer_onednn(const Problem& p, const Machine& m, const Offer& offer) {
     if (room < 0 || room / w.stride[d] + 1 != p.y_size[d]) return;
   }
   const bool bf16 = onednn_takes_bf16(p, m);
-  Estimate e(p, m, {.method = Method::onednn, .product = bf16 ? Product::bf16 : Product::f32});
   // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
   const double speed = !bf16 ? 1 : m.amx ? 8 : 2;
   const double width = std::max(p.inputs() * m.vectors(p.outputs()), p.outputs() * m.vectors(p.inputs()));
-  const double vectors = (e.x.pixels * m.vectors(p.x_channels) + e.y.pixels * m.vectors(p.y_channels)) / (1 + bf16);
+  const double vectors = (c.x.pixels * m.vectors(p.x_channels) + c.y.pixels * m.vectors(p.y_channels)) / (1 + bf16);
   // Its operands are reordered or widened, and a neighbouring norm needs passes of its own.
   const double passes = 1 + !onednn_takes_channels_last(w) + (p.bf16 && !bf16) + (p.x_terms + p.y_terms > 0);
-  Work work{.onednn_fma = e.y.pixels * p.taps() * p.groups * width / speed, .onednn_memory = vectors * passes};
-  e.pack(work, 2 * p.taps() * p.groups * width);
-  e.main_region(16 * m.threads, work);
-  e.serial({.onednn_calls = 1});
-  offer(e.finish(/*handicap=*/1.3));  // its time is the hardest to foresee
+  const double weights = p.taps() * p.groups * width;
+  search.explore({}, {}, [&](const Search::Point&, Plan& plan) {
+    Estimate e(c, plan = {.method = Method::onednn, .product = bf16 ? Product::bf16 : Product::f32});
+    e.main_region(16 * m.threads, c.price.onednn_fma * c.y.pixels * weights / speed +
+                                      c.price.onednn_memory * vectors * passes + c.pack(2 * weights));
+    e.serial(c.price.onednn_calls);
+    return e.finish(/*handicap=*/1.3), true;  // its time is the hardest to foresee
+  });
 }
 
 }  // namespace mkldnn_ext::kernels

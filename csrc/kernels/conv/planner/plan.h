@@ -1,6 +1,8 @@
 // What the planner is asked, and what it answers.
 #pragma once
 
+#include <bit>
+
 #include "kernels/grid.h"
 
 namespace mkldnn_ext::kernels {
@@ -10,17 +12,20 @@ enum class Pass { forward, input_gradient, weight_gradient };
 // How products are formed. The 16-bit ones take pairs along the sum, and add up in 32 bits.
 enum class Product { f32, bf16, int16 };
 
+struct Prices;
+
 struct Machine {
   int64_t lanes, registers;  // of the tier's vectors
-  int64_t cache_floats;      // that fit in one core's own cache
-  int64_t threads;
-  // Whether these multiply faster than f32 does.
-  bool bf16_products = false, int16_products = false;
+  const Prices* prices;
+  // Whether these multiply faster than f32 does, and whether plain instructions stand in for them if they are missing.
+  bool bf16_products = false, int16_products = false, has_stand_ins = false;
   bool onednn_bf16 = false, amx = false;
+  int64_t cache_floats = 0, shared_cache_floats = 0;  // see runtime/cpu.h
+  int64_t threads = 1;
 
   // A panel is the block of result channels that one microkernel call holds in registers.
   int64_t panel() const { return registers / 8 * lanes; }
-  double vectors(int64_t channels) const { return ceil_div(channels, lanes); }
+  double vectors(int64_t channels) const { return (channels + lanes - 1) >> std::countr_zero<uint64_t>(lanes); }
   bool operator==(const Machine&) const = default;
 };
 
@@ -73,7 +78,10 @@ struct Plan {
   bool joins = false;                   // planar: rows into one line. Winograd: a stride's pixels into channels
   int64_t tasks = 1;                    // of the main parallel region
   bool forced = false;  // by a PlanOverride, so that Winograd keeps to it however many results it has to repair
-  double cost = 0;      // estimated cycles
+  double cycles = 0;    // estimated, on the thread that ends last
+  double cost = 0;      // the same with surcharges for memory and error
+
+  bool operator==(const Plan&) const = default;
 };
 
 }  // namespace mkldnn_ext::kernels

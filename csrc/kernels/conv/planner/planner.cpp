@@ -3,29 +3,33 @@
 #include <sstream>
 #include <unordered_map>
 
-#include "kernels/conv/planner/estimate.h"
+#include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
 namespace {
 
-constexpr void (*kImplementations[])(const Problem&, const Machine&, const Offer&) = {
-    offer_direct, offer_scatter,   offer_joint,    offer_sparse,
-    offer_planar, offer_depthwise, offer_winograd, offer_onednn};
+// The likeliest come first, since a search soon gives up on a method that is far behind.
+void search_all(const Problem& problem, const Machine& machine, Search& search) {
+  const Costs costs(problem, machine);
+  for (const auto method : {search_depthwise, search_winograd, search_direct, search_scatter, search_joint,
+                            search_sparse, search_planar, search_onednn})
+    method(costs, search);
+}
 
-std::optional<Candidate> overridden(const Problem& problem, Machine machine, const PlanOverride& wanted) {
-  if (machine.lanes < 16 && !wanted.product.empty()) machine.bf16_products = machine.int16_products = true;
-  std::vector<Candidate> matching;
-  for (const auto implementation : kImplementations) {
-    implementation(problem, machine, [&](const Candidate& c) {
-      if ((wanted.method.empty() || wanted.method == name_of(c.plan.method)) &&
-          (wanted.product.empty() || wanted.product == name_of(c.plan.product)))
-        matching.push_back(c);
-    });
-  }
-  if (matching.empty()) return std::nullopt;
-  std::ranges::stable_sort(matching, {}, [](const Candidate& c) { return c.plan.cost; });
-  Candidate chosen = matching[wanted.rank % matching.size()];
-  chosen.plan.forced = true;
+std::optional<Plan> overridden(const Problem& problem, Machine machine, const PlanOverride& wanted) {
+  if (machine.has_stand_ins && !wanted.product.empty()) machine.bf16_products = machine.int16_products = true;
+  std::vector<Plan> plans;
+  Search search(machine, &plans);
+  search_all(problem, machine, search);
+  std::erase_if(plans, [&](const Plan& plan) {
+    return (!wanted.method.empty() && wanted.method != name_of(plan.method)) ||
+           (!wanted.product.empty() && wanted.product != name_of(plan.product));
+  });
+  if (plans.empty()) return std::nullopt;
+  std::ranges::stable_sort(plans, {}, &Plan::cost);
+  plans.erase(std::unique(plans.begin(), plans.end()), plans.end());  // neighbouring rungs may be alike
+  Plan chosen = plans[wanted.rank % plans.size()];
+  chosen.forced = true;
   return chosen;
 }
 
@@ -70,31 +74,39 @@ std::string describe(const Plan& plan) {
   return text.str();
 }
 
-Candidate best_candidate(const Problem& problem, const Machine& machine, const PlanOverride& wanted) {
-  std::optional<Candidate> best;
-  const auto keep_cheapest = [&](const Candidate& c) {
-    if (!best || c.plan.cost < best->plan.cost) best = c;
-  };
-  if (problem.only_direct) {
-    offer_direct(problem, machine, [&](const Candidate& c) {
-      if (c.plan.product == Product::f32) keep_cheapest(c);
-    });
-    return *best;
+Plan best_plan(const Problem& problem, const Machine& machine, const PlanOverride& wanted) {
+  Search search(machine);
+  if (problem.only_direct || problem.onednn) {
+    (problem.only_direct ? search_direct : search_onednn)(Costs(problem, machine), search);
+    if (search.best().cost < HUGE_VAL) return search.best();
   }
-  if (problem.onednn) offer_onednn(problem, machine, [&](const Candidate& c) { best = c; });
-  if (!best && wanted != PlanOverride{}) best = overridden(problem, machine, wanted);
-  if (best) return *best;
-  for (const auto implementation : kImplementations) implementation(problem, machine, keep_cheapest);
-  return *best;  // a direct plan always applies
+  if (const auto plan = wanted != PlanOverride{} ? overridden(problem, machine, wanted) : std::nullopt) return *plan;
+  search_all(problem, machine, search);
+  return search.best();  // a direct plan always applies
 }
 
 Plan cached_plan(const Problem& problem, const Machine& machine) {
-  constexpr size_t kMostPlans = 16384;  // inputs of ever new sizes must not fill the memory
+  constexpr size_t kMostPlans = 4096;  // about 2 MB
   thread_local std::unordered_map<Question, Plan, QuestionHash> plans;
   const Question question{problem, machine, plan_override};
   if (const auto found = plans.find(question); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();
-  return plans[question] = best_candidate(problem, machine, plan_override).plan;
+  return plans[question] = best_plan(problem, machine, plan_override);
+}
+
+// The cycles are linear in the prices, so a small rise in one shows how often it is paid.
+std::vector<std::pair<const char*, double>> work_of(const Problem& problem, const Machine& machine) {
+  const double cycles = best_plan(problem, machine, plan_override).cycles;
+  const auto count_of = [&](double Prices::* kind) {
+    Prices prices = *machine.prices;
+    Machine dearer = machine;
+    const double rise = 1e-8 * prices.*kind;
+    prices.*kind += rise, dearer.prices = &prices;
+    return (best_plan(problem, dearer, plan_override).cycles - cycles) / rise;
+  };
+#define MKLDNN_EXT_COUNT(name) {#name, count_of(&Prices::name)},
+  return {MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_COUNT)};
+#undef MKLDNN_EXT_COUNT
 }
 
 }  // namespace mkldnn_ext::kernels

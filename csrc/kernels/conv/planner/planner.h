@@ -1,6 +1,5 @@
-// The planner: a pure function from a convolution's shape and a machine to the way of computing one pass. Each
-// implementation offers the plans that apply and counts their work, and the cheapest wins. Nothing is timed, so results
-// repeat. To add an implementation, write a function that makes offers and list it in planner.cpp.
+// The planner: a pure function from a convolution's shape and a machine to the way of computing one pass. Each method
+// estimates the plans that apply, and the cheapest wins. Nothing is timed, so results repeat.
 #pragma once
 
 #include <optional>
@@ -16,7 +15,7 @@ namespace mkldnn_ext::kernels {
   X(calls) X(regions) X(tasks) X(memory) X(far) X(spilled) X(staged) X(staged_rows) X(normalized)         \
   X(written) X(written_rows) X(packed) X(copied) X(reduced)                                               \
   X(fma) X(dot_bf16) X(broadcasts) X(columns) X(far_columns) X(sums) X(segments) X(gemm_calls)            \
-  X(table_rows) X(listed_taps) X(paired) X(narrow_fma) X(scattered)                                       \
+  X(crowded) X(table_rows) X(listed_taps) X(paired) X(narrow_fma) X(scattered)                                       \
   X(planar_fma) X(planar_loads) X(planar_calls) X(transposed) X(planar_dots) X(sparse_fma) X(sparse_rows) \
   X(depthwise_fma) X(slides) X(depthwise_rows)                                                            \
   X(plane_fma) X(plane_dot) X(plane_broadcasts) X(plane_columns) X(plane_sums) X(plane_calls)             \
@@ -24,15 +23,11 @@ namespace mkldnn_ext::kernels {
   X(onednn_calls) X(onednn_fma) X(onednn_memory)
 // clang-format on
 
-struct Work {
+// Cycles for each unit.
+struct Prices {
 #define MKLDNN_EXT_FIELD(name) double name = 0;
   MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_FIELD)
 #undef MKLDNN_EXT_FIELD
-};
-
-struct Candidate {
-  Plan plan;
-  Work work;  // on the thread that ends last
 };
 
 const char* name_of(Method method);
@@ -48,10 +43,13 @@ struct PlanOverride {
 };
 inline thread_local PlanOverride plan_override;
 
-Candidate best_candidate(const Problem& problem, const Machine& machine, const PlanOverride& plan_override = {});
+Plan best_plan(const Problem& problem, const Machine& machine, const PlanOverride& plan_override = {});
 
-// Its plan for this thread's override, remembered.
+// The same for this thread's override, remembered.
 Plan cached_plan(const Problem& problem, const Machine& machine);
+
+// How many units of each kind of work that plan has. This takes milliseconds.
+std::vector<std::pair<const char*, double>> work_of(const Problem& problem, const Machine& machine);
 
 // The cycles that it takes to write an image of this many floats from an expression; see Problem.
 double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine);

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "kernels/conv/winograd/filters.h"
-#include "kernels/conv/winograd/plane_gemm.h"
 #include "kernels/conv/winograd/quantize.h"
 #include "kernels/conv/winograd/repair.h"
+#include "kernels/gemm/microkernel.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -189,14 +189,25 @@ class WinogradGather {
         const int64_t width = round_up(k.count, kLanes);
         const bool fetches_v = v_is_far_ || (plan_.shares_input && p == 0);
         soon.clear();
-        PlaneGemm g{v,      v_vector_, u,     width,           products,      tiles, k.count,
-                    length, {},        i > 0, {&soon, &later}, plan_.product, {},    {}};
+        Gemm g{.a = v,
+               .a_step = v_vector_,
+               .b = u,
+               .b_step = width,
+               .c = products,
+               .rows = tiles,
+               .lanes = k.count,
+               .segments = nullptr,
+               .segment_count = 0,
+               .length = length,
+               .ahead = &soon,
+               .product = plan_.product,
+               .also_ahead = &later};
         for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
           if (plane == 0 || branches_ > 1) {
             segments.clear();
             for (const int64_t branch : filters_.branches_of(plane))
               segments.push_back({branch * vectors(c) * v_vector_, branch * length * width});
-            g.segments = segments;
+            g.segments = segments.data(), g.segment_count = segments.size();
           }
           if (u_is_far_ || fetches_v) {
             soon.clear();
@@ -204,8 +215,8 @@ class WinogradGather {
             if (fetches_v) soon.add(g.a + v_plane_, v_plane_ * sizeof(float));
             soon.pace(1.0 * tiles * length * segments.size() * width / kLanes);
           }
-          g.row_scales = g.a + v_units_, g.lane_scales = g.b + u_units_;
-          plane_gemm<true>(g);
+          g.row_units = g.a + v_units_, g.lane_units = g.b + u_units_, g.start = i > 0 ? g.c : nullptr;
+          gemm<Layout::blocks>(g);
         }
         if (next) continue;
         PanelWriter output(epilogue_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);

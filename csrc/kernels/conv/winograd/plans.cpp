@@ -1,6 +1,8 @@
 // The plans of gather.h and weight_gradient.h. Tiles are ranked by a rough cost first, and only the best are cut into
 // boxes and blocks.
-#include "kernels/conv/planner/estimate.h"
+#include <ranges>
+
+#include "kernels/conv/planner/search.h"
 #include "kernels/conv/winograd/tiling.h"
 
 namespace mkldnn_ext::kernels {
@@ -11,21 +13,26 @@ namespace {
 // under half the limit for bf16.
 constexpr double kMostAmplification = 21, kMostInt16Amplification = 30;
 constexpr size_t kTilesKept = 4;
+// A rough cost leaves out staging and memory. On random layers, the best plans cost this many times as much or more.
+constexpr double kLeastOverRough = 1.4;
 
 // One axis under F(m, r). The counts are over all its phases, and the first three over all its tiles.
 struct Line {
-  int64_t m, r, n = 1, branches = 1, phases = 0;  // the largest of any phase
-  double products = 0, inputs = 0, outputs = 0, filters = 0;
+  int64_t m, r, n, branches, phases;  // the largest of any phase
+  double products, inputs, outputs, filters;
   Axis axis;
   bool joins;
 
-  Line(const Gather& gather, int d, int64_t tile, int64_t taps, bool joined) : m(tile), r(taps), joins(joined) {
-    for (const TiledAxis& a : tile_axis(gather, d, m, r, joins)) {
-      const double tiles = a.input.points * a.input.residues, own = a.branches.size();
-      products += tiles * a.products(), inputs += tiles * own * a.n(), outputs += tiles * a.n(), filters += own * a.n();
-      if (phases++ == 0 || a.n() > n) axis = a.input;
-      n = std::max(n, a.n()), branches = std::max<int64_t>(branches, own);
+  static Line of(const Gather& gather, int d, int64_t m, int64_t r, bool joins) {
+    Line line{m, r, 0, 1, 0, 0, 0, 0, 0, {}, joins};
+    for (const Phase& phase : gather.phases[d]) {
+      const AxisTiles a(gather, d, phase, m, r, joins);
+      const double tiles = a.input.points * a.input.residues, points = a.branch_count * a.n();
+      line.products += tiles * a.products(), line.inputs += tiles * points, line.outputs += tiles * a.n();
+      line.filters += points, line.phases++, line.branches = std::max(line.branches, a.branch_count);
+      if (a.n() > line.n) line.axis = a.input, line.n = a.n();
     }
+    return line;
   }
 };
 
@@ -34,256 +41,272 @@ std::vector<Line> lines_along(const Problem& p, const Gather& gather, int d) {
   const Window& w = p.window;
   const bool may_join =
       d == 2 && !p.backward() && p.groups == 1 && w.stride[2] > 1 && w.dilation[2] == 1 && p.x_channels < 16;
+  const int64_t longest = w.stride[d] > 1 && w.dilation[d] > 1 ? 1 : ceil_div(w.kernel[d], w.stride[d]);
   std::vector<Line> lines;
+  lines.reserve(longest > 1 ? kMostPoints : 1);
   for (const bool joins : {false, true}) {
     if (joins && !may_join) break;
-    lines.emplace_back(gather, d, 1, 1, joins);
-    const int64_t longest = w.stride[d] > 1 && w.dilation[d] > 1 ? 1 : ceil_div(w.kernel[d], w.stride[d]);
-    for (int64_t n = 3; n <= kMostPoints; n++) {
-      std::optional<Line> best;
-      for (int64_t r = 2; r <= std::min(longest, n - 1); r++) {
-        const Line line(gather, d, n + 1 - r, r, joins);
-        if (!best || line.products < best->products) best = line;
+    lines.push_back(Line::of(gather, d, 1, 1, joins));
+    for (int64_t n = 3; n <= kMostPoints && longest > 1; n++) {
+      Line best = Line::of(gather, d, n - 1, 2, joins);
+      for (int64_t r = 3; r <= std::min(longest, n - 1); r++) {
+        if (const Line line = Line::of(gather, d, n + 1 - r, r, joins); line.products < best.products) best = line;
       }
       // The last point doubles the error, which the following layers pass on. So there it has to save a tenth.
       const double saving = n == kMostPoints && p.pass != Pass::weight_gradient ? 0.9 : 1;
-      if (best && best->n == n && best->products < saving * lines.back().products) lines.push_back(*best);
+      if (best.n == n && best.products < saving * lines.back().products) lines.push_back(best);
     }
   }
   return lines;
 }
 
 struct Tile {
-  Plan plan{Method::winograd};
-  Axes axes;
+  std::array<const Line*, 3> lines;
+  Product product;
   int64_t planes = 1, branches = 1, phases = 1, steps = 0, points = 0, fold = 1, area = 1;
   double products, inputs, outputs, filters = 1, amplification = 1, rough = 0;
 
-  Tile(const Problem& p, const std::array<const Line*, 3>& lines, Product product)
-      : products(p.batch), inputs(p.batch), outputs(p.batch) {
-    plan.product = product, plan.joins = lines[2]->joins;
-    for (int d = 0; d < 3; d++) {
-      const Line& line = *lines[d];
-      plan.tile[d] = line.m, plan.taps[d] = line.r, axes[d] = line.axis;
-      planes *= line.n, branches *= line.branches, phases *= line.phases, area *= line.m;
-      products *= line.products, inputs *= line.inputs, outputs *= line.outputs, filters *= line.filters;
-      amplification *= kPoints[line.n].amplification;
-      if (line.n > 1) steps++, points += line.n;
+  Tile(const Problem& p, const std::array<const Line*, 3>& given, Product of)
+      : lines(given), product(of), products(p.batch), inputs(p.batch), outputs(p.batch) {
+    for (const Line* line : lines) {
+      planes *= line->n, branches *= line->branches, phases *= line->phases, area *= line->m;
+      products *= line->products, inputs *= line->inputs, outputs *= line->outputs, filters *= line->filters;
+      amplification *= kPoints[line->n].amplification;
+      if (line->n > 1) steps++, points += line->n;
     }
-    if (plan.joins) fold = p.window.stride[2];
+    if (joins()) fold = p.window.stride[2];
+  }
+
+  bool joins() const { return lines[2]->joins; }
+  Axes axes() const { return {lines[0]->axis, lines[1]->axis, lines[2]->axis}; }
+
+  Plan plan() const {
+    return {.method = Method::winograd,
+            .product = product,
+            .tile = {lines[0]->m, lines[1]->m, lines[2]->m},
+            .taps = {lines[0]->r, lines[1]->r, lines[2]->r},
+            .joins = joins()};
   }
 
   // A tile has to earn its error: the largest by being a tenth faster.
-  double handicap() const { return 1 + 0.1 * amplification / kMostAmplification; }
+  double handicap() const { return 1 + amplification * (0.1 / kMostAmplification); }
 
-  bool quantized() const { return plan.product == Product::int16; }
-  int64_t per_word() const { return quantized() ? 2 : 1; }
+  bool quantized() const { return product == Product::int16; }
+  double words() const { return quantized() ? 0.5 : 1; }  // that a value takes
   bool is_accurate(double length) const {
     return !quantized() || amplification * std::sqrt(length / 128) <= kMostInt16Amplification;
   }
 
-  // Carries `values` on the planes, each a row of `vectors`, that many times.
-  void transform(Work& work, double values, double vectors, double times) const {
-    const double all = values * vectors * times, group = std::clamp(3072.0 / 16 / planes, 1.0, 8.0);
-    work.transformed += all * steps, work.transform_fma += all * points;
-    work.transform_calls += values / planes * times * (steps > 1 ? steps * std::ceil(vectors / group) : 0.25);
+  // Carries `values` on the planes, each a row of `vectors`.
+  double transform(const Prices& price, double values, double vectors) const {
+    const double calls = steps > 1 ? steps * whole(vectors * std::clamp(planes * (1.0 / 192), 0.125, 1.0)) : 0.25;
+    return values * (vectors * (steps * price.transformed + points * price.transform_fma) +
+                     calls / planes * price.transform_calls);
   }
 
   // `terms` of the sums for each vector of lanes.
-  void multiply(Work& work, double terms, double vectors, double panels, double rows, double sums) const {
-    const double height = rows / std::ceil(rows / (vectors == panels ? 12 : vectors <= 2 * panels ? 8 : 6));
-    terms /= per_word();
-    (quantized() ? work.plane_dot : work.plane_fma) += terms * vectors * std::max(1.0, 6 / (height * vectors / panels));
-    work.plane_broadcasts += terms * panels, work.plane_columns += terms * vectors / height;
-    work.plane_sums += sums * vectors * per_word(), work.plane_calls += sums * panels / height;
+  double multiply(const Prices& price, double terms, double vectors, double panels, double rows, double sums) const {
+    const double per_height = whole(rows / (vectors == panels ? 12 : vectors <= 2 * panels ? 8 : 6)) / rows;
+    const double of_term =
+        (quantized() ? price.plane_dot : price.plane_fma) * std::max(vectors, 6 * per_height * panels) +
+        price.plane_broadcasts * panels + price.plane_columns * vectors * per_height;
+    return terms * words() * of_term +
+           sums * (price.plane_sums * vectors * (1 + quantized()) + price.plane_calls * panels * per_height);
   }
 };
 
-std::vector<Tile> best_tiles(const Problem& p, const Machine& m, Product product) {
-  const Gather gather(p.window, p.to_size(), p.backward());
-  const std::array options{lines_along(p, gather, 0), lines_along(p, gather, 1), lines_along(p, gather, 2)};
-  const double vectors = m.vectors(p.results());
+std::vector<Tile> best_tiles(const Costs& c, const std::array<std::vector<Line>, 3>& options, Product product) {
+  const Problem& p = c.problem;
+  const Machine& m = c.machine;
+  const int64_t channels = p.reduced();
+  const double vectors = m.vectors(p.results()), panels = ceil_div(p.results(), m.panel());
   std::vector<Tile> tiles;
-  for (const Line& depth : options[0]) {
-    for (const Line& height : options[1]) {
-      for (const Line& width : options[2]) {
+  tiles.reserve(kTilesKept + 1);
+  // The larger tiles come first, since they usually win and so spare the others most of their estimate.
+  for (const Line& depth : options[0] | std::views::reverse) {
+    for (const Line& height : options[1] | std::views::reverse) {
+      for (const Line& width : options[2] | std::views::reverse) {
+        const int64_t planes = depth.n * height.n * width.n;
+        if (planes == 1 || planes > kMostPlanes) continue;
         Tile t(p, {&depth, &height, &width}, product);
-        if (t.planes == 1 || t.planes > kMostPlanes || t.amplification > kMostAmplification) continue;
-        if (t.quantized() && (width.joins || !t.is_accurate(std::min<int64_t>(t.branches * p.reduced(), 64)))) continue;
-        const double reduced = p.reduced() * t.fold, weights = t.filters * reduced * vectors;
-        Work work{.spilled = weights + (t.planes * (t.branches + 1) > 128) * t.inputs * m.vectors(reduced),
-                  .filtered = weights};
-        t.multiply(work, t.products * reduced, vectors, std::ceil(vectors * m.lanes / m.panel()),
-                   std::min(t.outputs / t.planes, 24.0), t.outputs);
-        t.transform(work, t.inputs, m.vectors(reduced), 1), t.transform(work, t.outputs, vectors, 1);
-        work.quantized = t.quantized() * (t.inputs * m.vectors(reduced) + weights);
-        t.rough = cycles_of(work, m) * t.handicap();
-        tiles.push_back(t);
+        if (t.amplification > kMostAmplification) continue;
+        if (t.quantized() && (width.joins || !t.is_accurate(std::min<int64_t>(t.branches * channels, 64)))) continue;
+        const double reduced = channels * t.fold, weights = t.filters * reduced * vectors;
+        const double read = t.inputs * m.vectors(reduced);
+        double work = c.price.spilled * (weights + (t.planes * (t.branches + 1) > 128) * read) +
+                      c.price.filtered * weights + c.price.quantized * t.quantized() * (read + weights);
+        const double least = c.price.plane_fma * t.products * reduced * t.words() * vectors +
+                             c.price.transformed * t.steps * (read + t.outputs * vectors);
+        if (tiles.size() == kTilesKept && (work + least) * t.handicap() > tiles.back().rough) continue;
+        work += t.multiply(c.price, t.products * reduced, vectors, panels, std::min(t.outputs / t.planes, 24.0),
+                           t.outputs) +
+                t.transform(c.price, t.inputs, m.vectors(reduced)) + t.transform(c.price, t.outputs, vectors);
+        t.rough = work * t.handicap();
+        tiles.insert(std::ranges::lower_bound(tiles, t.rough, {}, &Tile::rough), t);
+        if (tiles.size() > kTilesKept) tiles.pop_back();
       }
     }
   }
-  std::ranges::stable_sort(tiles, {}, &Tile::rough);
-  tiles.erase(tiles.begin() + std::min(tiles.size(), kTilesKept), tiles.end());
   return tiles;
 }
 
-std::vector<BoxSize> tile_boxes(const Problem& p, const Tile& t, std::initializer_list<int64_t> sizes) {
-  std::vector<BoxSize> boxes;
-  for (const int64_t most : sizes) {
-    const BoxSize box = box_size(p.batch, t.axes, most);
-    if (std::ranges::find(boxes, box) == boxes.end()) boxes.push_back(box);
-  }
-  return boxes;
-}
+// Where the searches for the last tile have ended, which is a good start for the next.
+using Starts = std::array<std::optional<Search::Point>, 2>;
 
-void offer_gather(const Problem& p, const Machine& m, const Tile& t, const Offer& offer) {
+void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search) {
+  const Problem& p = c.problem;
+  const Machine& m = c.machine;
   const int64_t reduced = p.reduced(), results = p.results();
-  const double cache = m.cache_floats, vectors = m.vectors(results);
-  const double weights = p.groups * t.filters * reduced * t.fold * vectors;
-  const auto chunk_sizes = t.plan.joins ? std::vector{reduced} : size_ladder(reduced, m.lanes, 512, m.lanes);
-  const auto block_sizes = size_ladder(round_up(results, m.lanes), m.panel() / 2, 512, m.lanes);
-  for (const BoxSize& box : tile_boxes(p, t, {6, 8, 12, 18, 24, 36, 48, 72, 96, 144, 288, 576})) {
-    const int64_t count = box.count(p.batch, t.axes), tiles = box.points();
-    const Staged staged(p.batch, t.axes, box);
-    for (const int64_t chunk : chunk_sizes) {
-      const int64_t chunks = ceil_div(reduced, chunk);
-      if (!t.is_accurate(t.branches * chunk)) break;
-      if (chunks > 2 && chunk * t.branches < 32) continue;
-      for (const int64_t block : block_sizes) {
-        const int64_t blocks = ceil_div(results, block), panels = ceil_div(block, m.panel());
-        const double width = round_up(ceil_div(block, panels), m.lanes), depth = m.vectors(chunk * t.fold);
-        const double v = t.planes * t.branches * depth * m.lanes * tiles / t.per_word();
-        const double u = t.planes * t.branches * chunk * t.fold * width / t.per_word(), block_u = u * chunks * panels;
-        const double sums = t.planes * tiles * width * (chunks > 1 ? panels : 1),
-                     copy = box.staged_pixels(t.axes) * chunk;
-        if (v + sums > 1.5 * cache) break;
-        for (const bool shares_weights : {true, false}) {
-          if (shares_weights ? count == 1 || block_u > kMostSharedFloats : count > 8 || u > cache) continue;
-          for (const bool shares_input : {false, true}) {
-            if (shares_input && (blocks == 1 || v * chunks * count * p.groups > kMostSharedFloats)) continue;
-            Plan plan = t.plan;
-            plan.box = box, plan.result_block = block, plan.reduced_block = chunk;
-            plan.shares_weights = shares_weights, plan.shares_input = shares_input;
-            const int64_t all_blocks = p.groups * blocks;
-            if (shares_weights)
-              plan.rounds = ceil_div(all_blocks,
-                                     std::max(1.0, std::min(kMostSharedFloats / 2, 2.0 * m.threads * cache) / block_u));
-            Estimate e(p, m, plan);
-            Work work, reading, filtering;
-            Work &read = shares_input ? reading : work, &filter = shares_weights ? filtering : work;
-            const double reads = p.groups * chunks * (shares_input ? 1 : blocks), filters = shares_weights ? 1 : count;
-            t.multiply(work, t.products * p.groups * reduced * t.fold, vectors, blocks * panels,
-                       std::max(t.outputs / t.planes / t.phases / count, 1.0), t.outputs * p.groups * chunks);
-            e.stage(read, e.from, staged.pixels * t.phases, staged.rows * t.phases, reads, chunk);
-            t.transform(read, t.inputs, depth, reads);
-            t.transform(work, t.outputs, width / m.lanes, all_blocks * panels);
-            e.write(work, all_blocks * panels, width);
-            e.move(read, e.from.bytes, t.phases * (shares_input ? 1 : blocks)), e.move(work, e.to.bytes);
-            e.pack(filter, p.groups * p.taps() * reduced * vectors, filters * t.phases);
-            filter.filtered += weights * filters * t.steps;
-            if (t.quantized()) read.quantized += t.inputs * depth * reads, filter.quantized += weights * filters;
-            // The guard adds up the lanes of each pixel, which takes as long as reading three vectors.
-            read.measured += staged.pixels * t.phases * p.groups * chunks * (m.vectors(chunk) + 3);
-            filter.measured += 2 * p.groups * p.taps() * reduced * vectors;
-            const double own = v + sums + copy + (shares_weights ? std::min(block_u, cache / 2) : u);
-            e.spill(work, own,
-                    (v * panels + 2 * sums + !shares_weights * 2 * u * panels) / m.lanes * chunks * count * all_blocks *
-                        t.phases);
-            e.read_again(work, v, (panels - 1) * chunks * count * all_blocks * t.phases);
-            if (shares_weights) {
-              const double all = weights / t.per_word();
-              e.hold(ceil_div(all_blocks, plan.rounds) * block_u);
-              e.move(filtering, 4 * all * m.lanes / plan.rounds / t.phases, plan.rounds * t.phases);
-              work.far += all * (std::min(m.threads, count) +
-                                 (count - 1) * std::clamp((v + sums + block_u) / cache - 0.6, 0.0, 1.0));
-              e.region(all_blocks * chunks * panels * std::max<int64_t>(chunk / 16, 1), filtering);
-            }
-            if (shares_input) {
-              const double bytes = 4 * v * chunks * count * p.groups;
-              e.hold(bytes / 4);
-              e.move(reading, bytes, t.phases), e.move(work, bytes, blocks * t.phases);
-              e.region(count * chunks * p.groups, reading);
-            }
-            e.main_region(ceil_div(all_blocks, plan.rounds) * count, work, plan.rounds * t.phases);
-            e.serial({.tilings = 1.0 * t.phases * (t.planes * t.branches + 100)});
-            offer(e.finish(t.handicap()));
-          }
-        }
+  const double cache = m.cache_floats, vectors = m.vectors(results), all_tiles = t.outputs / t.planes / t.phases;
+  const double weights = p.groups * t.filters * reduced * t.fold * vectors,
+               taps = p.groups * p.taps() * reduced * vectors;
+  const Ladder chunk_sizes = t.joins() ? Ladder{reduced} : Ladder::cutting(reduced, m.lanes, 512, m.lanes);
+  const Ladder block_sizes = Ladder::cutting(round_up(results, m.lanes), m.panel() / 2, 512, m.lanes);
+  const Axes axes = t.axes();
+  const Plan base = t.plan();
+  BoxLadder boxes(p.batch, axes, {6, 8, 12, 18, 24, 36, 48, 72, 96, 144, 288, 576});
+
+  for (const bool shares_weights : {true, false}) {
+    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+      const Cut& cut = *boxes.at(at[0]);
+      const int64_t count = cut.count, chunk = chunk_sizes[at[1]], block = block_sizes[at[2]];
+      if ((shares_weights ? count == 1 : count > 8) || !t.is_accurate(t.branches * chunk)) return false;
+      const int64_t chunks = ceil_div(reduced, chunk), blocks = ceil_div(results, block),
+                    all_blocks = p.groups * blocks;
+      const int64_t panels = ceil_div(block, m.panel());
+      const double across = m.vectors(ceil_div(block, panels)), width = across * m.lanes,
+                   depth = m.vectors(chunk * t.fold);
+      const double v = t.planes * t.branches * depth * m.lanes * cut.points * t.words();
+      const double u = t.planes * t.branches * chunk * t.fold * width * t.words(), block_u = u * chunks * panels;
+      const double sums = t.planes * cut.points * width * (chunks > 1 ? panels : 1),
+                   all_v = v * chunks * count * p.groups;
+      if (v + sums > 1.5 * cache || (shares_weights ? block_u > kMostSharedFloats : u > cache)) return false;
+      const bool shares_input = at[3] && blocks > 1 && all_v <= kMostSharedFloats;
+      plan = base, plan.box = cut.box, plan.result_block = block, plan.reduced_block = chunk;
+      plan.shares_weights = shares_weights, plan.shares_input = shares_input;
+      if (shares_weights)
+        plan.rounds =
+            ceil_div(all_blocks, std::max(1.0, std::min(kMostSharedFloats / 2, 2.0 * m.threads * cache) / block_u));
+      Estimate e(c, plan);
+      const double reads = p.groups * chunks * (shares_input ? 1 : blocks), filters = shares_weights ? 1 : count;
+      const double visits = chunks * count * all_blocks * t.phases, staged = cut.pixels * t.phases;
+      // The guard adds up the lanes of each pixel, which takes as long as reading three vectors.
+      const double reading =
+          c.stage(c.from, staged, cut.rows * t.phases, reads, chunk) +
+          reads * (t.transform(c.price, t.inputs, depth) + c.price.quantized * t.quantized() * t.inputs * depth) +
+          c.move(c.from.bytes, t.phases * (shares_input ? 1 : blocks)) +
+          c.price.measured * staged * p.groups * chunks * (m.vectors(chunk) + 3);
+      const double filtering = c.pack(taps, filters * t.phases) + c.price.measured * 2 * taps +
+                               weights * filters * (c.price.filtered * t.steps + c.price.quantized * t.quantized());
+      const double own = v + sums + cut.staged * chunk + (shares_weights ? std::min(block_u, cache / 2) : u);
+      double work = t.multiply(c.price, t.products * p.groups * reduced * t.fold, vectors, blocks * panels,
+                               std::max(all_tiles / count, 1.0), t.outputs * p.groups * chunks) +
+                    t.transform(c.price, t.outputs, across) * all_blocks * panels +
+                    c.write(all_blocks * panels, width) + c.move(c.to.bytes) + c.read_again(v, (panels - 1) * visits) +
+                    c.spill(own, (v * panels + 2 * sums + !shares_weights * 2 * u * panels) / m.lanes * visits);
+      const int64_t round_blocks = ceil_div(all_blocks, plan.rounds), rounds = plan.rounds * t.phases;
+      if (shares_weights) {
+        const double all = weights * t.words(), evicted = Costs::within_one((v + sums + block_u) / cache - 0.6);
+        work += c.price.far * all * (std::min(m.threads, count) + (count - 1) * evicted);
+        e.hold(round_blocks * block_u);
+        e.region(all_blocks * chunks * panels * std::max<int64_t>(chunk / 16, 1),
+                 filtering + c.move(4 * all * m.lanes / rounds, rounds));
       }
-    }
+      if (shares_input) {
+        work += c.move(4 * all_v, blocks * t.phases);
+        e.hold(all_v);
+        e.region(count * chunks * p.groups, reading + c.move(4 * all_v, t.phases));
+      }
+      e.main_region(round_blocks * count, work + !shares_input * reading + !shares_weights * filtering, rounds);
+      e.serial(c.price.tilings * t.phases * (t.planes * t.branches + 100));
+      return e.finish(t.handicap()), true;
+    };
+    // Each task transforms its own weights only if there are few boxes, and then the tasks are blocks of results.
+    if (!shares_weights && all_tiles > 8 * 576) break;
+    const int chunk = chunk_sizes.below(std::max(128.0 / t.branches, 32.0));
+    const double room = cache / 2 / (t.planes * (t.branches * chunk_sizes[chunk] * t.words() + m.panel()));
+    const Search::Point likely =
+        shares_weights
+            ? Search::Point{boxes.below(std::min(room, all_tiles / (4 * m.threads))), chunk, block_sizes.size(), 1}
+            : Search::Point{boxes.below(std::max(all_tiles / 4, 2 * room)), chunk,
+                            block_sizes.below(results / (2 * m.threads)), 1};
+    auto& start = starts[shares_weights];
+    start = search.explore({boxes.size(), chunk_sizes.size(), block_sizes.size(), 2}, start.value_or(likely), estimate);
   }
 }
 
-void offer_weight_gradient(const Problem& p, const Machine& m, const Tile& t, const Offer& offer) {
+void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Search& search) {
+  const Problem& p = c.problem;
+  const Machine& m = c.machine;
   const int64_t inputs = p.inputs(), outputs = p.outputs();
-  const double cache = m.cache_floats, vectors = m.vectors(outputs),
-               weights = p.groups * t.filters * inputs * t.fold * vectors;
-  const auto boxes = tile_boxes(p, t, {8, 16, 32, 48, 64, 128, 256});
-  for (const int64_t of_x : t.plan.joins ? std::vector{inputs} : size_ladder(inputs, m.lanes, 512, m.lanes)) {
-    for (const int64_t of_y : size_ladder(round_up(outputs, m.lanes), m.panel() / 2, 512, m.lanes)) {
+  const double cache = m.cache_floats, vectors = m.vectors(outputs), y_pixels = t.outputs / t.planes * t.area;
+  const double rows = p.groups * inputs * t.fold, weights = t.filters * rows * vectors;
+  const Ladder x_blocks = t.joins() ? Ladder{inputs} : Ladder::cutting(inputs, m.lanes, 512, m.lanes);
+  const Ladder y_blocks = Ladder::cutting(round_up(outputs, m.lanes), m.panel() / 2, 512, m.lanes);
+  const Axes axes = t.axes();
+  const Plan base = t.plan();
+  BoxLadder boxes(p.batch, axes, {8, 16, 32, 48, 64, 128, 256});
+
+  for (const bool shares : {false, true}) {
+    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+      const Cut& cut = *boxes.at(at[1]);
+      const int64_t of_x = x_blocks[at[2]], of_y = y_blocks[at[3]], count = cut.count;
+      const double u = 1.0 * t.planes * t.branches * of_x * t.fold * of_y, depth = m.vectors(of_x * t.fold);
+      const double v = t.planes * t.branches * depth * m.lanes * cut.points, z = t.planes * of_y * cut.points;
+      if (u > 3 * cache || v + z > 3 * cache || !t.is_accurate(cut.points)) return false;
       const int64_t x_cuts = ceil_div(inputs, of_x), y_cuts = ceil_div(outputs, of_y),
                     blocks = p.groups * x_cuts * y_cuts;
-      const int64_t panels = ceil_div(of_y, m.panel());
-      const double u = 1.0 * t.planes * t.branches * of_x * t.fold * of_y, depth = m.vectors(of_x * t.fold);
-      if (u > 3 * cache) break;
-      if (u < cache / 16 && blocks > 4 * m.threads && p.groups == 1) continue;
-      for (const BoxSize& box : boxes) {
-        const int64_t count = box.count(p.batch, t.axes), tiles = box.points();
-        const double v = t.planes * t.branches * depth * m.lanes * tiles, z = 1.0 * t.planes * of_y * tiles;
-        if (!t.is_accurate(tiles) || v + z > 3 * cache) break;
-        const Staged staged(p.batch, t.axes, box);
-        const double floats = 1.0 * p.taps() * of_x * of_y, all_v = v * count * p.groups * x_cuts,
-                     all_z = z * count * p.groups * y_cuts;
-        const auto counts = part_counts(m, blocks, floats, count);
-        for (int shares = 0; shares < 4; shares++) {
-          const bool shares_v = shares & 1, shares_z = shares & 2;
-          // Where the blocks alone give each thread several tasks, x is shared a few blocks at a time.
-          const int64_t round_blocks =
-              std::max(ceil_div(4 * m.threads, y_cuts), static_cast<int64_t>(m.threads * cache / (v * count)));
-          if ((shares_v && y_cuts == 1) || (shares_z && x_cuts == 1) ||
-              shares_v * all_v + shares_z * all_z > kMostSharedFloats)
-            continue;
-          // What does not fit a core's own cache competes for the shared one.
-          const double own = u + !shares_v * v + !shares_z * z;
-          if (m.threads * (own - cache) > kMostSharedFloats) continue;
-          for (const int64_t parts : counts) {
-            Plan plan = t.plan;
-            plan.box = box, plan.result_block = of_y, plan.reduced_block = of_x, plan.parts = parts;
-            if (shares_v && parts == 1) plan.rounds = std::max<int64_t>(p.groups * x_cuts / round_blocks, 1);
-            plan.shares_input = shares_v, plan.shares_gradient = shares_z;
-            Estimate e(p, m, plan);
-            Work work{.filtered = weights * parts * t.steps}, making_v, making_z;
-            Work &for_v = shares_v ? making_v : work, &for_z = shares_z ? making_z : work;
-            const double x_reads = shares_v ? blocks / y_cuts : blocks, y_reads = shares_z ? blocks / x_cuts : blocks;
-            t.multiply(work, t.products * p.groups * inputs * t.fold, vectors, y_cuts * panels, of_x * t.fold,
-                       count * t.filters * p.groups * inputs * t.fold);
-            e.stage(for_v, e.x, staged.pixels, staged.rows, x_reads, of_x);
-            e.stage(for_z, e.y, t.outputs / t.planes * t.area,
-                    t.outputs / t.planes * t.area / (box.size[2] * plan.tile[2]), y_reads, of_y);
-            t.transform(for_v, t.inputs, depth, x_reads), t.transform(for_z, t.outputs, m.vectors(of_y), y_reads);
-            e.move(for_v, e.x.bytes, shares_v ? 1 : y_cuts), e.move(for_z, e.y.bytes, shares_z ? 1 : x_cuts);
-            if (t.quantized())
-              for_v.quantized += t.inputs * depth * x_reads, for_z.quantized += t.outputs * m.vectors(of_y) * y_reads;
-            for_v.measured += staged.pixels * m.vectors(p.x_channels),
-                for_z.measured += e.y.pixels * m.vectors(p.y_channels);
-            e.spill(work, own + box.staged_pixels(t.axes) * of_x, 2 * own / m.lanes * count * blocks);
-            const double round_v = all_v / plan.rounds;
-            if (shares_v) {
-              for (int64_t i = 0; i < plan.rounds; i++)
-                e.move(making_v, 4 * round_v), e.move(work, 4 * round_v, y_cuts);
-              e.region(count * x_reads, making_v);
-              e.serial({.regions = 2.0 * (plan.rounds - 1)});
-            }
-            if (shares_z)
-              e.move(making_z, 4 * all_z), e.move(work, 4 * all_z, x_cuts), e.region(count * y_reads, making_z);
-            e.hold(shares_v * round_v + shares_z * all_z + m.threads * own);
-            e.weight_regions(blocks, floats, work);
-            e.serial({.tilings = t.planes * t.branches + 100.0});
-            offer(e.finish(t.handicap()));
-          }
-        }
+      const double floats = 1.0 * p.taps() * of_x * of_y, all_v = v * count * p.groups * x_cuts,
+                   all_z = z * count * p.groups * y_cuts;
+      // The last axis shares x, both or y.
+      const bool shares_v = shares && at[4] < 2 && y_cuts > 1, shares_z = shares && at[4] > 0 && x_cuts > 1;
+      // What does not fit a core's own cache competes for the shared one.
+      const double own = u + !shares_v * v + !shares_z * z;
+      if (shares_v * all_v + shares_z * all_z > kMostSharedFloats || m.threads * (own - cache) > kMostSharedFloats)
+        return false;
+      plan = base, plan.box = cut.box, plan.result_block = of_y, plan.reduced_block = of_x;
+      plan.parts = parts_for(m, blocks, floats, count, at[0]), plan.shares_input = shares_v,
+      plan.shares_gradient = shares_z;
+      if (shares_v && plan.parts == 1) {
+        // Where the blocks alone give each thread several tasks, x is shared a few blocks at a time.
+        const int64_t round_blocks =
+            std::max(ceil_div(4 * m.threads, y_cuts), static_cast<int64_t>(m.threads * cache / (v * count)));
+        plan.rounds = std::max<int64_t>(p.groups * x_cuts / round_blocks, 1);
       }
-    }
+      Estimate e(c, plan);
+      const double x_reads = shares_v ? p.groups * x_cuts : blocks, y_reads = shares_z ? p.groups * y_cuts : blocks;
+      const auto preparing = [&](double values, double row) {
+        return t.transform(c.price, values, row) + c.price.quantized * t.quantized() * values * row;
+      };
+      const double making_v = c.stage(c.x, cut.pixels, cut.rows, x_reads, of_x) + x_reads * preparing(t.inputs, depth) +
+                              c.move(c.x.bytes, shares_v ? 1 : y_cuts) +
+                              c.price.measured * cut.pixels * m.vectors(p.x_channels);
+      const double making_z = c.stage(c.y, y_pixels, y_pixels / (cut.box.size[2] * plan.tile[2]), y_reads, of_y) +
+                              y_reads * preparing(t.outputs, m.vectors(of_y)) +
+                              c.move(c.y.bytes, shares_z ? 1 : x_cuts) +
+                              c.price.measured * c.y.pixels * m.vectors(p.y_channels);
+      double work = c.price.filtered * weights * plan.parts * t.steps +
+                    t.multiply(c.price, t.products * rows, vectors, y_cuts * ceil_div(of_y, m.panel()), of_x * t.fold,
+                               count * t.filters * rows) +
+                    c.spill(own + cut.staged * of_x, 2 * own / m.lanes * count * blocks);
+      const double round_v = all_v / plan.rounds;
+      work += shares_v ? plan.rounds * c.move(4 * round_v, y_cuts) : making_v;
+      work += shares_z ? c.move(4 * all_z, x_cuts) : making_z;
+      if (shares_v) e.region(count * x_reads, making_v + plan.rounds * c.move(4 * round_v));
+      if (shares_z) e.region(count * y_reads, making_z + c.move(4 * all_z));
+      e.hold(shares_v * round_v + shares_z * all_z + m.threads * own);
+      e.weight_regions(blocks, floats, work);
+      e.serial(c.price.regions * 2 * (plan.rounds - 1) + c.price.tilings * (t.planes * t.branches + 100));
+      return e.finish(t.handicap()), true;
+    };
+    if (shares && std::min(t.inputs * inputs, t.outputs * outputs) * p.groups > kMostSharedFloats) break;
+    // A block of sums that is about square. If the operands are shared it can be small, and the boxes long.
+    const double room = cache / (shares ? 2 : 0.7) / (t.planes * t.branches * t.fold);
+    const int of_x = x_blocks.below(std::sqrt(room) * 1.4), of_y = y_blocks.below(room / x_blocks[of_x]);
+    const Search::Point likely{shares ? 0 : 2, boxes.below(shares ? 128 : 48), of_x, of_y, 1};
+    auto& start = starts[shares];
+    start = search.explore({kPartRungs, boxes.size(), x_blocks.size(), y_blocks.size(), shares ? 3 : 1},
+                           start.value_or(likely), estimate);
   }
 }
 
@@ -303,12 +326,20 @@ const char* winograd_obstacle(const Problem& p) {
                                                                : nullptr;
 }
 
-void offer_winograd(const Problem& p, const Machine& m, const Offer& offer) {
+void search_winograd(const Costs& c, Search& search) {
+  const Problem& p = c.problem;
   if (winograd_obstacle(p)) return;
-  for (const Product product : {Product::f32, Product::int16}) {
-    if (product == Product::int16 && !(p.bf16 && p.allows_int16 && m.int16_products && p.reduced() % 2 == 0)) continue;
-    for (const Tile& tile : best_tiles(p, m, product))
-      (p.pass == Pass::weight_gradient ? offer_weight_gradient : offer_gather)(p, m, tile, offer);
+  const Gather gather(p.window, p.to_size(), p.backward());
+  const std::array options{lines_along(p, gather, 0), lines_along(p, gather, 1), lines_along(p, gather, 2)};
+  const bool may_quantize = p.bf16 && p.allows_int16 && c.machine.int16_products && p.reduced() % 2 == 0;
+  for (const Product product : {Product::int16, Product::f32}) {
+    if (product == Product::int16 && !may_quantize) continue;
+    Starts starts;
+    for (const Tile& tile : best_tiles(c, options, product)) {
+      if (search.has_room_for(c.price.calls +
+                              tile.rough * p.groups / tile.handicap() / c.machine.threads * kLeastOverRough))
+        (p.pass == Pass::weight_gradient ? search_weight_gradient : search_gather)(c, tile, starts, search);
+    }
   }
 }
 

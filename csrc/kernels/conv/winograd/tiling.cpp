@@ -2,34 +2,31 @@
 
 namespace mkldnn_ext::kernels {
 
-std::vector<TiledAxis> tile_axis(const Gather& gather, int d, int64_t m, int64_t r, bool joins) {
-  const int64_t step = gather.axes[d].step, result_step = gather.result_step[d];
-  std::vector<TiledAxis> result;
-  for (const Phase& phase : gather.phases[d]) {
-    const auto& taps = phase.taps;
-    const int64_t count = joins ? ceil_div(taps.size(), step) : taps.size();
-    const int64_t distance = joins ? step : count > 1 ? taps[1].offset - taps[0].offset : 1;
-    const int64_t tap_step = count > 1 ? taps[1].index - taps[0].index : 1;
-    const int64_t spacing = step == 1 && result_step == 1 ? distance : 1;
-    const int64_t classes = joins ? 1 : step;  // of taps whose inputs are a whole number of steps apart
-    const int64_t own_r = joins || distance == spacing ? std::min(r, ceil_div(count, classes)) : 1;
-    TiledAxis& axis = result.emplace_back(own_r > 1 ? m : 1, own_r, step);
-    for (const Phase::Tap& tap : taps) axis.taps.push_back({tap.index, (tap.offset - taps[0].offset) / spacing});
-    int64_t high = 0;
-    for (int64_t start = 0; start < count; start += own_r * classes) {
-      for (int64_t j = start; j < std::min(start + classes, count); j++) {
-        const int64_t position = j * distance / spacing;
-        axis.branches.push_back({position, taps[0].index + j * tap_step, classes * tap_step,
-                                 std::min(own_r, ceil_div(count - j, classes))});
-        high = position + (axis.n() - 1) * step + (joins ? step - 1 : 0);
-      }
+AxisTiles::AxisTiles(const Gather& gather, int d, const Phase& phase, int64_t most_m, int64_t most_r, bool joins,
+                     std::vector<Branch>* branches)
+    : step(gather.axes[d].step) {
+  const auto& taps = phase.taps;
+  const int64_t result_step = gather.result_step[d], count = joins ? ceil_div(taps.size(), step) : taps.size();
+  const int64_t distance = joins ? step : count > 1 ? taps[1].offset - taps[0].offset : 1;
+  const int64_t tap_step = count > 1 ? taps[1].index - taps[0].index : 1;
+  const bool interleaves = step == 1 && result_step == 1;
+  const int64_t spacing = interleaves ? distance : 1, apart = interleaves ? 1 : distance;
+  const int64_t classes = joins ? 1 : step;  // of taps whose inputs are a whole number of steps apart
+  r = joins || apart == 1 ? std::min(most_r, classes == 1 ? count : ceil_div(count, classes)) : 1;
+  m = r > 1 ? most_m : 1;
+  int64_t high = 0;
+  for (int64_t start = 0; start < count; start += r * classes) {
+    for (int64_t j = start; j < std::min(start + classes, count); j++) {
+      branch_count++, full_branches += j + (r - 1) * classes < count;
+      high = j * apart + (n() - 1) * step + (joins ? step - 1 : 0);
+      if (!branches) continue;
+      branches->push_back(
+          {j * apart, taps[0].index + j * tap_step, classes * tap_step, std::min(r, ceil_div(count - j, classes))});
     }
-    const int64_t tiles = ceil_div(phase.points.count, spacing * axis.m),
-                  residues = std::min(spacing, phase.points.count);
-    axis.input = {tiles, axis.m * step, 0, high, spacing, taps[0].offset, residues};
-    axis.results = {tiles, axis.m, 0, axis.m - 1, spacing * result_step, phase.first, residues};
   }
-  return result;
+  const int64_t tiles = ceil_div(phase.points.count, spacing * m), residues = std::min(spacing, phase.points.count);
+  input = {tiles, m * step, 0, high, spacing, taps[0].offset, residues};
+  results = {tiles, m, 0, m - 1, spacing * result_step, phase.first, residues};
 }
 
 double Tiling::amplification() const {
@@ -54,7 +51,16 @@ bool Tiling::multiplies(int64_t index, int64_t plane) const {
 }
 
 std::vector<Tiling> tilings(const Gather& gather, const Plan& plan) {
-  const auto along = [&](int d) { return tile_axis(gather, d, plan.tile[d], plan.taps[d], plan.joins && d == 2); };
+  const auto along = [&](int d) {
+    std::vector<TiledAxis> axes;
+    for (const Phase& phase : gather.phases[d]) {
+      std::vector<Branch> branches;
+      const AxisTiles tiles(gather, d, phase, plan.tile[d], plan.taps[d], plan.joins && d == 2, &branches);
+      axes.push_back({tiles, std::move(branches), phase.taps});
+      for (Phase::Tap& tap : axes.back().taps) tap.offset = (tap.offset - phase.taps[0].offset) / tiles.input.spacing;
+    }
+    return axes;
+  };
   const std::array phases{along(0), along(1), along(2)};
   std::vector<Tiling> result;
   for (const TiledAxis& depth : phases[0]) {

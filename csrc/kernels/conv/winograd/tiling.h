@@ -40,22 +40,28 @@ struct Branch {
   int64_t first_tap, tap_step, taps;
 };
 
-// One phase of the results along one axis.
-struct TiledAxis {
+// One phase of the results along one axis. With `joins`, the pixels of one stride count as the channels of one pixel,
+// and their taps as one tap.
+struct AxisTiles {
   int64_t m, r;
   int64_t step;  // between a branch's inputs
   Axis input, results;
-  std::vector<Branch> branches;
-  std::vector<Phase::Tap> taps;  // with their offsets from a result's first input, in the staged tile
+  int64_t branch_count = 0, full_branches = 0;
+
+  // Lists the branches, if there is a place for them.
+  AxisTiles(const Gather& gather, int d, const Phase& phase, int64_t m, int64_t r, bool joins,
+            std::vector<Branch>* branches = nullptr);
 
   int64_t n() const { return m + r - 1; }
 
   // The point at infinity multiplies the last of r taps, so a shorter branch skips it.
-  int64_t products() const { return (n() - 1) * std::ssize(branches) + std::ranges::count(branches, r, &Branch::taps); }
+  int64_t products() const { return (n() - 1) * branch_count + full_branches; }
 };
 
-// With `joins`, the pixels of one stride count as the channels of one pixel, and their taps as one tap.
-std::vector<TiledAxis> tile_axis(const Gather& gather, int d, int64_t m, int64_t r, bool joins);
+struct TiledAxis : AxisTiles {
+  std::vector<Branch> branches;
+  std::vector<Phase::Tap> taps;  // with their offsets from a result's first input, in the staged tile
+};
 
 struct Tiling {
   std::array<TiledAxis, 3> axes;

@@ -9,9 +9,9 @@
 #include "kernels/conv/weight_blocks.h"
 #include "kernels/conv/winograd/filters.h"
 #include "kernels/conv/winograd/marked_channels.h"
-#include "kernels/conv/winograd/plane_gemm.h"
 #include "kernels/conv/winograd/quantize.h"
 #include "kernels/conv/winograd/tiles.h"
+#include "kernels/gemm/microkernel.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -273,20 +273,23 @@ class WinogradWeightGradient {
           const int64_t width = round_up(panel(of_y, p).count, kLanes);
           for (const int64_t branch : branches) {
             const float *const a = v + branch * x_.branch, *const b = z + p * width_;
-            plane_gemm<false>({a,
-                               x_.pitch,
-                               b,
-                               y_.pitch,
-                               sums + p * panel_floats_ + branch * rows * width,
-                               rows,
-                               width,
-                               length,
-                               {&whole, 1},
-                               index != own_boxes.first,
-                               {&soon, &later},
-                               plan_.product,
-                               a + x_.units,
-                               b + y_.units});
+            float* const c = sums + p * panel_floats_ + branch * rows * width;
+            gemm<Layout::columns>({.a = a,
+                                   .a_step = x_.pitch,
+                                   .b = b,
+                                   .b_step = y_.pitch,
+                                   .c = c,
+                                   .rows = rows,
+                                   .lanes = width,
+                                   .segments = &whole,
+                                   .segment_count = 1,
+                                   .length = length,
+                                   .ahead = &soon,
+                                   .product = plan_.product,
+                                   .start = index != own_boxes.first ? c : nullptr,
+                                   .also_ahead = &later,
+                                   .row_units = a + x_.units,
+                                   .lane_units = b + y_.units});
           }
         }
       }

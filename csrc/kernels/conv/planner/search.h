@@ -1,0 +1,51 @@
+// The search for the cheapest plan. A method's plans are the points of a small grid, with an axis for each choice, such
+// as the size of a box. There can be thousands, so the search walks downhill from a likely one and looks at about a
+// hundred.
+#pragma once
+
+#include "kernels/conv/planner/ladders.h"
+
+namespace mkldnn_ext::kernels {
+
+class Search {
+ public:
+  static constexpr int kMostAxes = 5;
+  using Point = std::array<int, kMostAxes>;
+
+  // A search that has somewhere to `list` the plans looks at all of them.
+  explicit Search(const Machine& machine, std::vector<Plan>* list = nullptr) : threads_(machine.threads), list_(list) {}
+
+  // `estimate(point, plan)` fills in the plan, or returns false if that point has none. `sizes` may leave out axes.
+  // Returns the point at which the walk has ended.
+  template <class F>
+  Point explore(const Point& sizes, const Point& start, const F& estimate) {
+    return walk(sizes, start, std::cref(estimate));
+  }
+
+  // Whether plans that cost this much at the least are worth a look.
+  bool has_room_for(double cost) const { return list_ || cost < best_.cost; }
+
+  const Plan& best() const { return best_; }
+
+ private:
+  class Walk;
+  using Estimator = std::function<bool(const Point&, Plan&)>;
+
+  Point walk(Point sizes, const Point& start, const Estimator& estimate);
+
+  const int64_t threads_;
+  std::vector<Plan>* const list_;
+  Plan best_{.method = Method::direct, .cost = HUGE_VAL};
+};
+
+// Each method's plans.
+void search_direct(const Costs&, Search&);
+void search_scatter(const Costs&, Search&);
+void search_joint(const Costs&, Search&);
+void search_sparse(const Costs&, Search&);
+void search_planar(const Costs&, Search&);
+void search_depthwise(const Costs&, Search&);
+void search_winograd(const Costs&, Search&);
+void search_onednn(const Costs&, Search&);
+
+}  // namespace mkldnn_ext::kernels
