@@ -76,10 +76,27 @@ struct LayerNorm {
   Image out;
 };
 
+// Row i of a sample's head begins at sample * strides[0] + head * strides[1] + i * strides[2].
+struct Heads {
+  float* data = nullptr;
+  Extent strides = {};
+};
+
+// Given `grad_out`, the pass is the backward one.
+struct Attention {
+  int64_t samples, heads, queries, keys, width;
+  float scale, kept;
+  const void* kept_bits;  // [sample][head][key][query], with the queries padded to 16; null without dropout
+  Heads query, key, value, out;
+  Heads statistics;  // two rows: each query's top score, and the inverse of its softmax's denominator
+  Heads grad_out = {}, grad_query = {}, grad_key = {}, grad_value = {};
+};
+
 struct Table {
   const char* name;
   Machine (*features)();  // as far as they are the tier's own
   Verdict (*convolve)(const Convolution&, Pass, const Plan&);
+  void (*attend)(const Attention&);
   void (*evaluate)(const Evaluation&);
   // Writes `count` pixels of the first sample, `step` apart, to contiguous rows.
   void (*sample)(const Input& x, int64_t step, int64_t count, float* to);

@@ -1,6 +1,7 @@
 // All kernels and their table, compiled once for each instruction set.
 #pragma once
 
+#include "kernels/attention/attention.h"
 #include "kernels/conv/depthwise/depthwise.h"
 #include "kernels/conv/direct/gather.h"
 #include "kernels/conv/direct/joint.h"
@@ -69,6 +70,7 @@ const Table kTable{
     .name = TIER_NAME(TIER),
     .features = features,
     .convolve = convolve,
+    .attend = attend,
     .evaluate = evaluate,
     .sample = sample_pixels,
     .moments = moments,

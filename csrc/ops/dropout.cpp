@@ -1,5 +1,5 @@
-// Dropout with stock's own mask, which is drawn on vectors and kept as bits. As in stock, the result is the product of
-// the input and a tensor of noise. Here that tensor is lazy, so the product is fused in both passes.
+#include "ops/dropout.h"
+
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "dispatch/capture.h"
@@ -12,7 +12,6 @@ Tensor bit_memory(int64_t bits) { return pooled({ceil_div(bits, 16) + 2}, at::kS
 
 std::uint16_t* words_of(const Tensor& bits) { return static_cast<std::uint16_t*>(bits.mutable_data_ptr()); }
 
-// Leaves the generator as bernoulli_ would.
 Tensor twister_bits(const at::Generator& handle, double share, int64_t count) {
   Tensor bits = bit_memory(count);
   auto* const generator = handle.get<at::CPUGeneratorImpl>();
@@ -27,7 +26,8 @@ Tensor twister_bits(const at::Generator& handle, double share, int64_t count) {
   return bits;
 }
 
-// Some builds of torch draw with MKL instead.
+}  // namespace
+
 bool stock_uses_twister() {
   static const bool uses = [] {
     constexpr int64_t kCount = 1000;
@@ -42,6 +42,29 @@ bool stock_uses_twister() {
   return uses;
 }
 
+Tensor transposed_dropout_bits(double kept, const kernels::Extent& shape) {
+  const Tensor planes = twister_bits(at::detail::getDefaultCPUGenerator(), kept, kernels::volume(shape));
+  Tensor bits = bit_memory(shape[0] * shape[2] * round_up(shape[1], 16));
+  kernels::table().transpose_bits(words_of(planes), shape, words_of(bits));
+  return bits;
+}
+
+Expression dropout_noise(const Tensor& bits, const Grid& grid, int64_t pitch, double kept, at::ScalarType dtype) {
+  return step(grid, dtype, kernels::Op::multiply,
+              {bit_mask(bits, grid, pitch), constant(1 / static_cast<float>(kept))});
+}
+
+Tensor without_drawing(const std::function<Tensor()>& function) {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const Tensor state = generator.get_state(), result = function();
+  generator.set_state(state);
+  return result;
+}
+
+namespace {
+
+// As in stock, the result is the product of the input and a tensor of noise. Here that tensor is lazy, so the product
+// is fused in both passes.
 class Dropout final : public Route {
  public:
   explicit Dropout(const RouteCall& call) : Route(call, "dropout", Saves::as_stock) {}
@@ -62,23 +85,15 @@ class Dropout final : public Route {
     const bool transposes = is_contiguous() && is_reordered_image(x_);
     const Grid grid{at::DimVector(x_.sizes()),
                     is_contiguous() && !transposes && x_.dim() > 2 ? Order::rows : Order::channels_last};
-    Tensor bits = twister_bits(at::detail::getDefaultCPUGenerator(), kept_, x_.numel());
+    const Tensor bits = transposes ? transposed_dropout_bits(kept_, {x_.size(0), grid.channels(), grid.pixels()})
+                                   : twister_bits(at::detail::getDefaultCPUGenerator(), kept_, x_.numel());
     const int64_t pitch = transposes ? round_up(grid.channels(), 16) : grid.channels();
-    if (transposes) {
-      const Tensor planes = std::exchange(bits, bit_memory(x_.size(0) * grid.pixels() * pitch));
-      kernels::table().transpose_bits(words_of(planes), {x_.size(0), grid.channels(), grid.pixels()}, words_of(bits));
-    }
-    const Expression factor = constant(1 / static_cast<float>(kept_));
-    const Tensor noise =
-        lazy(step(grid, x_.scalar_type(), kernels::Op::multiply, {bit_mask(bits, grid, pitch), factor}), strides_);
+    const Tensor noise = lazy(dropout_noise(bits, grid, pitch, kept_, x_.scalar_type()), strides_);
     return op.schema().is_mutable() ? x_.mul_(noise) : x_.mul(noise);
   }
 
   Tensor reference() override {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const Tensor state = generator.get_state(), result = Route::reference();
-    generator.set_state(state);
-    return result;
+    return without_drawing([&] { return Route::reference(); });
   }
 
   const Tensor& x_ = a[0].toTensor();

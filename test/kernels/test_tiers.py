@@ -16,4 +16,13 @@ def run_again(condition, *names, **env):
 
 @pytest.mark.parametrize("tier", list(TIERS)[:-1])
 def test_tier(tier):
-    run_again(f"ops.tier() == {tier!r}", "kernels", "pointwise", "plans", "contract", "expressions", **TIERS[tier])
+    run_again(
+        f"ops.tier() == {tier!r}",
+        "kernels",
+        "pointwise",
+        "attention",
+        "plans",
+        "contract",
+        "expressions",
+        **TIERS[tier],
+    )

@@ -5,7 +5,8 @@ import random
 from pathlib import Path
 
 import torch
-from helpers import BF16, F32, planned, routed, small_network
+import torch.nn.functional as F
+from helpers import BF16, F32, planned, routed, rows_of, small_network, threads
 from layers import ENTRIES, assert_within_contract, random_layer
 from test_contract import KINDS, operands_of
 from test_expressions import derivatives, random_inputs
@@ -47,6 +48,10 @@ def main():
         x, parameters = random_inputs(rng)
         leaves = [t.requires_grad_() for t in (x, *parameters.values())]
         assert all(t.isfinite().all() for t in routed(derivatives)(seed, leaves[0], parameters))
+    heads = [torch.randn(2, 3, rows, 43, requires_grad=True) for rows in (67, 99, 99)]
+    with threads(3), ext.verify(), ext.report() as report:
+        routed(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.2))(*heads).sum().backward()
+    assert ("backward", "fused") in rows_of(report, "attention")
     print("AddressSanitizer found nothing")
 
 

@@ -82,7 +82,7 @@ _LINES = {
         routes="mkldnn_convolution", reading="passes", densifies=True, needs_mkldnn_input=True
     ),
     "pad": Line(routes="constant_pad pad_from_inside", reading="passes", densifies=True),
-    "scaled_dot_product_attention": Line(cast=PROMOTE, routes_inside=True),
+    "scaled_dot_product_attention": Line(routes="attention", cast=PROMOTE, routes_inside=True),
     "_scaled_dot_product_attention_math": Line(routes_inside=True),
     "upsample_bilinear2d": Line(routes="linear_interpolation", overloads=("vec",), rank=2, reading="image"),
     "upsample_linear1d": Line(routes="linear_interpolation", overloads=("vec",), rank=1),
