@@ -73,22 +73,31 @@ class Dropout final : public Route {
     if (!a[2].toBool() || !(kept_ > 0 && kept_ < 1)) return "it keeps all or nothing";
     if (!is_f32_or_bf16(x_)) return "the dtype is not float32 or bfloat16";
     if (x_.dim() < 2 || x_.numel() < kSmallestActivation / 4) return "the tensor is small";
-    if (!is_contiguous() && !(x_.dim() <= 5 && same_order(x_.sizes(), strides_, channels_last_strides(x_.sizes()))))
-      return "the tensor is neither contiguous nor channels-last";
     return stock_uses_twister() ? nullptr : "this build of torch draws its mask in another way";
   }
 
  private:
-  bool is_contiguous() const { return same_order(x_.sizes(), strides_, contiguous_strides(x_.sizes())); }
+  // Stock draws in the order of the noise's memory.
+  Tensor noise_for(at::IntArrayRef sizes, at::IntArrayRef strides, bool is_read_channels_last) const {
+    const bool is_contiguous = same_order(sizes, strides, contiguous_strides(sizes));
+    if (!is_contiguous && !(sizes.size() <= 5 && same_order(sizes, strides, channels_last_strides(sizes)))) {
+      at::DimVector order(sizes.size()), sorted, places(sizes.size());
+      std::iota(order.begin(), order.end(), 0);
+      std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return strides[d]; });
+      for (const int64_t d : order) places[d] = sorted.size(), sorted.push_back(sizes[d]);
+      return noise_for(sorted, contiguous_strides(sorted), false).permute(places);
+    }
+    const bool transposes = is_contiguous && is_read_channels_last;
+    const Grid grid{at::DimVector(sizes),
+                    is_contiguous && !transposes && sizes.size() > 2 ? Order::rows : Order::channels_last};
+    const Tensor bits = transposes ? transposed_dropout_bits(kept_, {sizes[0], grid.channels(), grid.pixels()})
+                                   : twister_bits(at::detail::getDefaultCPUGenerator(), kept_, grid.numel());
+    const int64_t pitch = transposes ? round_up(grid.channels(), 16) : grid.channels();
+    return lazy(dropout_noise(bits, grid, pitch, kept_, x_.scalar_type()), strides);
+  }
 
   Tensor run() override {
-    const bool transposes = is_contiguous() && is_reordered_image(x_);
-    const Grid grid{at::DimVector(x_.sizes()),
-                    is_contiguous() && !transposes && x_.dim() > 2 ? Order::rows : Order::channels_last};
-    const Tensor bits = transposes ? transposed_dropout_bits(kept_, {x_.size(0), grid.channels(), grid.pixels()})
-                                   : twister_bits(at::detail::getDefaultCPUGenerator(), kept_, x_.numel());
-    const int64_t pitch = transposes ? round_up(grid.channels(), 16) : grid.channels();
-    const Tensor noise = lazy(dropout_noise(bits, grid, pitch, kept_, x_.scalar_type()), strides_);
+    const Tensor noise = noise_for(x_.sizes(), preserved_strides(x_), is_reordered_image(x_));
     return op.schema().is_mutable() ? x_.mul_(noise) : x_.mul(noise);
   }
 
@@ -98,7 +107,6 @@ class Dropout final : public Route {
 
   const Tensor& x_ = a[0].toTensor();
   const double kept_ = 1 - a[1].toDouble();
-  const Strides strides_ = preserved_strides(x_);
 };
 
 const RegisterRoute<Dropout> dropout_route("dropout");

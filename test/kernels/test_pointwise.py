@@ -116,10 +116,15 @@ def test_a_spread_survives_a_large_mean_and_any_scale(mean, scale):
     assert_close(routed(lambda t: as_lazy(t).std((2, 3)))(x), x.double().std((2, 3)))
 
 
+def moved(source, target):
+    """A function that gives the same values in memory where that dimension has moved."""
+    return lambda t: t.movedim(source, target).contiguous().movedim(target, source)
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("size", [(3, 19, 13, 11), (2, 32, 999), (70, 301), (2, 5, 7, 9, 11), (1, 600, 3, 3)])
-@pytest.mark.parametrize("prepare", [torch.clone, lambda t: t.movedim(1, -1).contiguous().movedim(-1, 1), as_lazy])
+@pytest.mark.parametrize("prepare", [torch.clone, as_lazy, moved(1, -1), moved(0, 1), moved(0, -1)])
 def test_dropout_keeps_stocks_elements_and_generator_state(size, prepare, inplace, dtype):
     def use(function):
         torch.default_generator.manual_seed(size[1])

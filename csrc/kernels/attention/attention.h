@@ -19,11 +19,11 @@ class AttentionHead {
   }
 
   void forward() {
-    for_blocks({0, a_.queries}, kQueries, [&](Range queries) {
+    for_queries([&](Range queries) {
       copy_columns(a_.query, queries, query_columns_, a_.scale);
       alignas(64) float tops[kQueries], sums[kQueries] = {};
       fill(tops, std::numeric_limits<float>::lowest(), kQueries), fill(result_, 0, a_.width * kPitch);
-      for_blocks({0, a_.keys}, kKeys, [&](Range keys) {
+      for_blocks({0, a_.keys}, even_size(a_.keys, kKeys, 6), [&](Range keys) {
         multiply_rows(key_, keys, query_columns_, queries, scores_);
         for (int64_t q = 0; q < queries.count; q += kLanes) {
           Vec top = load(tops + q), sum{};
@@ -53,7 +53,7 @@ class AttentionHead {
   void backward() {
     float *const grad_key = take(a_.keys * pitch_), *const grad_value = take(a_.keys * pitch_);
     fill(grad_key, 0, a_.keys * pitch_), fill(grad_value, 0, a_.keys * pitch_);
-    for_blocks({0, a_.queries}, kQueries, [&](Range queries) {
+    for_queries([&](Range queries) {
       copy_rows(a_.query, queries, query_rows_), copy_columns(a_.query, queries, query_columns_, a_.scale);
       copy_rows(a_.grad_out, queries, grad_rows_), copy_columns(a_.grad_out, queries, grad_columns_, 1);
       alignas(64) float tops[kQueries] = {}, inverses[kQueries] = {}, dots[kQueries] = {};
@@ -67,7 +67,7 @@ class AttentionHead {
         dots[q] = total(dot)[0];
       }
       fill(result_, 0, a_.width * kPitch);
-      for_blocks({0, a_.keys}, kKeys, [&](Range keys) {
+      for_blocks({0, a_.keys}, even_size(a_.keys, kKeys, 6), [&](Range keys) {
         multiply_rows(key_, keys, query_columns_, queries, scores_);
         multiply_rows(value_, keys, grad_columns_, queries, grad_scores_);
         for (int64_t q = 0; q < queries.count; q += kLanes) {
@@ -92,7 +92,14 @@ class AttentionHead {
 
  private:
   // A block of scores is about as large as the L1 cache.
-  static constexpr int64_t kQueries = 64, kKeys = 96, kPitch = odd_lines(kQueries);
+  static constexpr int64_t kQueries = 80, kKeys = 96, kPitch = odd_lines(kQueries);
+
+  // Blocks of whole panels, where the last takes in what would be too few for another.
+  template <class F>
+  ALWAYS_INLINE void for_queries(F body) const {
+    for (Range block{0, 0}; block.end() < a_.queries; body(block))
+      block = {block.end(), a_.queries - block.end() <= kQueries ? a_.queries - block.end() : 64};
+  }
 
   float* take(int64_t floats) { return std::exchange(free_, free_ + floats); }
 
