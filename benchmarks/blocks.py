@@ -24,7 +24,7 @@ class _Formula(nn.Module):
 
 
 def _vector(width: int, rank: int, value: float) -> nn.Parameter:
-    return nn.Parameter(torch.full((width, *[1] * rank), value))
+    return nn.Parameter(torch.full((width, *[1] * rank), float(value)))
 
 
 def _residual(*layers: nn.Module) -> nn.Module:
