@@ -1,8 +1,8 @@
 """Fits the planner's prices, the cycles for each unit of work, and writes them to csrc/kernels/conv/planner/prices.h.
 
-It times random layers under plans of every implementation, on the instruction set that is in use. Run it again with
-`ONEDNN_MAX_CPU_ISA=AVX2`, and `ATEN_CPU_CAPABILITY=avx2` or `default`, for the other tiers. The plans that are tried
-are those which look good at the current prices, so after a large change: fit, rebuild and fit again.
+It times random layers under plans of every implementation, on the instruction set that is in use. For the other
+tiers, set `ATEN_CPU_CAPABILITY` and `ONEDNN_MAX_CPU_ISA` to `avx2` and `AVX2`, or to `default` and `SSE41`. The plans
+that are tried are those which look good at the current prices, so after a large change: fit, rebuild and fit again.
 """
 
 import argparse
