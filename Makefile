@@ -83,7 +83,7 @@ sanitize-kernels: build $(VENV)/extras-test $(INSTRUMENTED:%=build/asan/%.o)
 	$(CXX) -shared -fopenmp -fsanitize=address $(INSTRUMENTED:%=build/asan/%.o) \
 		$(patsubst %,build/objects/%.o,$(filter-out $(INSTRUMENTED),$(UNITS))) \
 		-L$(TORCH_FOLDER)/lib -lc10 -ltorch -ltorch_cpu -o build/asan/torch_mkldnn_ext/_C.abi3.so
-	$(SANITIZED) PYTHONPATH=$(abspath build/asan):test/kernels:test/semantics ATEN_CPU_CAPABILITY=default \
+	$(SANITIZED) PYTHONPATH=$(abspath build/asan):test/support:test/kernels:test/semantics ATEN_CPU_CAPABILITY=default \
 		$(PYTHON) test/support/sanitized_run.py
 
 $(VENV)/torch-$(TORCH):
