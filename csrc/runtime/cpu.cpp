@@ -9,8 +9,11 @@
 namespace mkldnn_ext {
 namespace {
 
+// At import, since it reads files and no descriptor may be free later.
+const bool kIsKnown = cpuinfo_initialize();
+
 int64_t bytes_of(const cpuinfo_cache* (*level)(uint32_t), int64_t unknown) {
-  const cpuinfo_cache* const cache = cpuinfo_initialize() ? level(0) : nullptr;
+  const cpuinfo_cache* const cache = kIsKnown ? level(0) : nullptr;
   return cache ? cache->size : unknown;
 }
 
