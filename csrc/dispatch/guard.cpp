@@ -178,9 +178,8 @@ class OnBuffers {
     const Tensor values = arguments_[0].toTensor();
     const auto reduced = at::dim_list_to_bitset(arguments_[1].toDimVector(), values.dim());
     const bool keeps = arguments_[2].toBool();
-    at::DimVector order(values.dim()), sizes, strides, dims;
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return values.stride(d); });
+    const at::DimVector order = memory_order(values.strides());
+    at::DimVector sizes, strides, dims;
     for (const int64_t d : order) {
       if (reduced[d]) dims.push_back(sizes.size());
       sizes.push_back(values.size(d)), strides.push_back(values.stride(d));

@@ -40,11 +40,16 @@ Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
                                                                                                   at::kMeta);
   config.add_owned_output(Tensor());
   // The iterator asks for each operand's pointer, which would materialize a lazy tensor. It reads through none.
-  static const Tensor& empty = *new Tensor(at::detail::empty_cpu({0}, at::kFloat));
   for (const Tensor& operand : operands)
-    config.add_owned_const_input(is_guarded(operand) ? restrided(empty, operand.sizes(), operand.strides(), 0)
-                                                     : operand);
+    config.add_owned_const_input(is_guarded(operand) ? stand_in(operand) : operand);
   return Strides(config.build().output().strides());
+}
+
+at::DimVector memory_order(at::IntArrayRef strides) {
+  at::DimVector order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return strides[d]; });
+  return order;
 }
 
 bool same_order(at::IntArrayRef sizes, at::IntArrayRef a, at::IntArrayRef b) {
@@ -75,6 +80,11 @@ Tensor restrided(const Tensor& memory, at::IntArrayRef sizes, at::IntArrayRef st
                                                            c10::DispatchKeySet(c10::DispatchKey::CPU), memory.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return result;
+}
+
+Tensor stand_in(const Tensor& model) {
+  static const Tensor& empty = *new Tensor(at::detail::empty_cpu({0}, at::kFloat));
+  return restrided(empty, model.sizes(), model.strides(), 0);
 }
 
 Tensor mapped_view(const Tensor& view, at::IntArrayRef strides, const Tensor& values) {

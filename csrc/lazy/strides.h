@@ -25,6 +25,9 @@ Strides preserved_strides(const Tensor& model);
 // Those of an elementwise kernel's result. The first operand wins where they disagree.
 Strides pointwise_strides(at::ArrayRef<Tensor> operands);
 
+// The dimensions from the outermost in memory to the innermost.
+at::DimVector memory_order(at::IntArrayRef strides);
+
 // Whether both put every element in the same place, so that they differ only in dimensions of size 1.
 bool same_order(at::IntArrayRef sizes, at::IntArrayRef a, at::IntArrayRef b);
 
@@ -36,6 +39,9 @@ bool is_expanded(const Tensor& tensor);
 
 // A tensor without history or keys of ours on the same storage.
 Tensor restrided(const Tensor& memory, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset);
+
+// A tensor without memory, for code that reads sizes and strides alone.
+Tensor stand_in(const Tensor& model);
 
 // `view` lies on a storage that stands for `values` at `strides`, which leave no gaps. Returns the same elements as a
 // view of `values`, or an undefined tensor if no strides describe them there.

@@ -2,6 +2,7 @@
 // operators, which differ in their strides and in what they save.
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/_safe_softmax.h>
 
 #include "dispatch/capture.h"
 #include "ops/dropout.h"
@@ -84,7 +85,7 @@ class AttentionBackward final : public KernelNode {
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
     return differentiate(grad, {saved[0], saved[1], saved[2]}, [&](const variable_list& in) {
-      Tensor weights = (in[0] * options_.scale).matmul(in[1].mT()).softmax(3);
+      Tensor weights = at::_safe_softmax((in[0] * options_.scale).matmul(in[1].mT()), 3);
       if (options_.bits.defined()) {
         const Grid grid{{weights.size(0) * weights.size(1), weights.size(2), weights.size(3)}};
         const Expression noise =
@@ -120,15 +121,12 @@ class Attention final : public Route {
     if (kept_ != 1 && !(kept_ > 0 && kept_ < 1 && may_choose() && stock_uses_twister()))
       return "its dropout is unusual";
     const auto backend = static_cast<at::SDPBackend>(at::_fused_sdp_choice(
-        meta_like(query), meta_like(key), meta_like(value), {}, a[4].toDouble(), false, {}, a[7].toBool()));
+        stand_in(query), stand_in(key), stand_in(value), {}, a[4].toDouble(), false, {}, a[7].toBool()));
     is_flash_ = backend == at::SDPBackend::flash_attention;
     return is_flash_ || backend == at::SDPBackend::math ? nullptr : "another backend is chosen";
   }
 
  private:
-  // The choice reads sizes and strides alone.
-  static Tensor meta_like(const Tensor& t) { return restrided(pooled({0}, at::kFloat), t.sizes(), t.strides(), 0); }
-
   Tensor run() override {
     const auto& [query, key, value] = inputs_;
     AttentionOptions options{a[6].toOptional<double>().value_or(1 / std::sqrt(query.size(3))), kept_, is_flash_};
@@ -147,10 +145,6 @@ class Attention final : public Route {
       node->save(is_flash_ ? *t : lazy(expression_of(*t), preserved_strides(*t)));
     node->save(statistics);
     return result;
-  }
-
-  Tensor reference() override {
-    return without_drawing([&] { return Route::reference(); });
   }
 
   const std::array<Tensor, 3> inputs_{a[0].toTensor(), a[1].toTensor(), a[2].toTensor()};

@@ -54,13 +54,6 @@ Expression dropout_noise(const Tensor& bits, const Grid& grid, int64_t pitch, do
               {bit_mask(bits, grid, pitch), constant(1 / static_cast<float>(kept))});
 }
 
-Tensor without_drawing(const std::function<Tensor()>& function) {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const Tensor state = generator.get_state(), result = function();
-  generator.set_state(state);
-  return result;
-}
-
 namespace {
 
 // As in stock, the result is the product of the input and a tensor of noise. Here that tensor is lazy, so the product
@@ -81,10 +74,8 @@ class Dropout final : public Route {
   Tensor noise_for(at::IntArrayRef sizes, at::IntArrayRef strides, bool is_read_channels_last) const {
     const bool is_contiguous = same_order(sizes, strides, contiguous_strides(sizes));
     if (!is_contiguous && !(sizes.size() <= 5 && same_order(sizes, strides, channels_last_strides(sizes)))) {
-      at::DimVector order(sizes.size()), sorted, places(sizes.size());
-      std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, std::greater(), [&](int64_t d) { return strides[d]; });
-      for (const int64_t d : order) places[d] = sorted.size(), sorted.push_back(sizes[d]);
+      at::DimVector sorted, places(sizes.size());
+      for (const int64_t d : memory_order(strides)) places[d] = sorted.size(), sorted.push_back(sizes[d]);
       return noise_for(sorted, contiguous_strides(sorted), false).permute(places);
     }
     const bool transposes = is_contiguous && is_read_channels_last;
@@ -99,10 +90,6 @@ class Dropout final : public Route {
   Tensor run() override {
     const Tensor noise = noise_for(x_.sizes(), preserved_strides(x_), is_reordered_image(x_));
     return op.schema().is_mutable() ? x_.mul_(noise) : x_.mul(noise);
-  }
-
-  Tensor reference() override {
-    return without_drawing([&] { return Route::reference(); });
   }
 
   const Tensor& x_ = a[0].toTensor();

@@ -14,7 +14,4 @@ Tensor transposed_dropout_bits(double kept, const kernels::Extent& shape);
 // The factor that dropout multiplies by.
 Expression dropout_noise(const Tensor& bits, const Grid& grid, int64_t pitch, double kept, at::ScalarType dtype);
 
-// Calls the function, and then puts the generator back.
-Tensor without_drawing(const std::function<Tensor()>& function);
-
 }  // namespace mkldnn_ext

@@ -89,9 +89,13 @@ def test_huge_and_non_finite_scores():
         with sdpa_kernel(SDPBackend.MATH):
             return F.scaled_dot_product_attention(query.to(value.dtype), key.to(value.dtype), value)
 
+    def penalty(value):
+        return torch.autograd.grad(attention(value).square().sum(), value, create_graph=True)
+
     with ext.report() as report:
         check_function(attention, value, run=routed(attention))
     assert rows_of(report, "attention") == RAN
+    check_function(penalty, value, run=routed(penalty))
 
 
 @pytest.mark.parametrize("dropout", [0, 0.2])

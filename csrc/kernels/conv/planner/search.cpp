@@ -34,8 +34,11 @@ class Search::Walk {
       here_[d] = std::max(here_[d] - 1, 0);
     }
     if (cost_ > kHopeless * rival_ && plan_.tasks >= search_.threads_) return here_;
-    for (bool moved = true; moved && (moved = turn(), cost_ <= kFarBehind * rival_);)
-      moved = moved || (cost_ < kBehind * rival_ && trade());
+    while (true) {
+      const bool moved = turn();
+      if (cost_ > kFarBehind * rival_) break;
+      if (!moved && !(cost_ < kBehind * rival_ && trade())) break;
+    }
     return here_;
   }
 
