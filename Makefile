@@ -57,7 +57,7 @@ format: $(VENV)/extras-lint
 SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1
 
-SANITIZED_TESTS := kernels pointwise attention plans contract random_programs expressions tiers convolution layout conversion \
+SANITIZED_TESTS := kernels pointwise attention plans contract fp32_precision random_programs expressions tiers convolution layout conversion \
 	aliasing gradient_hooks
 
 # A second build, beside the ordinary one.

@@ -36,6 +36,7 @@ class Workload:
     bf16: bool = False  # under autocast
     inference: bool = False
     learning_rate: float = 1e-4
+    precision: str = "ieee"  # torch's fp32_precision
 
     def build(self) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(0)
@@ -62,6 +63,7 @@ class Result:
 def make_step(workload: Workload, contender: str) -> Callable[[], None]:
     """A function that runs one step: forward, and unless it is inference, backward and SGD."""
     model, x = workload.build()
+    torch.backends.fp32_precision = "ieee" if contender == "ours_f32" else workload.precision
     if contender.startswith("ours"):
         to_mkldnn(model)
         x = x.to_mkldnn() if contender == "ours_mkldnn_input" else x

@@ -48,6 +48,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(HEADLINE), help=f"networks, or one of {list(GROUPS)}")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS[:-1])
     parser.add_argument("--bf16", action="store_true", help="run under CPU autocast, except ours_f32")
+    parser.add_argument("--precision", choices=["ieee", "tf32", "bf16"], default="ieee", help="except ours_f32")
     parser.add_argument("--inference", action="store_true", help="forward only, in eval mode under no_grad")
     parser.add_argument("--batch", type=int, help="in place of each network's own")
     parser.add_argument("--rounds", type=int, default=6)
@@ -62,7 +63,7 @@ def main() -> None:
     for name in GROUPS.get(args.names[0], args.names):
         batch, *size = (HEADLINE | OTHERS | FAMILIES | BLOCKS).get(name, IMAGES)
         factory = f"{'families' if name in FAMILIES else 'blocks' if name in BLOCKS else 'networks'}:{name}"
-        workload = Workload(factory, (args.batch or batch, *size), args.bf16, args.inference)
+        workload = Workload(factory, (args.batch or batch, *size), args.bf16, args.inference, precision=args.precision)
         results = table[name] = compete(workload, args.contenders, args.rounds)
         base = best_stock(results)
         for contender, r in results.items():

@@ -66,11 +66,13 @@ def train(name: str, images: Tensor, labels: Tensor, args: argparse.Namespace) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bf16", action="store_true", help="give the converted model bf16 weights; stock stays f32")
+    parser.add_argument("--precision", choices=["ieee", "tf32", "bf16"], default="ieee", help="torch's fp32_precision")
     parser.add_argument("--mkldnn-input", action="store_true", help="feed the converted model MKLDNN tensors")
     parser.add_argument("--skip-stock", action="store_true")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    torch.backends.fp32_precision = args.precision
 
     pixels, digits = map(torch.tensor, mnist_data())
     order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))

@@ -62,10 +62,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", choices=["ieee", "tf32", "bf16"], help="keep f32 weights, at this fp32_precision")
     args = parser.parse_args()
+    torch.backends.fp32_precision = args.precision or "ieee"
     torch.manual_seed(args.seed)
     image, tissue = load_brain()
-    model = torch_mkldnn_ext.to_mkldnn(UNet(), torch.bfloat16)
+    model = torch_mkldnn_ext.to_mkldnn(UNet(), torch.float32 if args.precision else torch.bfloat16)
     optimizer = torch_mkldnn_ext.master_weights(torch.optim.AdamW(model.parameters(), 5e-3, fused=True))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 

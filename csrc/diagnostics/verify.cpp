@@ -56,7 +56,7 @@ void verify(const char* name, const std::string& what, const Shapes& operands, c
               " values, which are NaN or infinite on one side only");
 
   const bool has_bf16 = got.scalar_type() == at::kBFloat16 || describe(operands).find("bf16") != std::string::npos;
-  const double precision = has_bf16 ? 1e-2 : 2e-5;
+  const double precision = std::max(has_bf16 ? 1e-2 : 2e-5, terms.tolerance);
   const double limit = precision + 6e-8 * std::sqrt(terms.count);
   const double scale = std::max({root_mean_square(expected), terms.magnitude * std::sqrt(terms.count), 1e-30});
   const double error = root_mean_square((values - expected).where(finite, 0)) / scale;

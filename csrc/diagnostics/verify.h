@@ -13,6 +13,7 @@ bool verifying(const char* name);
 struct Terms {
   double magnitude = 0;  // the root mean square of one term
   double count = 1;
+  double tolerance = 0;  // if fp32_precision allows a larger error than the dtypes do
 };
 
 double root_mean_square(const at::Tensor& tensor);

@@ -37,7 +37,8 @@ struct Convolution {
   const float* bias = nullptr;  // added to x or y, whichever is written
   Window window = {};
   int64_t groups = 1;
-  Moments* moments = nullptr;  // of what is written; filled in if that saves reading it again
+  Precision precision = Precision::f32;  // that the guards keep
+  Moments* moments = nullptr;            // of what is written; filled in if that saves reading it again
   FusedBackward* fused = nullptr;
   // A depthwise or joint input gradient computes the weight gradient as well if it is given these.
   Input saved_x = {};
@@ -121,15 +122,15 @@ struct Table {
 // The best tier that this CPU runs and that ATEN_CPU_CAPABILITY allows.
 const Table& table();
 
-// A table that this CPU runs, and a plan for it on the current number of threads.
+// A table that this CPU runs, and a plan for it on so many threads.
 struct Choice {
   const Table* table;
   Plan plan;
 };
-Choice choose(const Problem& problem);
+Choice choose(const Problem& problem, int64_t threads = thread_count());
 
-// This CPU as the planner sees it, when it runs that table on the current number of threads.
-Machine machine_for(const Table& table);
+// This CPU as the planner sees it, when it runs that table on so many threads.
+Machine machine_for(const Table& table, int64_t threads = thread_count());
 
 // Whether oneDNN multiplies bf16 in hardware here.
 bool has_native_bf16();

@@ -21,8 +21,5 @@
 #endif
 
 #include "kernels/api.h"
-#include "kernels/conv/direct/panels.h"
-#include "kernels/conv/planar/lines.h"
 #include "kernels/conv/planner/prices.h"
-#include "kernels/conv/sparse/shape.h"
 #include "kernels/conv/winograd/tiling.h"

@@ -37,10 +37,10 @@ const Table& table() {
   return chosen;
 }
 
-Machine machine_for(const Table& own) {
+Machine machine_for(const Table& own, int64_t threads) {
   Machine machine = own.features();
   machine.cache_floats = cache_floats(), machine.shared_cache_floats = shared_cache_floats();
-  machine.threads = thread_count();
+  machine.threads = threads;
   machine.onednn_bf16 = has_native_bf16();
 #ifdef __x86_64__
   machine.amx = machine.onednn_bf16 && __builtin_cpu_supports("amx-bf16");
@@ -56,16 +56,16 @@ bool has_native_bf16() {
   return found;
 }
 
-Choice choose(const Problem& problem) {
-  const Choice widest{&table(), cached_plan(problem, machine_for(table()))};
+Choice choose(const Problem& problem, int64_t threads) {
+  const Choice widest{&table(), cached_plan(problem, machine_for(table(), threads))};
 #ifdef __x86_64__
   // Half a vector of results may run faster in narrower ones. Beyond that it depends on the CPU.
   const bool depthwise = problem.inputs() == 1 && problem.outputs() == 1;
   if (&table() == &avx512::kTable && (depthwise ? problem.groups : problem.results()) <= 8 &&
       plan_override == PlanOverride{}) {
-    const Choice narrow{&avx2::kTable, cached_plan(problem, machine_for(avx2::kTable))};
-    const bool by_channels = narrow.plan.method != Method::planar && narrow.plan.method != Method::onednn;
-    if (by_channels && narrow.plan.cost < widest.plan.cost && !problem.onednn) return narrow;
+    const Choice narrow{&avx2::kTable, cached_plan(problem, machine_for(avx2::kTable, threads))};
+    const bool by_channels = !narrow.plan.is<PlanarPlan, PlanarGradientPlan, OnednnPlan>();
+    if (by_channels && narrow.plan->cost < widest.plan->cost && !problem.onednn) return narrow;
   }
 #endif
   return widest;

@@ -9,6 +9,7 @@
 #include "kernels/conv/direct/weight_gradient.h"
 #include "kernels/conv/planar/gather.h"
 #include "kernels/conv/planar/weight_gradient.h"
+#include "kernels/conv/sparse/masked.h"
 #include "kernels/conv/sparse/pointwise.h"
 #include "kernels/conv/winograd/gather.h"
 #include "kernels/conv/winograd/weight_gradient.h"
@@ -25,45 +26,51 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
-  const bool backward = pass == Pass::input_gradient, gathers = pass != Pass::weight_gradient;
-  switch (plan.method) {
-    case Method::direct:
-    case Method::clipped:
-      gathers ? DirectGather(conv, backward, plan).run() : DirectWeightGradient(conv, plan).run();
-      break;
-    case Method::scatter:
-      Scatter(conv, plan).run();
-      break;
-    case Method::joint:
-      JointGradients(conv, plan).run();
-      break;
-    case Method::sparse:
-      gathers ? sparse_forward(conv, plan) : sparse_weight_gradient(conv, plan);
-      break;
-    case Method::planar:
-      gathers ? PlanarGather(conv, backward, plan).run() : PlanarWeightGradient(conv, plan).run();
-      break;
-    case Method::depthwise:
-      Depthwise(conv, pass, plan).run();
-      break;
-    case Method::winograd:
-      return gathers ? winograd_gather(conv, backward, plan) : WinogradWeightGradient(conv, plan).run();
-    case Method::onednn:
-      break;  // which works on tensors
+// Runs a plan on its method's kernel.
+struct Kernels {
+  const Convolution& conv;
+  const Pass pass;
+  const bool backward = pass == Pass::input_gradient;
+
+  Verdict operator()(const DirectPlan& plan) const { return DirectGather(conv, backward, plan).run(), Verdict::clean; }
+  Verdict operator()(const ScatterPlan& plan) const { return Scatter(conv, plan).run(), Verdict::clean; }
+  Verdict operator()(const JointPlan& plan) const { return JointGradients(conv, plan).run(), Verdict::clean; }
+  Verdict operator()(const SparsePlan& plan) const { return sparse_forward(conv, plan), Verdict::clean; }
+  Verdict operator()(const SparseGradientPlan& plan) const {
+    return sparse_weight_gradient(conv, plan), Verdict::clean;
   }
-  // These kernels also multiply x by zeros that fill up y's vectors and boxes, and a NaN in x would spread through
-  // them.
-  const bool fills_y =
-      plan.method == Method::planar || plan.method == Method::depthwise || plan.product == Product::bf16;
-  const Weights& gradient = gathers ? conv.weight_gradient : conv.weights;
-  return fills_y && gradient.data && !conv.window.is_pointwise() && !is_finite(gradient, conv.y.channels, plan.threads)
-             ? Verdict::not_finite
-             : Verdict::clean;
+  Verdict operator()(const MaskedPlan& plan) const { return MaskedGradient(conv, plan).run(), Verdict::clean; }
+  Verdict operator()(const PlanarPlan& plan) const { return PlanarGather(conv, backward, plan).run(), Verdict::clean; }
+  Verdict operator()(const WinogradPlan& plan) const { return winograd_gather(conv, backward, plan); }
+  Verdict operator()(const WinogradGradientPlan& plan) const { return WinogradWeightGradient(conv, plan).run(); }
+  Verdict operator()(const OnednnPlan&) const { __builtin_trap(); }  // which works on tensors
+
+  Verdict operator()(const DirectGradientPlan& plan) const {
+    DirectWeightGradient(conv, plan).run();
+    return plan.product == Product::bf16 ? after_filling_y(plan) : Verdict::clean;
+  }
+  Verdict operator()(const PlanarGradientPlan& plan) const {
+    return PlanarWeightGradient(conv, plan).run(), after_filling_y(plan);
+  }
+  Verdict operator()(const DepthwisePlan& plan) const {
+    return Depthwise(conv, pass, plan).run(), after_filling_y(plan);
+  }
+
+  // Some kernels also multiply x by zeros that fill up y's vectors and boxes, and a NaN in x would spread through them.
+  Verdict after_filling_y(const CommonPlan& plan) const {
+    const Weights& gradient = pass == Pass::weight_gradient ? conv.weights : conv.weight_gradient;
+    return gradient.data && !conv.window.is_pointwise() && !is_finite(gradient, conv.y.channels, plan.threads)
+               ? Verdict::not_finite
+               : Verdict::clean;
+  }
+};
+
+inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
+  return std::visit(Kernels{conv, pass}, plan.method);
 }
 
 inline Machine features() {
-  return {kLanes, TIER_REGISTERS, &kPrices, is_fast(Product::bf16), is_fast(Product::int16), kHasStandIns};
+  return {kRegisters, &kPrices, is_fast(Product::bf16), is_fast(Product::int16), kHasStandIns};
 }
 
 const Table kTable{

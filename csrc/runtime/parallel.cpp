@@ -2,31 +2,44 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <numeric>
 
+#include "runtime/flags.h"
 #include "runtime/model.h"
 #include "runtime/pool.h"
+#include "runtime/team.h"
 
 namespace mkldnn_ext {
 namespace {
 
 using Body = std::function<void(int64_t, float*)>;
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr int64_t kMostKeptFloats = 0;  // the sanitizer has to see every buffer's bounds
-#else
-constexpr int64_t kMostKeptFloats = 1 << 18;  // about one core's cache, beyond which keeping it gains nothing
-#endif
-
-// Each thread keeps its scratch, which so stays in its own cache and on its own NUMA node.
-float* kept_scratch() {
-  thread_local const std::unique_ptr<void, void (*)(void*)> memory(c10::alloc_cpu(kMostKeptFloats * sizeof(float)),
-                                                                   &c10::free_cpu);
+// A thread keeps its scratch, and is the first to touch it. So it stays in its own cache and on its own NUMA node.
+float* own_scratch(int64_t floats) {
+  thread_local std::unique_ptr<void, void (*)(void*)> memory(nullptr, &c10::free_cpu);
+  thread_local int64_t size = 0;
+  if (floats > size) {
+    memory.reset(), size = 0;
+    const int64_t wanted = std::max<int64_t>(std::bit_ceil<uint64_t>(floats), 1 << 17);
+    memory.reset(c10::alloc_cpu(wanted * sizeof(float))), size = wanted;
+  }
   return static_cast<float*>(memory.get());
+}
+
+// Larger scratch comes from the pool. A few threads share their last cache, so the pool's memory serves them nearly as
+// well, and adds less to the peak.
+int64_t most_own_floats() {
+#ifdef __SANITIZE_ADDRESS__
+  return 0;  // the sanitizer has to see every buffer's bounds
+#else
+  return thread_count() > 4 ? 1 << 20 : 1 << 17;
+#endif
 }
 
 // torch.set_flush_denormal sets the mode of the thread that calls it. Which thread runs a task must not matter, so a
@@ -83,6 +96,7 @@ class Dealer {
   alignas(64) std::atomic<int64_t> next_;
 };
 
+thread_local Team* led_team = nullptr;
 thread_local int64_t modelled_threads = 0;
 thread_local std::vector<TimedRegion> timed_regions;
 
@@ -100,23 +114,22 @@ void run_modelled(int64_t threads, int64_t tasks, float* scratch, const Body& bo
 }  // namespace
 
 int64_t thread_count() {
+  if (led_team) return led_team->size;
   return modelled_threads ? modelled_threads : at::in_parallel_region() ? 1 : at::get_num_threads();
 }
 
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, const Body& body) {
   if (tasks == 0) return;
   threads = std::min(threads, tasks);
-  // A few threads share their last cache, so the pool's memory serves them nearly as well, and adds less to the peak.
-  const int64_t most_kept = thread_count() > 4 ? kMostKeptFloats : kMostKeptFloats / 2;
-  const int64_t share = scratch_floats > most_kept ? round_up(scratch_floats, 32) : 0;
+  const int64_t share = scratch_floats > most_own_floats() ? round_up(scratch_floats, 32) : 0;
   const Scratch large((modelled_threads ? 1 : threads) * share);
   const auto scratch_of = [&](int64_t thread) {
-    return share ? large.data() + thread * share : scratch_floats ? kept_scratch() : nullptr;
+    return share ? large.data() + thread * share : own_scratch(scratch_floats);
   };
   if (modelled_threads) return run_modelled(threads, tasks, scratch_of(0), body);
   Dealer dealer(threads, tasks);
   const uint64_t control = DenormalMode::control();
-  at::parallel_for(0, threads, 1, [&](int64_t thread, int64_t end) {
+  const auto work = [&](int64_t thread, int64_t end) {
     const DenormalMode mode(control);
     float* const scratch = scratch_of(thread);
     for (int64_t i = thread;; i++) {
@@ -127,6 +140,35 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, cons
 #ifdef __x86_64__
     __builtin_ia32_sfence();  // publishes streaming stores
 #endif
+  };
+  if (Team* const team = led_team) {
+    const Override inside_task(led_team, static_cast<Team*>(nullptr));
+    return team->run(threads, [&](int64_t seat) { work(seat, seat + 1); });
+  }
+  at::parallel_for(0, threads, 1, work);
+}
+
+void side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
+  const int64_t threads = thread_count(), split = threads - threads / 2;
+  if (modelled_threads) return first(), second();
+  Team teams[]{Team(split), Team(threads - split)};
+  const uint64_t control = DenormalMode::control();
+  // A thread may be given several places. Each team's leader has its first, so no helper waits for its own thread.
+  at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
+    const DenormalMode mode(control);
+    const auto dismiss = c10::make_scope_exit([&] {
+      if (begin == 0) teams[0].dismiss();
+      if (begin <= split && split < end) teams[1].dismiss();
+    });
+    for (int64_t place = begin; place < end; place++) {
+      Team& team = teams[place >= split];
+      if (place == 0 || place == split) {
+        const Override leading(led_team, &team);
+        (place == 0 ? first : second)();
+        team.dismiss();
+      }
+      team.help();
+    }
   });
 }
 

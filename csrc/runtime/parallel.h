@@ -12,7 +12,7 @@ using std::int64_t;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Threads that a kernel may count on: torch's setting, or 1 inside a parallel region.
+// Threads that a kernel may count on: torch's setting, its share of those under side_by_side, or 1 inside a task.
 int64_t thread_count();
 
 // Of `available` threads, those worth waking for about `cycles` of work.
@@ -28,6 +28,10 @@ inline int64_t threads_for(double cycles, int64_t available = thread_count()) {
 // must not depend on which thread ran a task. `scratch` is that thread's own 64-byte aligned, uninitialised buffer.
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
                     const std::function<void(int64_t, float*)>& body);
+
+// Runs two jobs at once. The second gets half of the threads for its parallel_tasks, and the first the rest. Neither
+// may use torch's operators, since it may run on any thread.
+void side_by_side(const std::function<void()>& first, const std::function<void()>& second);
 
 // Uninitialised floats from the buffer pool.
 class Scratch {

@@ -16,7 +16,7 @@ from torch import nn
 import torch_mkldnn_ext as ext
 
 DIRECTIONS = ["forward", "input gradient", "weight gradient"]
-WINOGRAD = [product for method, product in ENTRIES if method == "Winograd"]
+GUARDED = [(method, product) for method, product in ENTRIES if method == "Winograd" or product == "int16"]
 IMAGE_LAYER = Layer([4, 64, 30, 30], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
 
 
@@ -129,9 +129,9 @@ def check_pass(layer, which, operands, what):
     return row
 
 
-@pytest.mark.parametrize("product", WINOGRAD)
+@pytest.mark.parametrize(("method", "product"), GUARDED)
 @pytest.mark.parametrize("kind", KINDS)
-def test_winograd_repairs_what_fails_its_guard(product, kind):
+def test_what_fails_a_guard_is_repaired(method, product, kind):
     """A forced plan repairs any share of the results, and gives way only to what it cannot repair."""
     reasons = set()
     for seed in range(SEEDS // 2):
@@ -139,8 +139,8 @@ def test_winograd_repairs_what_fails_its_guard(product, kind):
         layer, dtype = random_layer(rng, "Winograd"), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
         operands = operands_of(kind, rng, layer, dtype)
         for which in range(3):
-            with planned("Winograd", product, rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5]), ()):
-                if (plan := layer.plan(which, dtype)).startswith(f"Winograd {product}"):
+            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5]), ()):
+                if (plan := layer.plan(which, dtype)).startswith(f"{method} {product}"):
                     reasons.add(check_pass(layer, which, operands, f"seed {seed}, {plan}").reason)
     assert any(("masked" if kind is masked_weights else "computed again") in reason for reason in reasons)
 
@@ -156,7 +156,7 @@ def test_default_plans(kind, dtype):
             check_pass(layer, which, operands, f"seed {seed}")
 
 
-@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES if entry[0] != "Winograd"])
+@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES if entry not in GUARDED])
 def test_other_methods_keep_nan_and_infinity_in_their_windows(method, product):
     passes = set()
     for seed in range(SEEDS // 2):
@@ -189,7 +189,7 @@ def test_windows_of_one_constant_give_one_result(method, product):
         rng = random.Random(f"constant {method} {product} {seed}")
         layer, dtype = random_layer(rng, method), F32 if product == "f32" else BF16
         operands = [torch.randn(size, dtype=dtype) for size in (layer.y, layer.x, layer.weight)]
-        which = int(method == "scatter" or (max(layer.stride) == 1 and rng.random() < 0.5))
+        which = int(method in ("scatter", "masked") or (max(layer.stride) == 1 and rng.random() < 0.5))
         if which:
             layer = layer._replace(stride=[1] * len(layer.stride))
             operands[0] = torch.randn(layer.y, dtype=dtype)
@@ -208,14 +208,14 @@ def test_windows_of_one_constant_give_one_result(method, product):
     assert ties
 
 
-@pytest.mark.parametrize("product", WINOGRAD)
-def test_ordinary_values_need_no_repair(product):
+@pytest.mark.parametrize(("method", "product"), GUARDED)
+def test_ordinary_values_need_no_repair(method, product):
     dtype = F32 if product == "f32" else BF16
     operands = operands_of(lambda _, __, y, x, weight: x.relu_(), None, IMAGE_LAYER, dtype)
     for which in range(3):
-        with planned("Winograd", product):
+        with planned(method, product):
             row = check_pass(IMAGE_LAYER, which, operands, "")
-        assert (row.implementation, row.reason) == ("Winograd", "")
+        assert (row.implementation, row.reason) == (method, "")
 
 
 def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():

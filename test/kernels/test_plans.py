@@ -124,7 +124,7 @@ def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(method, produ
     passes = set()
     for seed in range(SEEDS // 4):
         rng = random.Random(f"parts {method} {product} {seed}")
-        transposed = method == "scatter" or (method != "joint" and rng.random() < 0.3)
+        transposed = method in ("scatter", "masked") or (method != "joint" and rng.random() < 0.3)
         while True:
             layer = random_layer(rng, method)
             size = layer.dense(*(torch.empty(s, device="meta") for s in layer[:2])).shape if transposed else layer.x
@@ -278,7 +278,7 @@ def test_winograd_shares_x_in_rounds(groups):
 def test_what_is_not_finite_comes_through(method, product, value):
     channels, groups = 4 if method in ("planar", "scatter") else 16, 16 if method == "depthwise" else 1
     layer = Layer([2, channels, 12, 12], [channels, channels // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
-    if method == "sparse":
+    if method in ("sparse", "masked"):
         layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
     for poisoned in range(3):
 
@@ -289,8 +289,8 @@ def test_what_is_not_finite_comes_through(method, product, value):
 
         operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
         for which in {0, 1, 2} - {poisoned}:
-            # A weight gradient that is not finite may be left to another method, and Winograd leaves such weights too.
-            is_own = which in passes_of(method, product) - {2} and (method != "Winograd" or poisoned != 2)
+            # A weight gradient that is not finite may be left to another method, and the guards leave such weights too.
+            is_own = which in passes_of(method, product) - {2} and ((method != "Winograd" and product != "int16") or poisoned != 2)
             with planned(method, product, passes=[which] if is_own else ()):
                 got = layer.run(which, operands)
             assert not expected[which].isfinite().all()

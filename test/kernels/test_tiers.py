@@ -23,6 +23,7 @@ def test_tier(tier):
         "attention",
         "plans",
         "contract",
+        "fp32_precision",
         "expressions",
         **TIERS[tier],
     )

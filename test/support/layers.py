@@ -23,10 +23,10 @@ HAS = {
 ENTRIES = [
     *(
         (method, "f32")
-        for method in ("direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN")
+        for method in ("direct", "clipped", "scatter", "sparse", "masked", "planar", "depthwise", "Winograd", "oneDNN")
     ),
     *((method, "bf16") for method in ("direct", "clipped", "scatter") if HAS["bf16"]),
-    *([("Winograd", "int16")] if HAS["int16"] else []),
+    *((method, "int16") for method in ("Winograd", "direct") if HAS["int16"]),
 ]
 JOINT = [("joint", product) for product in ("f32", "bf16") if HAS[product]]
 
@@ -35,7 +35,7 @@ def passes_of(method, product):
     """Those that a method covers, by the operand that they compute: y, x or the weight."""
     if (method, product) == ("clipped", "bf16"):
         return {0, 1}
-    return {"scatter": {1}, "sparse": {0, 2}, "joint": {1, 2}}.get(method, {0, 1, 2})
+    return {"scatter": {1}, "masked": {1}, "sparse": {0, 2}, "joint": {1, 2}}.get(method, {0, 1, 2})
 
 
 class Layer(NamedTuple):
@@ -98,12 +98,15 @@ def random_layer(rng, method):
                 size, padding, dilation = kernel, [0] * rank, [1] * rank
         elif method == "joint":
             kernel, stride, padding, groups = [1] * rank, [1] * rank, [0] * rank, 1
-        elif method == "sparse":
+        elif method in ("sparse", "masked"):
             kernel, stride, padding, groups, outputs = [1] * rank, [1] * rank, [0] * rank, 1, rng.choice([128, 384])
         elif method == "scatter":
             inputs, groups = min(inputs, rng.choice([3, 8, 40])), 1
         elif method == "planar":
-            inputs, outputs = (min(n, rng.choice([1, 3, 5, 20])) for n in (inputs, outputs))
+            if rng.random() < 0.3:  # few pixels in place of few channels
+                size = [min(s, [30, 5, 3][rank - 1]) for s in size]
+            else:
+                inputs, outputs = (min(n, rng.choice([1, 3, 5, 20])) for n in (inputs, outputs))
         elif groups > 1 and rng.random() < 0.3:
             inputs = outputs = rng.choice([2, 4, 8])
         x = [rng.choice([1, 2, 3, 9]), inputs * groups, *size]
@@ -113,7 +116,7 @@ def random_layer(rng, method):
             return Layer(x, [outputs * groups, inputs, *kernel], padding, stride, dilation, groups)
 
 
-def assert_within_contract(layer, which, operands, got, what=""):
+def assert_within_contract(layer, which, operands, got, what="", limit=None):
     """Each element's error is a small share of its own terms, and it is NaN or infinite just where float64's is."""
     what = f"{what}, pass {which} of {layer}"
     expected = layer.exact(which, operands)
@@ -124,4 +127,4 @@ def assert_within_contract(layer, which, operands, got, what=""):
     underflow = terms.ne(0) * 2.0**-126 * max(math.prod(layer.weight[1:]), math.prod(layer.y) // layer.y[1])
     error = ((got - expected).abs() - underflow).where(expected.isfinite() & in_range, 0)
     share = (error / terms).where(error > 0, 0).max().item()
-    assert share <= CONTRACT[got.dtype], f"{what}: an error is {share:.3g} of its terms"
+    assert share <= (limit or CONTRACT[got.dtype]), f"{what}: an error is {share:.3g} of its terms"

@@ -18,7 +18,7 @@ struct WeightBlocks {
 // sum(block, boxes, result, scratch) overwrites `result` with the block's gradient over a range of boxes, and
 // write(block, piece, result) stores a piece of a finished block. The order of additions depends only on the plan.
 template <class Sum, class Write>
-void reduce_weight_blocks(const Plan& plan, const WeightBlocks& blocks, int64_t boxes, Sum sum, Write write) {
+void reduce_weight_blocks(const WeightPlan& plan, const WeightBlocks& blocks, int64_t boxes, Sum sum, Write write) {
   const int64_t parts = std::min(plan.parts, boxes), floats = round_up(blocks.floats, 16);
   if (parts == 1) {
     return parallel_tasks(plan.threads, blocks.count, floats + blocks.scratch_floats,

@@ -48,10 +48,16 @@ inline Weights swapped(Weights w, int64_t k_first) {
   });
 }
 
-// The same for bf16 weights and bf16 products: [tap][pair of c][k]. `to` has room for the unpaired panel.
+// Rounds both to bf16.
+ALWAYS_INLINE Vec bf16_pair(Vec first, Vec second) {
+  return Vec(Bits(as_stored<Bf16>(first)) >> 16 | Bits(as_stored<Bf16>(second)));
+}
+
+// As pack_panel, for bf16 products: [tap][pair of c][k]. `to` has room for the unpaired panel.
 inline void pack_pairs(const Weights& w, int64_t taps, Range k, Range c, float* to, int64_t width) {
   const bool even = (w.k_stride | c.first | c.count | (taps > 1 ? w.tap_stride : 0)) % 2 == 0;
-  if (w.c_stride == 1 && even && reinterpret_cast<std::uintptr_t>(w.data) % 4 == 0 && w.k_stride > 2) {
+  if (w.dtype == Dtype::bf16 && w.c_stride == 1 && even && reinterpret_cast<std::uintptr_t>(w.data) % 4 == 0 &&
+      w.k_stride > 2) {
     const Weights words{w.data, Dtype::f32, w.k_stride / 2, 1, taps > 1 ? w.tap_stride / 2 : 0};
     if (words.tap_stride != 1) return pack_panel(words, taps, k, {c.first / 2, c.count / 2}, to, width);
   }
@@ -61,8 +67,7 @@ inline void pack_pairs(const Weights& w, int64_t taps, Range k, Range c, float* 
     for (int64_t j = 0; j < c.count; j += 2, pair += width) {
       const float* const row = to + (t * c.count + j) * width;
       for (int64_t i = 0; i < k.count; i += kLanes) {
-        const Bits second = j + 1 < c.count ? Bits(load(row + width + i)) : Bits{};
-        store(pair + i, Vec(Bits(load(row + i)) >> 16 | second));
+        store(pair + i, bf16_pair(load(row + i), j + 1 < c.count ? load(row + width + i) : Vec{}));
       }
     }
   }

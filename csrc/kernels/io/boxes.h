@@ -47,7 +47,7 @@ class Boxes {
 
   int64_t count() const { return ceil_div(samples_, size_.samples) * volume(cuts_); }
   int64_t most_points() const { return size_.points(); }
-  int64_t staged_floats() const { return round_up(size_.samples * sample_stride_ + 16, 16); }
+  int64_t staged_floats() const { return kernels::staged_floats(size_.samples, sample_stride_); }
   const Extent& strides() const { return strides_; }
   int64_t point_stride(int d) const { return axes_[d].staged_step() * strides_[d]; }
 
@@ -196,17 +196,6 @@ class Boxes {
   Extent cuts_, strides_;
   bool counts_halves_ = false;
 };
-
-// The staged pitch for `words`: whole vectors, and never a multiple of 256 bytes, which would crowd few cache sets.
-constexpr int64_t staged_pitch(int64_t words) {
-  const int64_t pitch = round_up(words, kLanes);
-  return pitch % 64 ? pitch : pitch + 16;
-}
-
-// The same where few channels stay unpadded, so that a row of a window is one run.
-constexpr int64_t compact_pitch(int64_t words, bool whole_vectors = false) {
-  return !whole_vectors && words < kLanes ? words : staged_pitch(words);
-}
 
 // Offsets 0, step, 2 * step, ...
 inline std::vector<int64_t> multiples(int64_t count, int64_t step) {

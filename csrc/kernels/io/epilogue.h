@@ -7,9 +7,8 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// A panel is the block of result channels that one microkernel call holds in registers.
-constexpr int kPanelVectors = TIER_REGISTERS / 8;
-constexpr int kPanel = kPanelVectors * kLanes;
+constexpr Registers kRegisters{kLanes, TIER_REGISTERS};
+constexpr int kPanel = kRegisters.panel(), kPanelVectors = kPanel / kLanes;
 
 // Takes rows of a microkernel's results, which are kPanel apart, and may change them. `rows` says where each belongs.
 struct RowConsumer {

@@ -86,7 +86,7 @@ template <class To>
 [[gnu::noinline]] void load_fast(const FastCase& given, Run run, Range channels, To* to, int64_t pitch, bool roomy) {
   const FastCase x = given;  // a local copy, which the stores below cannot alias
   const int64_t from_pitch = x.pitch * run.step;
-  const auto read = [&]<class T>(T) {
+  with_type(x.dtype, [&]<class T>(T) {
     const T* from = address<T>(x, run.sample, run.pixel) + channels.first;
     // function_at(channel, lanes) gives a function of a value and its row.
     const auto copy = [&](auto function_at) INLINE_LAMBDA {
@@ -120,12 +120,7 @@ template <class To>
                    INLINE_LAMBDA { return act(norm(v)); };
       });
     });
-  };
-  if constexpr (std::is_same_v<To, Bf16>) {
-    read(Bf16{});
-  } else {
-    with_type(x.dtype, read);
-  }
+  });
 }
 
 // The same for any program.
@@ -156,7 +151,7 @@ template <class To>
 }
 
 // Writes the run's values to rows `pitch` apart. Where the pitch has room, a row's last vector is written whole, with
-// zeros past the channels. bf16 is written only from bf16.
+// zeros past the channels.
 template <class To>
 ALWAYS_INLINE void load_pixels(const Input& x, Run run, Range channels, To* to, int64_t pitch) {
   const int64_t padded = round_up(channels.count, kLanes);

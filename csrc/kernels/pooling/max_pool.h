@@ -8,7 +8,7 @@ namespace mkldnn_ext::kernels::TIER {
 // As in torch, the first of equal values wins, and the last NaN.
 inline void max_pool(const Input& x, const Window& w, const Image& y, const Image& taps) {
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
-  const int64_t pitch = staged_pitch(x.channels), points = y.batch * volume(y.size);
+  const int64_t pitch = staged_pitch(x.channels, kLanes), points = y.batch * volume(y.size);
   const int64_t threads = threads_for(1.0 * points * volume(w.kernel) * x.channels / 4);
   const int64_t most = std::min(49152 / pitch / volume(w.stride), ceil_div(points, 4 * threads));
   const Axes axes = window_axes(w, y.size);

@@ -9,23 +9,34 @@
 
 namespace mkldnn_ext {
 
-using kernels::Method;
 using kernels::Pass;
+using kernels::Precision;
 
 namespace {
 
 thread_local std::set<int64_t> granted_passes;
 
+Precision precision_of(at::Float32Op op) {
+  const auto setting = at::globalContext().float32Precision(at::Float32Backend::MKLDNN, op);
+  return setting == at::Float32Precision::BF16   ? Precision::bf16
+         : setting == at::Float32Precision::TF32 ? Precision::tf32
+                                                 : Precision::f32;
+}
+
 // The share of the values that are not zero, judged by a few pixels.
-double density_of(const Expression& image) {
-  const Reader reader(image);
-  kernels::Input x = reader.input();
+double density_of(kernels::Input x) {
   const int64_t pixels = x.is_plain() ? x.pixels() : kernels::volume(x.size);
   const int64_t step = pixels / 13 | 1, count = pixels / step;  // odd, so as not to stay in one column
   x.channels = std::min<int64_t>(x.channels, 128);
   std::vector<float> values(count * x.channels);
   kernels::table().sample(x, step, count, values.data());
   return 1 - 1.0 * std::ranges::count(values, 0.f) / values.size();
+}
+
+double density_of(const FastForm& activation) {
+  kernels::Program program;
+  program.fast = activation.raw(), program.channels = {0, program.fast->channels};
+  return density_of({*program.fast, {&program, 1}});
 }
 
 // Pass number `which` of a layer with plain operands, and the machine that would run it.
@@ -46,7 +57,7 @@ void define_planner_queries(torch::Library& m, std::pair<kernels::Problem, kerne
       "plan", +[](A... layer) {
         const auto [problem, machine] = question(layer...);
         const kernels::Plan plan = cached_plan(problem, machine);
-        return c10::str(describe(plan), " lanes=", machine.lanes, " cost=", std::llround(plan.cost));
+        return c10::str(describe(plan), " lanes=", machine.lanes, " cost=", std::llround(plan->cost));
       });
   m.def(
       "planned_work", +[](A... layer) {
@@ -82,20 +93,22 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
 }  // namespace
 
 const char* Algorithm::name() const {
-  const bool direct = plan.method == Method::clipped || plan.method == Method::scatter ||
-                      plan.method == Method::joint || plan.method == Method::planar;
-  return name_of(direct ? Method::direct : plan.method);
+  using namespace kernels;
+  if (plan.is<MaskedPlan>()) return "sparse";
+  return plan.is<DirectPlan, DirectGradientPlan, ScatterPlan, JointPlan, PlanarPlan, PlanarGradientPlan>()
+             ? "direct"
+             : plan.name();
 }
 
 void Algorithm::note_run(Pass pass) const {
-  if (plan.forced) granted_passes.insert(static_cast<int64_t>(pass));
+  if (plan->forced) granted_passes.insert(static_cast<int64_t>(pass));
 }
 
 void Algorithm::fall_back(kernels::Verdict verdict) {
   const bool by_weights = verdict == kernels::Verdict::unfit_weights;
   if (verdict == kernels::Verdict::not_finite) {
     problem.only_direct = true, reason = "the gradient is not finite";
-  } else if (!by_weights && plan.product == kernels::Product::int16) {
+  } else if (!by_weights && plan->product == kernels::Product::int16) {
     problem.allows_int16 = false, reason = "the values vary too much for int16";
   } else {
     problem.allows_winograd = false;
@@ -103,6 +116,10 @@ void Algorithm::fall_back(kernels::Verdict verdict) {
                         : "the values vary too much within tiles, or not at all";
   }
   static_cast<kernels::Choice&>(*this) = kernels::choose(problem);
+}
+
+Precision allowed_precision(const ConvolutionPass& pass) {
+  return precision_of(pass.is_linear ? at::Float32Op::MATMUL : at::Float32Op::CONV);
 }
 
 kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
@@ -129,29 +146,60 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
     p.bf16 &= x.expression->dtype == at::kBFloat16, p.x_terms = x.cost.terms, p.x_effort = x.cost.effort;
     if (x.cost.is_rectified) p.x_eighths = 4;
   }
+  p.precision = p.bf16 ? Precision::bf16 : allowed_precision(pass);
+  p.onednn_precision = precision_of(at::Float32Op::CONV);
+  if (pass.epilogue && pass.epilogue->act.kind == kernels::Act::clamp && !pass.epilogue->sample_stride) p.x_eighths = 4;
   p.allows_winograd = pass.flags.winograd, p.allows_onednn = at::globalContext().userEnabledMkldnn();
   p.onednn = pass.flags.onednn, p.input_gradient_cost = pass.input_gradient_cost;
   return p;
 }
 
-Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
+Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands,
+                           int64_t threads) {
   Algorithm a{{}, problem_of(g, pass, operands)};
-  kernels::Choice& choice = a;
   // Zeros matter only in a 1x1 layer that is large enough to repay the look.
-  if (const kernels::Problem& p = a.problem; p.window.is_pointwise() && !p.backward() && p.groups == 1 &&
-                                             p.y_channels >= 64 &&
-                                             1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7)
-    a.problem.x_eighths = std::ceil(8 * density_of(operands.x.expression) - 0.25);
-  choice = kernels::choose(a.problem);
-  if (a.plan.method == Method::onednn) {
+  if (kernels::Problem& p = a.problem; p.window.is_pointwise() && (!p.backward() || p.x_eighths < 8) && p.groups == 1 &&
+                                       p.y_channels >= 64 &&
+                                       1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7) {
+    const double density =
+        p.backward() ? density_of(*pass.epilogue) : density_of(Reader(operands.x.expression).input());
+    p.x_eighths = std::ceil(8 * density - 0.25);
+  }
+  static_cast<kernels::Choice&>(a) = kernels::choose(a.problem, threads);
+  if (a.plan.is<kernels::OnednnPlan>()) {
     a.reason = pass.flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";
   } else if (pass.flags.onednn) {
     a.reason = a.problem.allows_onednn ? "the layer is both strided and dilated" : "torch.backends.mkldnn is disabled";
-  } else if (a.plan.method != Method::winograd && a.plan.method != Method::depthwise) {
+  } else if (a.plan->product != kernels::Product::f32 && !a.problem.bf16) {
+    a.reason = a.plan->product == kernels::Product::int16 ? "fp32_precision allows int16 products"
+                                                          : "fp32_precision allows bf16 products";
+  } else if (!a.plan.is<kernels::WinogradPlan, kernels::WinogradGradientPlan, kernels::DepthwisePlan>()) {
     const char* const obstacle = kernels::winograd_obstacle(a.problem);
     a.reason = obstacle ? obstacle : "too few channels or pixels to gain by transforms";
   }
   return a;
+}
+
+std::optional<std::pair<Algorithm, Algorithm>> choose_side_by_side(const Geometry& g, const ConvolutionPass& input_pass,
+                                                                   const ConvolutionPass& weight_pass,
+                                                                   const ConvolutionOperands& operands) {
+  // Beyond so many multiply-adds for each thread, all threads are busy anyway, and planning twice would be a waste.
+  constexpr double kMostProducts = 4e6;
+  const int64_t threads = thread_count();
+  const double products = 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0];
+  if (threads == 1 || products == 0 || products > kMostProducts * threads ||
+      kernels::plan_override != kernels::PlanOverride{} || !Trimmed(g, input_pass.flags).first.empty())
+    return std::nullopt;
+  const std::pair halves{choose_algorithm(g, input_pass, operands, threads - threads / 2),
+                         choose_algorithm(g, weight_pass, operands, threads / 2)};
+  const kernels::Prices& price = *kernels::table().features().prices;
+  double together = 0, in_turn = 0;
+  for (const Algorithm* half : {&halves.first, &halves.second}) {
+    if (half->plan.is<kernels::OnednnPlan>()) return std::nullopt;
+    together = std::max(together, half->plan->cycles - price.calls + price.regions);
+    in_turn += kernels::choose(half->problem).plan->cycles - price.calls;
+  }
+  return together < in_turn ? std::optional(halves) : std::nullopt;
 }
 
 }  // namespace mkldnn_ext

@@ -20,8 +20,18 @@ struct Algorithm : kernels::Choice {
   void fall_back(kernels::Verdict verdict);
 };
 
+// What torch's fp32_precision says now. As in stock, a backward pass goes by the setting at its own time.
+kernels::Precision allowed_precision(const ConvolutionPass& pass);
+
 kernels::Problem problem_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
 
-Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
+Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,
+                           int64_t threads = thread_count());
+
+// Those of a layer's two gradients for side_by_side, if that is faster than one after the other.
+std::optional<std::pair<Algorithm, Algorithm>> choose_side_by_side(const Geometry& geometry,
+                                                                   const ConvolutionPass& input_pass,
+                                                                   const ConvolutionPass& weight_pass,
+                                                                   const ConvolutionOperands& operands);
 
 }  // namespace mkldnn_ext

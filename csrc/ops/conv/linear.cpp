@@ -46,6 +46,7 @@ class LinearBackward final : public KernelNode {
         x_sizes_(layer.input.sizes()),
         weight_pass_(layer.weight_pass(false)),
         bias_dtype_(layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat) {
+    weight_pass_.is_linear = true;
     input_strides_ = lies_by_columns(layer.input) ? Strides(layer.input.strides()) : contiguous_strides(x_sizes_);
     save(layer.weight.requires_grad() ? layer.input : Tensor());
     save(layer.input.requires_grad() ? layer.weight : Tensor());
@@ -63,8 +64,11 @@ class LinearBackward final : public KernelNode {
     }
     if (wanted(2)) result[2] = bias_gradient(operands.y.expression, bias_dtype_);
     if (wanted(0)) {
-      Tensor rows =
-          as_rows(convolve(geometry_, {Pass::input_gradient, grad.scalar_type(), flags_}, operands), x_sizes_);
+      Tensor rows = as_rows(
+          convolve(geometry_,
+                   {.pass = Pass::input_gradient, .dtype = grad.scalar_type(), .flags = flags_, .is_linear = true},
+                   operands),
+          x_sizes_);
       result[0] = result_of(std::move(rows), input_strides_);
     }
     return result;
@@ -79,7 +83,7 @@ class LinearBackward final : public KernelNode {
 
   const Geometry geometry_;
   const at::DimVector x_sizes_;
-  const ConvolutionPass weight_pass_;
+  ConvolutionPass weight_pass_;
   const at::ScalarType bias_dtype_;
 };
 
@@ -120,7 +124,9 @@ class Linear final : public Route {
     at::DimVector sizes(x.sizes());
     sizes.back() = w.size(0);
     Tensor result =
-        as_rows(convolve(g, {Pass::forward, x.scalar_type(), flags}, {{}, as_pixels(x), as_filters(w)}, bias), sizes);
+        as_rows(convolve(g, {.pass = Pass::forward, .dtype = x.scalar_type(), .flags = flags, .is_linear = true},
+                         {{}, as_pixels(x), as_filters(w)}, bias),
+                sizes);
     result = result_of(std::move(result), contiguous_strides(sizes));
     if (node) node->attach(result);
     return result;

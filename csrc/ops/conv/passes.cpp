@@ -6,22 +6,15 @@
 #include "diagnostics/report.h"
 #include "diagnostics/verify.h"
 #include "lazy/storage.h"
-#include "ops/conv/algorithm.h"
+#include "ops/conv/kernel_call.h"
 #include "ops/conv/onednn.h"
 
 namespace mkldnn_ext {
 namespace {
 
-using kernels::Method;
 using kernels::Pass;
 
 constexpr const char* kPassNames[] = {"forward", "input gradient", "weight gradient"};
-
-Tensor allocate(const Geometry& g, const ConvolutionPass& pass) {
-  const auto sizes = g.sizes_of(pass.pass);
-  const bool contiguous = pass.pass == Pass::weight_gradient && !pass.channels_last;
-  return contiguous ? pooled(sizes, pass.dtype) : pooled_channels_last(sizes, pass.dtype);
-}
 
 std::array<Tensor, 3> dense_operands(const ConvolutionOperands& operands, Pass pass, at::ScalarType dtype) {
   const Undisturbed undisturbed;
@@ -40,46 +33,27 @@ Shapes shapes_read(const ConvolutionOperands& operands, Pass pass) {
 Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels::Plan& plan,
                   const ConvolutionOperands& operands, const Tensor& bias) {
   const Undisturbed undisturbed;
-  const auto dtype = plan.product == kernels::Product::bf16 ? at::kBFloat16 : at::kFloat;
+  const auto dtype = plan->product == kernels::Product::bf16 ? at::kBFloat16 : at::kFloat;
   const auto [y, x, weight] = dense_operands(operands, pass.pass, dtype);
   const Tensor offsets = bias.defined() ? values_of(bias).to(dtype) : bias;
   const Tensor values = onednn_convolution(g, pass.pass, x, y, weight, offsets).to(pass.dtype);
   return pass.pass == Pass::weight_gradient && !pass.channels_last ? as_contiguous(values) : as_channels_last(values);
 }
 
-// A depthwise or joint input gradient also writes `weight_gradient`, if that is given.
-std::pair<Computed, kernels::Verdict> run_kernel(const Geometry& g, const ConvolutionPass& pass,
-                                                 const Algorithm& algorithm, const ConvolutionOperands& operands,
-                                                 const Tensor& bias, const Tensor& weight_gradient = {}) {
-  Computed result{allocate(g, pass)};
-  const kernels::Problem& p = algorithm.problem;
-  const bool reads_x = pass.pass != Pass::input_gradient || weight_gradient.defined();
-  const Reader x(reads_x ? operands.x.expression : nullptr),
-      y(pass.pass != Pass::forward ? operands.y.expression : nullptr);
-  const auto sized = [](auto image, const kernels::Extent& size) { return image.size = size, image; };
-  const auto written = [&] { return kernels::Input{image_of(result.memory)}; };
-  const std::vector<float> biases = bias.defined() ? channel_values(bias, result.memory.size(1)) : std::vector<float>();
-  kernels::Convolution conv{sized(pass.pass == Pass::input_gradient ? written() : x.input(), p.x_size),
-                            sized(pass.pass == Pass::forward ? written() : y.input(), p.y_size),
-                            weights_of(pass.pass == Pass::weight_gradient ? result.memory : operands.weight),
-                            bias.defined() ? biases.data() : nullptr,
-                            p.window,
-                            p.groups};
-  kernels::Moments moments;
-  kernels::FusedBackward fused;
-  if (pass.expects_norm) conv.moments = &moments;
-  if (pass.epilogue) fused.x = sized(pass.epilogue->raw(), p.x_size), conv.fused = &fused;
-  if (weight_gradient.defined())
-    conv.saved_x = sized(x.input(), p.x_size), conv.weight_gradient = weights_of(weight_gradient);
-  const kernels::Verdict verdict = algorithm.table->convolve(conv, pass.pass, algorithm.plan);
-  if (!moments.mean.empty()) result.facts.moments = std::make_shared<kernels::Moments>(std::move(moments));
-  if (!fused.sums.empty()) {
-    const std::vector<float>& mean = pass.epilogue->mean;
-    result.facts.sums = std::make_shared<GradientSums>(std::move(fused.sums), pass.epilogue->x_node,
-                                                       std::vector(mean.begin(), mean.end() - kernels::kChannelSlack));
-  }
-  return {std::move(result), verdict};
+// Completes the record of a kernel's run. The result is undefined if the kernel asks for another plan.
+Computed conclude(KernelCall& call, Trace& trace) {
+  if (!has_result(call.verdict)) return trace.cancel(), Computed{};
+  if (call.verdict == kernels::Verdict::repaired)
+    trace.explain("some results were computed again, directly and in f32");
+  return call.take_result();
 }
+
+Trace trace_of(Pass pass, const Algorithm& algorithm, const ConvolutionOperands& operands) {
+  return {"convolution", kPassNames[static_cast<int>(pass)], algorithm.name(), shapes_read(operands, pass),
+          algorithm.reason};
+}
+
+Tensor readable_weight(const Tensor& weight) { return is_channels_last(weight) ? weight : as_contiguous(weight); }
 
 Computed run_pass(const Geometry& whole, const ConvolutionPass& pass, const ConvolutionOperands& given,
                   const Tensor& bias) {
@@ -88,26 +62,24 @@ Computed run_pass(const Geometry& whole, const ConvolutionPass& pass, const Conv
   const auto start = Clock::now();
   ConvolutionOperands operands = given;
   if (Tensor& weight = operands.weight; pass.pass != Pass::weight_gradient)
-    weight = trimmed.live_part(is_channels_last(weight) ? weight : as_contiguous(weight));
+    weight = trimmed.live_part(readable_weight(weight));
   Algorithm algorithm = choose_algorithm(g, pass, operands);
   Computed result;
   while (!result.memory.defined()) {
-    Trace trace("convolution", kPassNames[static_cast<int>(pass.pass)], algorithm.name(), shapes_read(given, pass.pass),
-                algorithm.reason);
+    Trace trace = trace_of(pass.pass, algorithm, given);
     trace.backdate(start);
-    if (algorithm.plan.method == Method::onednn) {
+    if (algorithm.plan.is<kernels::OnednnPlan>()) {
       result = {run_onednn(g, pass, algorithm.plan, operands, bias)};
-    } else if (auto [values, verdict] = run_kernel(g, pass, algorithm, operands, bias); has_result(verdict)) {
-      if (verdict == kernels::Verdict::repaired) trace.explain("some results were computed again without transforms");
-      result = std::move(values);
     } else {
-      trace.cancel();
-      algorithm.fall_back(verdict);
+      KernelCall call(g, pass, algorithm, operands, bias);
+      call.run();
+      result = conclude(call, trace);
+      if (!result.memory.defined()) algorithm.fall_back(call.verdict);
     }
   }
   algorithm.note_run(pass.pass);
   if (pass.pass != Pass::weight_gradient || trimmed.first.empty()) return result;
-  const Tensor gradient = allocate(whole, pass);
+  const Tensor gradient = allocate_result(whole, pass);
   trimmed.restore(result.memory, gradient);
   return {gradient};
 }
@@ -157,6 +129,7 @@ void verify_pass(const Geometry& g, const ConvolutionPass& call, const Convoluti
   if (const Tensor undecided = undecided_results(g, pass, values); undecided.defined())
     expected = result.to(at::kDouble).where(undecided, expected);
   Terms terms{1, 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0] / result.numel()};
+  terms.tolerance = std::array{0.0, 5e-4, 1e-2}[static_cast<int>(allowed_precision(call))];
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
   verify("convolution", kPassNames[static_cast<int>(pass)], shapes_read(operands, pass), result, expected, terms);
 }
@@ -170,8 +143,42 @@ std::optional<ConvolutionPass> joint_pass(const Geometry& g, const ConvolutionPa
     return std::nullopt;
   const kernels::Problem of_input = problem_of(g, input_pass, operands);
   if (of_input.is_one_row_of_pixels() && of_input.bf16 == problem_of(g, weight_pass, operands).bf16)
-    weight_pass.input_gradient_cost = kernels::choose(of_input).plan.cost;
+    weight_pass.input_gradient_cost = kernels::choose(of_input).plan->cost;
   return weight_pass;
+}
+
+using Gradients = std::pair<Computed, Tensor>;
+
+// From one pass over memory, if the best plan gives both. The weight gradient is undefined if it needs another plan.
+std::optional<Gradients> run_jointly(const Geometry& g, const ConvolutionPass& input_pass,
+                                     const ConvolutionPass& weight_pass, ConvolutionOperands operands) {
+  const auto pass = joint_pass(g, input_pass, weight_pass, operands);
+  if (!pass) return std::nullopt;
+  const Algorithm joint = choose_algorithm(g, *pass, operands);
+  if (!joint.plan.is<kernels::DepthwisePlan, kernels::JointPlan>()) return std::nullopt;
+  const Tensor weight_gradient = allocate_result(g, weight_pass);
+  const Trace trace("convolution", "both gradients", joint.name(), shapes_read(operands, Pass::weight_gradient));
+  operands.weight = as_contiguous(operands.weight);
+  KernelCall call(g, input_pass, joint, operands, {}, weight_gradient);
+  call.run();
+  joint.note_run(Pass::input_gradient), joint.note_run(Pass::weight_gradient);
+  return {{call.take_result(), has_result(call.verdict) ? weight_gradient : Tensor()}};
+}
+
+// Each on half of the threads, if the layer is too small to keep all of them busy. Either may be undefined, as above.
+std::optional<Gradients> run_side_by_side(const Geometry& g, const ConvolutionPass& input_pass,
+                                          const ConvolutionPass& weight_pass, ConvolutionOperands operands) {
+  const auto halves = choose_side_by_side(g, input_pass, weight_pass, operands);
+  if (!halves) return std::nullopt;
+  const auto& [of_input, of_weight] = *halves;
+  operands.weight = readable_weight(operands.weight);
+  Trace weight_trace = trace_of(Pass::weight_gradient, of_weight, operands);
+  Trace input_trace = trace_of(input_pass.pass, of_input, operands);
+  const auto start = Clock::now();
+  KernelCall input_call(g, input_pass, of_input, operands), weight_call(g, weight_pass, of_weight, operands);
+  side_by_side([&] { input_call.run(); }, [&] { weight_call.run(); });
+  input_trace.backdate(start + (Clock::now() - start) / 2);  // which leaves the other half to the outer one
+  return {{conclude(input_call, input_trace), conclude(weight_call, weight_trace).memory}};
 }
 
 }  // namespace
@@ -185,30 +192,22 @@ Computed convolve(const Geometry& g, const ConvolutionPass& pass, const Convolut
   return result;
 }
 
-std::optional<std::pair<Computed, Tensor>> convolve_jointly(const Geometry& g, const ConvolutionPass& input_pass,
-                                                            const ConvolutionPass& weight_pass,
-                                                            ConvolutionOperands operands) {
-  const auto pass = joint_pass(g, input_pass, weight_pass, operands);
-  if (!pass) return std::nullopt;
-  const Algorithm joint = choose_algorithm(g, *pass, operands);
-  if (joint.plan.method != Method::depthwise && joint.plan.method != Method::joint) return std::nullopt;
-  Tensor weight_gradient = allocate(g, weight_pass);
-  Computed input_gradient;
-  kernels::Verdict verdict;
-  {
-    const Trace trace("convolution", "both gradients", joint.name(), shapes_read(operands, Pass::weight_gradient));
-    operands.weight = as_contiguous(operands.weight);
-    std::tie(input_gradient, verdict) = run_kernel(g, input_pass, joint, operands, {}, weight_gradient);
-    joint.note_run(Pass::input_gradient), joint.note_run(Pass::weight_gradient);
-  }
-  if (!has_result(verdict)) weight_gradient = run_pass(g, weight_pass, operands, {}).memory;
+std::optional<std::pair<Computed, Tensor>> convolve_both(const Geometry& g, const ConvolutionPass& input_pass,
+                                                         const ConvolutionPass& weight_pass,
+                                                         const ConvolutionOperands& operands) {
+  const at::NoGradGuard no_grad;
+  auto both = run_jointly(g, input_pass, weight_pass, operands);
+  if (!both && !(both = run_side_by_side(g, input_pass, weight_pass, operands))) return both;
+  auto& [input_gradient, weight_gradient] = *both;
+  if (!input_gradient.memory.defined()) input_gradient = run_pass(g, input_pass, operands, {});
+  if (!weight_gradient.defined()) weight_gradient = run_pass(g, weight_pass, operands, {}).memory;
   verify_pass(g, input_pass, operands, {}, input_gradient);
   verify_pass(g, weight_pass, operands, {}, {weight_gradient});
-  return {{std::move(input_gradient), weight_gradient}};
+  return both;
 }
 
 double cycles_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
-  return kernels::choose(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).plan.cost;
+  return kernels::choose(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).plan->cost;
 }
 
 double cycles_of_both(const Geometry& g, const ConvolutionPass& input_pass, const ConvolutionPass& weight_pass,

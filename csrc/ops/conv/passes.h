@@ -39,6 +39,7 @@ struct ConvolutionPass {
   // An input gradient may go on through the derivative of this. If it does, it comes with GradientSums.
   const FastForm* epilogue = nullptr;
   bool rough = false;              // the result need be no more accurate than bf16, whatever its dtype
+  bool is_linear = false;          // so it follows fp32_precision for matrix products
   double input_gradient_cost = 0;  // as in kernels::Problem
 };
 
@@ -46,10 +47,11 @@ struct ConvolutionPass {
 Computed convolve(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,
                   const Tensor& bias = {});
 
-// The gradients of a layer's input and of its weight, if the best plan gives both in one pass over memory.
-std::optional<std::pair<Computed, Tensor>> convolve_jointly(const Geometry& geometry, const ConvolutionPass& input_pass,
-                                                            const ConvolutionPass& weight_pass,
-                                                            ConvolutionOperands operands);
+// The gradients of a layer's input and of its weight, if it is faster to compute them at once: in one pass over memory,
+// or side by side.
+std::optional<std::pair<Computed, Tensor>> convolve_both(const Geometry& geometry, const ConvolutionPass& input_pass,
+                                                         const ConvolutionPass& weight_pass,
+                                                         const ConvolutionOperands& operands);
 
 // The cycles that the planner expects.
 double cycles_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);

@@ -90,7 +90,7 @@ class ConvolutionBackward final : public KernelNode {
     ConvolutionPass pass = input_pass_;
     pass.epilogue = likely ? &*likely : nullptr;
     Computed done;
-    if (auto both = wanted(1) ? convolve_jointly(geometry_, pass, weight_pass_, operands) : std::nullopt) {
+    if (auto both = wanted(1) ? convolve_both(geometry_, pass, weight_pass_, operands) : std::nullopt) {
       std::tie(done, weight_gradient) = *std::move(both);
       if (!activates || !done.facts.sums) return buffer(std::move(done));
     } else if (!likely || !activates) {

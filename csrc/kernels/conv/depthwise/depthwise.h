@@ -11,7 +11,7 @@ namespace mkldnn_ext::kernels::TIER {
 
 class Depthwise {
  public:
-  Depthwise(const Convolution& conv, Pass pass, const Plan& plan)
+  Depthwise(const Convolution& conv, Pass pass, const DepthwisePlan& plan)
       : conv_(conv),
         plan_(plan),
         from_(pass == Pass::forward ? conv.x : conv.y),
@@ -32,16 +32,14 @@ class Depthwise {
                    kPanel);
       });
     }
-    const int64_t blocks = ceil_div(to_.channels, plan_.result_block), panels = ceil_div(plan_.result_block, kPanel);
-    const int64_t floats = boxes_.staged_floats() + kRunPixels * kPanel;
+    const int64_t blocks = ceil_div(to_.channels, plan_.channels), panels = ceil_div(plan_.channels, kPanel);
     if (!gradient_.data) {
-      parallel_tasks(plan_.threads, blocks * boxes_.count(), floats, [&](int64_t task, float* scratch) {
+      parallel_tasks(plan_.threads, blocks * boxes_.count(), layout_.floats, [&](int64_t task, float* scratch) {
         run_box(task / blocks, block(task % blocks), (task + 1) / blocks, block((task + 1) % blocks), scratch, nullptr);
       });
     } else {
       reduce_weight_blocks(
-          plan_, {blocks, panels * panel_floats_, floats + result_boxes_.staged_floats() + panel_floats_, panels},
-          boxes_.count(),
+          plan_, {blocks, panels * panel_floats_, layout_.floats, panels}, boxes_.count(),
           [&](int64_t b, Range boxes, float* result, float* scratch) {
             fill(result, 0, panels * panel_floats_);
             for (int64_t i = boxes.first; i < boxes.end(); i++) run_box(i, block(b), i + 1, block(b), scratch, result);
@@ -55,9 +53,9 @@ class Depthwise {
   }
 
  private:
-  static constexpr int64_t kRunPixels = 56;  // whose results stay in the first cache; whole groups of 8 or of 7
+  static constexpr int64_t kRunPixels = DepthwiseScratch::kRunPixels;
 
-  Range block(int64_t i) const { return piece(to_.channels, plan_.result_block, i); }
+  Range block(int64_t i) const { return piece(to_.channels, plan_.channels, i); }
 
   // A 1x1 layer reads each value once, so a copy would gain nothing.
   bool reads_in_place(const Input& image) const {
@@ -128,9 +126,9 @@ class Depthwise {
     });
   }
 
-  void run_box(int64_t index, Range channels, int64_t next, Range next_channels, float* staged, float* result) const {
-    float *const values = staged + boxes_.staged_floats(), *const staged_x = values + kRunPixels * kPanel;
-    float* const sums = staged_x + result_boxes_.staged_floats();
+  void run_box(int64_t index, Range channels, int64_t next, Range next_channels, float* scratch, float* result) const {
+    float *const staged = layout_.staged.in(scratch), *const values = layout_.values.in(scratch);
+    float *const staged_x = layout_.x.in(scratch), *const sums = layout_.sums.in(scratch);
     const Box box = boxes_[index];
     if (!plain_input_) boxes_.stage(from_, box, channels, staged);
     if (result && !plain_x_) result_boxes_.stage(saved_x_, box, channels, staged_x);
@@ -174,15 +172,17 @@ class Depthwise {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const DepthwisePlan& plan_;
   const Input& from_;
   const Image& to_;
   const Input& saved_x_;
   const Weights& gradient_;
   const Gather gather_;
   const int64_t taps_ = volume(conv_.window.kernel), panel_floats_ = taps_ * kPanel;
-  const Boxes boxes_{to_.batch, gather_.axes, plan_.box, staged_pitch(plan_.result_block)};
-  const Boxes result_boxes_{to_.batch, gather_.result_axes(), plan_.box, staged_pitch(plan_.result_block)};
+  const DepthwiseScratch layout_{plan_, kRegisters, plan_.box.staged_pixels(gather_.axes),
+                                 gradient_.data ? plan_.box.staged_pixels(gather_.result_axes()) : 0, taps_};
+  const Boxes boxes_{to_.batch, gather_.axes, plan_.box, layout_.pitch};
+  const Boxes result_boxes_{to_.batch, gather_.result_axes(), plan_.box, layout_.pitch};
   const std::vector<Walk> walks_ = walks(gather_, conv_.window.kernel, boxes_.strides(), boxes_.low_offset(), kPanel);
   const bool plain_input_ = reads_in_place(from_), plain_x_ = gradient_.data && reads_in_place(saved_x_);
   // From one result of a row to the next.

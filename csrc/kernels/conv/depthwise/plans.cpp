@@ -32,30 +32,32 @@ void search_depthwise(const Costs& c, Search& search) {
   const Ladder blocks_of = Ladder::cutting(p.groups, m.panel(), 8 * m.panel(), m.panel());
   BoxLadder boxes(p.batch, axes, Ladder::doubling(16, 4096));
 
-  const auto estimate = [&](const Search::Point& at, Plan& plan) {
+  const auto estimate = [&](const Search::Point& at) -> std::optional<DepthwisePlan> {
     const int64_t block = blocks_of[at[1]], blocks = ceil_div(p.groups, block);
     const Cut* const cut = boxes.at(at[0], m.cache_floats / 2 / block);
-    if (!cut) return false;
+    if (!cut) return {};
     const int64_t count = cut->count;
     const double floats = 1.0 * p.taps() * round_up(block, m.panel());
     const double pieces = ceil_div(axes[2].points, cut->box.size[2]) * gather.phases[2].size();  // of a row
     const int64_t parts = weights ? parts_for(m, blocks, floats, count, at[2]) : 1;
-    Estimate e(c, plan = {Method::depthwise, Product::f32, 1, cut->box, block, 1, parts});
+    DepthwisePlan plan{{{.box = cut->box}, parts}, block};
+    Estimate e(c, plan);
     const double rows = 1.0 * p.batch * results[0] * results[1] * pieces;
     const double sweeps = weights ? 2 * pieces : pieces * whole(results[2] / pieces / 8);
-    const double own = (cut->staged + weights * cut->points * volume(gather.result_step)) * block;
+    const double own =
+        DepthwiseScratch(plan, m, cut->staged, weights * cut->points * volume(gather.result_step), p.taps()).floats;
     const double work = fixed + c.price.slides * slides * sweeps + c.price.depthwise_rows * rows * panels +
                         c.stage(input, cut->pixels, cut->rows, blocks, block) +
                         c.spill(2 * own, own / m.lanes * count * blocks);
     if (weights) {
-      e.weight_regions(blocks, floats,
+      e.weight_regions(parts, blocks, floats,
                        work + c.stage(c.x, c.x.pixels, rows / gather.phases[2].size(), blocks, block) +
                            c.price.reduced * 2 * floats / m.lanes * blocks * count);
     } else {
       e.main_region(count * blocks, work);
     }
     e.serial(c.price.listed_taps * p.taps());
-    return e.finish(), true;
+    return e.finish(), plan;
   };
   const int64_t widest = blocks_of[blocks_of.size() - 1];
   const double points = c.y.pixels * p.groups / widest / (4 * m.threads);

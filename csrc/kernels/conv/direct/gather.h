@@ -1,5 +1,5 @@
 // The forward pass or input gradient of any convolution, as GEMMs whose lanes are result channels. A task is one box of
-// results for one block of panels. Method::direct stages each box with its padding. Method::clipped reads the image
+// results for one block of panels. It stages the box with its padding or, if the plan is clipped, reads the image
 // where it lies, and gives each result only the taps that are inside it.
 #pragma once
 
@@ -11,28 +11,29 @@ namespace mkldnn_ext::kernels::TIER {
 
 class DirectGather {
  public:
-  DirectGather(const Convolution& conv, bool backward, const Plan& plan)
+  DirectGather(const Convolution& conv, bool backward, const DirectPlan& plan)
       : conv_(conv),
         plan_(plan),
         backward_(backward),
         from_(backward ? conv.y : conv.x),
         to_(backward ? conv.x : conv.y),
-        panels_(from_.channels, to_.channels, conv.groups, kLanes, kPanel),
+        panels_(from_.channels, to_.channels, conv.groups, kRegisters),
         gather_(conv.window, to_.size, backward),
-        boxes_(to_.batch, gather_.axes, plan.box,
-               compact_pitch(words(panels_.most_read(plan.result_block)), panels_.lanewise)),
+        layout_(plan, panels_, plan.box.staged_pixels(gather_.axes), volume(gather_.result_step),
+                volume(conv.window.kernel)),
+        boxes_(to_.batch, gather_.axes, plan.box, layout_.pitch),
         result_boxes_(to_.batch, gather_.result_axes(), plan.box, 1),
         epilogue_(conv, to_, boxes_.count(), plan.box.samples == 1) {
     strides_ = boxes_.strides();
-    const int64_t origin = plan.method == Method::clipped ? 0 : boxes_.low_offset();
-    if (plan.method == Method::clipped) {
+    const int64_t origin = plan.clipped ? 0 : boxes_.low_offset();
+    if (plan.clipped) {
       plain_.emplace(from_, plan.product == Product::bf16 ? Dtype::bf16 : Dtype::f32);
       strides_ = strides_of(from_, plain_->word_pitch());
       for (int d = 0; d < 3; d++) gather_.clip(d, from_.size[d]);
     }
     // The last chunk of the reduced channels may be shorter, and so has walks of its own.
     for (int last = 0; last < (chunks_ > 1 ? 2 : 1); last++) {
-      const int64_t length = words(chunk(last ? chunks_ - 1 : 0).count);
+      const int64_t length = plan_.words(chunk(last ? chunks_ - 1 : 0).count);
       walks_[last] = walks(gather_, conv.window.kernel, strides_, origin, length * width_);
       for (Walk& walk : walks_[last]) {
         int64_t& joined = lengths_[last].emplace_back(length);
@@ -43,10 +44,8 @@ class DirectGather {
 
   void run() {
     if (plan_.shares_weights) share_weights();
-    const int64_t rows = boxes_.most_points() * volume(gather_.result_step);
-    partial_rows_ = multiples(chunks_ > 1 ? rows : 0, width_);
-    parallel_tasks(plan_.threads, boxes_.count() * blocks_,
-                   staged_floats() + std::ssize(partial_rows_) * width_ + (plan_.shares_weights ? 0 : unpaired_floats_),
+    partial_rows_ = multiples(layout_.partial.floats / width_, width_);
+    parallel_tasks(plan_.threads, boxes_.count() * blocks_, layout_.floats,
                    [&](int64_t task, float* scratch) { run_task(task, scratch); });
     epilogue_.finish();
   }
@@ -58,10 +57,8 @@ class DirectGather {
   };
 
   bool paired() const { return plan_.product == Product::bf16; }
-  int64_t words(int64_t channels) const { return paired() ? ceil_div(channels, 2) : channels; }
-  int64_t staged_floats() const { return plain_ ? 0 : boxes_.staged_floats(); }
-  Range chunk(int64_t i) const { return piece(panels_.reduced, plan_.reduced_block, i); }
-  Range panels_of(int64_t task) const { return piece(panels_.count(), plan_.result_block, task % blocks_); }
+  Range chunk(int64_t i) const { return piece(panels_.reduced, plan_.chunk, i); }
+  Range panels_of(int64_t task) const { return piece(panels_.count(), plan_.panels, task % blocks_); }
 
   void list_rows(const Box& box, RowTables& tables) const {
     tables.a.resize(box.points() * volume(gather_.result_step));
@@ -93,17 +90,18 @@ class DirectGather {
 
   void stage(const Box& box, Range channels, float* staged) const {
     if (!paired()) return boxes_.stage(from_, box, channels, staged);
-    if (channels.count % 2) fill(staged, 0, staged_floats());
+    if (channels.count % 2) fill(staged, 0, layout_.staged.floats);
     boxes_.stage<Bf16>(from_, box, channels, staged);
   }
 
-  void run_task(int64_t task, float* staged) const {
-    float *const partial = staged + staged_floats(), *const own_panel = partial + std::ssize(partial_rows_) * width_;
+  void run_task(int64_t task, float* scratch) const {
+    float *const staged = layout_.staged.in(scratch), *const partial = layout_.partial.in(scratch),
+                 *const own_panel = layout_.weights.in(scratch);
     const int64_t index = task / blocks_;
     const Box box = boxes_[index];
     const Range own = panels_of(task), channels = panels_.reads(own);
     if (!plain_) stage(box, channels, staged);
-    const float* const input = plain_ ? plain_->words() : staged - words(channels.first);
+    const float* const input = plain_ ? plain_->words() : staged - plan_.words(channels.first);
     thread_local RowTables rows;
     list_rows(box, rows);
 
@@ -133,7 +131,7 @@ class DirectGather {
         const bool last = i + 1 == chunks_, own_walks = last && i > 0;
         for (size_t w = 0; w < walks_[0].size(); w++) {
           const int64_t first = rows.starts[w];
-          Gemm g{.a = input + words(panels_.reads(p).first + chunk(i).first),
+          Gemm g{.a = input + plan_.words(panels_.reads(p).first + chunk(i).first),
                  .a_rows = rows.a.data() + first,
                  .a_step = 1,
                  .b = plan_.shares_weights ? packed_.data() + (p * chunks_ + i) * chunk_floats_ : own_panel,
@@ -174,37 +172,37 @@ class DirectGather {
   void share_weights() {
     const int64_t count = panels_.count() * chunks_, threads = threads_for(1.0 * count * chunk_floats_, plan_.threads);
     const int64_t wanted = panels_.lanewise ? 1 : ceil_div(threads, count);
-    const int64_t size = round_up(ceil_div(plan_.reduced_block, wanted), taps_ == 1 ? 8 : 2);
-    const int64_t slices = ceil_div(plan_.reduced_block, size);
+    const int64_t size = round_up(ceil_div(plan_.chunk, wanted), taps_ == 1 ? 8 : 2);
+    const int64_t slices = ceil_div(plan_.chunk, size);
     const bool in_place = slices == 1 && !paired();
     packed_ = Scratch(count * chunk_floats_);
     parallel_tasks(threads, count * slices, in_place ? 0 : unpaired_floats_, [&](int64_t task, float* scratch) {
       const int64_t i = task / slices;
       const Range all = chunk(i % chunks_), own = piece(all.count, size, task % slices);
       if (own.count <= 0) return;
-      float* const target = packed_.data() + i * chunk_floats_ + words(own.first) * width_;
+      float* const target = packed_.data() + i * chunk_floats_ + plan_.words(own.first) * width_;
       pack(i / chunks_, {all.first + own.first, own.count}, in_place ? target : scratch);
-      const int64_t floats = words(own.count) * width_;
+      const int64_t floats = plan_.words(own.count) * width_;
       for (int64_t t = 0; t < taps_ && !in_place; t++)
-        convert(scratch + t * floats, target + t * words(all.count) * width_, floats);
+        convert(scratch + t * floats, target + t * plan_.words(all.count) * width_, floats);
     });
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const DirectPlan& plan_;
   const bool backward_;
   const Input& from_;
   const Image& to_;
   const Panels panels_;
   Gather gather_;
+  const DirectScratch layout_;
   const Boxes boxes_, result_boxes_;
   const Epilogue epilogue_;
-  const int64_t taps_ = volume(conv_.window.kernel),
-                width_ = round_up(std::min<int64_t>(panels_.results, kPanel), kLanes);
-  const int64_t blocks_ = ceil_div(panels_.count(), plan_.result_block);
-  const int64_t chunks_ = ceil_div(panels_.reduced, plan_.reduced_block);
-  const int64_t chunk_floats_ = taps_ * words(plan_.reduced_block) * width_;
-  const int64_t unpaired_floats_ = taps_ * plan_.reduced_block * width_;
+  const int64_t taps_ = volume(conv_.window.kernel), width_ = panels_.width;
+  const int64_t blocks_ = ceil_div(panels_.count(), plan_.panels);
+  const int64_t chunks_ = ceil_div(panels_.reduced, plan_.chunk);
+  const int64_t chunk_floats_ = taps_ * plan_.words(plan_.chunk) * width_;
+  const int64_t unpaired_floats_ = taps_ * plan_.chunk * width_;
   std::optional<Plain> plain_;
   Extent strides_;  // of what the microkernel reads
   std::array<std::vector<Walk>, 2> walks_;

@@ -2,58 +2,51 @@
 // staged grad_y gives the box its own gradient, and with the staged x it adds to the weight's.
 #pragma once
 
-#include "kernels/conv/direct/panels.h"
 #include "kernels/conv/weight_blocks.h"
 #include "kernels/gemm/microkernel.h"
 #include "kernels/gemm/packing.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// A box of x or of grad_y, whose pixels follow each other. With bf16 products a word of `pixels` holds two channels,
-// and a word of `columns` two pixels. Otherwise they are the same.
+// Stages boxes of x or of grad_y, whose pixels follow each other.
 class StagedBox {
  public:
-  StagedBox(const Input& image, const Plan& plan, int64_t channels)
-      : paired_(plan.product == Product::bf16),
+  StagedBox(const Input& image, const JointPlan& plan, const JointScratch::Operand& layout)
+      : boxes(image.batch, window_axes({}, image.size), plan.box, layout.pixel_pitch),
+        paired_(plan.product == Product::bf16),
         image_(image),
-        column_pitch(staged_pitch(channels)),
-        boxes(image.batch, window_axes({}, image.size), plan.box,
-              paired_ ? staged_pitch(ceil_div(channels, 2)) : column_pitch) {}
-
-  int64_t pixel_pitch() const { return boxes.strides()[2]; }
-  int64_t floats() const { return boxes.staged_floats() + paired_ * ceil_div(boxes.most_points(), 2) * column_pitch; }
+        layout_(layout) {}
 
   // Returns the columns.
-  const float* stage(const Box& box, Range channels, float* pixels) const {
-    if (!paired_) return boxes.stage(image_, box, channels, pixels), pixels;
+  const float* stage(const Box& box, Range channels, float* scratch) const {
+    float *const pixels = layout_.pixels.in(scratch), *const columns = layout_.columns.in(scratch);
+    if (!paired_) return boxes.stage(image_, box, channels, pixels), columns;
     boxes.stage<Bf16>(image_, box, channels, pixels);
-    float* const columns = pixels + boxes.staged_floats();
     for (int64_t i = 0; i < box.points(); i += 2) {
-      const Bf16* const first = reinterpret_cast<const Bf16*>(pixels + i * pixel_pitch());
-      interleave(first, i + 1 < box.points() ? first + 2 * pixel_pitch() : nullptr, columns + i / 2 * column_pitch,
-                 channels.count);
+      const Bf16* const first = reinterpret_cast<const Bf16*>(pixels + i * layout_.pixel_pitch);
+      interleave(first, i + 1 < box.points() ? first + 2 * layout_.pixel_pitch : nullptr,
+                 columns + i / 2 * layout_.column_pitch, channels.count);
     }
     return columns;
   }
 
+  const Boxes boxes;
+
  private:
   const bool paired_;
   const Input& image_;
-
- public:
-  const int64_t column_pitch;
-  const Boxes boxes;
+  const JointScratch::Operand layout_;
 };
 
 class JointGradients {
  public:
-  JointGradients(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
+  JointGradients(const Convolution& conv, const JointPlan& plan) : conv_(conv), plan_(plan) {}
 
   void run() const {
     pack();
-    const int64_t sum_panels = ceil_div(lanes_, kPanel), pieces = ceil_div(rows_, kPieceChannels);
-    const WeightBlocks blocks{ceil_div(inputs_, plan_.reduced_block), sum_panels * rows_ * width_,
-                              x_.floats() + y_.floats(), sum_panels * pieces};
+    const int64_t sum_panels = ceil_div(layout_.lanes, kPanel), pieces = ceil_div(rows_, kPieceChannels);
+    const WeightBlocks blocks{ceil_div(inputs_, plan_.channels), layout_.block_floats, layout_.floats,
+                              sum_panels * pieces};
     reduce_weight_blocks(
         plan_, blocks, x_.boxes.count(),
         [&](int64_t block, Range boxes, float* result, float* scratch) {
@@ -66,20 +59,19 @@ class JointGradients {
           const Range c = overlap(rows, {rows.first + i % pieces * kPieceChannels, kPieceChannels});
           if (k.count == 0 || c.count == 0) return;
           unpack_panel(result + (i / pieces * rows_ + c.first - rows.first) * width_, width_, 0, 1, k, c,
-                       lanes_of_x_ ? swapped(conv_.weight_gradient, 0) : conv_.weight_gradient);
+                       layout_.lanes_are_inputs ? swapped(conv_.weight_gradient, 0) : conv_.weight_gradient);
         });
     epilogue_.finish();
   }
 
  private:
   bool paired() const { return plan_.product == Product::bf16; }
-  int64_t words(int64_t values) const { return paired() ? ceil_div(values, 2) : values; }
-  Range inputs_of(int64_t block) const { return piece(inputs_, plan_.reduced_block, block); }
+  Range inputs_of(int64_t block) const { return piece(inputs_, plan_.channels, block); }
 
   // Of something of x and of y: that of the weight gradient's rows, and that of its lanes.
   template <class T>
   std::pair<T, T> oriented(T x, T y) const {
-    return lanes_of_x_ ? std::pair(y, x) : std::pair(x, y);
+    return layout_.lanes_are_inputs ? std::pair(y, x) : std::pair(x, y);
   }
 
   void pack() const {
@@ -89,29 +81,29 @@ class JointGradients {
                      const Range c = piece(outputs_, kPieceChannels, task / panels);
                      (paired() ? pack_pairs : pack_panel)(swapped(conv_.weights, 0), 1,
                                                           piece(inputs_, kPanel, task % panels), c, scratch, x_width_);
-                     convert(scratch, packed_.data() + task % panels * packed_floats_ + words(c.first) * x_width_,
-                             words(c.count) * x_width_);
+                     convert(scratch, packed_.data() + task % panels * packed_floats_ + plan_.words(c.first) * x_width_,
+                             plan_.words(c.count) * x_width_);
                    });
   }
 
-  void run_box(int64_t index, Range c, float* result, bool accumulate, float* grad) const {
+  void run_box(int64_t index, Range c, float* result, bool accumulate, float* scratch) const {
     const Box box = x_.boxes[index];
     const Range all{0, outputs_};
-    const float *const y = y_.stage(box, all, grad), *const x = x_.stage(box, c, grad + y_.floats());
+    const float *const y = y_.stage(box, all, scratch), *const x = x_.stage(box, c, scratch);
     thread_local Lookahead ahead;
     ahead.clear();
     y_.boxes.look_ahead(conv_.y, index + 1, all, ahead);
     if (!epilogue_.fused) x_.boxes.look_ahead(conv_.saved_x, index + 1, c, ahead);
     epilogue_.look_ahead(x_.boxes, index + 1, c, ahead);
-    ahead.pace(2.0 * box.points() * words(outputs_) * ceil_div(c.count, kLanes));
+    ahead.pace(2.0 * box.points() * plan_.words(outputs_) * ceil_div(c.count, kLanes));
     const Segment whole{0, 0};
 
     const auto [a, b] = oriented(x, y);
-    const auto [a_step, b_step] = oriented(x_.column_pitch, y_.column_pitch);
+    const auto [a_step, b_step] = oriented(layout_.x.column_pitch, layout_.y.column_pitch);
     const auto [rows, lanes] = oriented(c.count, outputs_);
     for (int64_t j = 0; j < lanes; j += kPanel, result += rows_ * width_) {
       gemm({a, channel_rows_.data(), a_step, b + j, b_step, result, sum_rows_.data(), rows,
-            std::min<int64_t>(lanes - j, kPanel), &whole, 1, words(box.points()), &ahead, plan_.product,
+            std::min<int64_t>(lanes - j, kPanel), &whole, 1, plan_.words(box.points()), &ahead, plan_.product,
             accumulate ? result : nullptr, width_});
     }
 
@@ -121,7 +113,7 @@ class JointGradients {
     for (int64_t i = 0; i < box.points(); i++) places[i] = (first + i) * conv_.x.pitch;
     for_blocks(c, kPanel, [&](Range k) {
       PanelWriter writer(epilogue_, index, box.samples.first, k);
-      Gemm g{grad,
+      Gemm g{layout_.y.pixels.in(scratch),
              pixel_rows_.data(),
              1,
              packed_.data() + k.first / kPanel * packed_floats_,
@@ -132,7 +124,7 @@ class JointGradients {
              k.count,
              &whole,
              1,
-             words(outputs_),
+             plan_.words(outputs_),
              &ahead,
              plan_.product};
       deliver(g, epilogue_, writer, k);
@@ -142,20 +134,17 @@ class JointGradients {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const JointPlan& plan_;
   const int64_t inputs_ = conv_.x.channels, outputs_ = conv_.y.channels;
-  const StagedBox x_{conv_.saved_x, plan_, plan_.reduced_block}, y_{conv_.y, plan_, outputs_};
+  const JointScratch layout_{plan_, kRegisters, outputs_};
+  const StagedBox x_{conv_.saved_x, plan_, layout_.x}, y_{conv_.y, plan_, layout_.y};
   const Epilogue epilogue_{conv_, conv_.x, x_.boxes.count(), plan_.box.samples == 1};
   const int64_t x_width_ = round_up(std::min<int64_t>(inputs_, kPanel), kLanes),
-                packed_floats_ = words(outputs_) * x_width_;
+                packed_floats_ = plan_.words(outputs_) * x_width_;
   const Scratch packed_{ceil_div(inputs_, kPanel) * packed_floats_};
-  // A block of the weight gradient is [panel][row][width].
-  const bool lanes_of_x_ = joint_lanes_are_inputs(plan_.reduced_block, outputs_, kLanes, kPanel);
-  const int64_t rows_ = oriented(plan_.reduced_block, outputs_).first,
-                lanes_ = oriented(plan_.reduced_block, outputs_).second;
-  const int64_t width_ = round_up(std::min<int64_t>(lanes_, kPanel), kLanes);
+  const int64_t rows_ = layout_.rows, width_ = layout_.width;
   const std::vector<int64_t> channel_rows_ = multiples(rows_, 1), sum_rows_ = multiples(rows_, width_),
-                             pixel_rows_ = multiples(x_.boxes.most_points(), y_.pixel_pitch());
+                             pixel_rows_ = multiples(x_.boxes.most_points(), layout_.y.pixel_pitch);
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

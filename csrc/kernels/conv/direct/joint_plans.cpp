@@ -1,5 +1,4 @@
 // The plans of joint.h.
-#include "kernels/conv/direct/panels.h"
 #include "kernels/conv/direct/products.h"
 
 namespace mkldnn_ext::kernels {
@@ -17,25 +16,28 @@ void search_joint(const Costs& c, Search& search) {
   BoxLadder boxes(p.batch, axes, Ladder::doubling(24, 1536));
   for_products(c, true, [&](Product product) {
     const double per_word = product == Product::bf16 ? 2 : 1, words = whole(outputs / per_word);
-    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const auto estimate = [&](const Search::Point& at) -> std::optional<JointPlan> {
       const int64_t block = blocks_of[at[2]], blocks = ceil_div(inputs, block);
-      const bool of_x = joint_lanes_are_inputs(block, outputs, m.lanes, m.panel());
-      const int64_t lanes = of_x ? block : outputs, rows = of_x ? outputs : block, all_lanes = of_x ? inputs : outputs;
-      const double floats = panels_of(lanes) * width_of(lanes) * rows, all_rows = of_x ? outputs : inputs;
       const Cut* const cut = boxes.at(at[1], cache / 2 / (block + outputs));
-      if (!cut || floats > cache / 2) return false;
+      if (!cut) return {};
+      JointPlan plan{{{product, cut->box}}, block};
+      const JointScratch scratch(plan, m, outputs);
+      const double floats = scratch.block_floats;
+      if (floats > cache / 2) return {};
+      const int64_t all_lanes = scratch.lanes_are_inputs ? inputs : outputs, all_rows = inputs + outputs - all_lanes;
       const int64_t count = cut->count;
+      plan.parts = parts_for(m, blocks, floats, count, at[0]);
       const double length = whole(pixels / count / per_word), runs = count * cut->box.samples;
       // The next box is fetched while this one is in use.
       const double fetched =
           (block * (1 + std::max<int64_t>(p.x_terms, 1)) + outputs * std::max<int64_t>(p.y_terms, 1)) / (1.0 + p.bf16);
-      const double own = floats + words * block + cut->points * (block + outputs + fetched);
-      Estimate e(c, plan = {Method::joint, product, 1, cut->box, 1, block, parts_for(m, blocks, floats, count, at[0])});
+      const double own = floats + words * block + scratch.floats + cut->points * fetched;
+      Estimate e(c, plan);
       const Products of_input{pixels * words,    pixels / count,          words, pixels, panels_of(inputs),
                               m.vectors(inputs), words * width_of(inputs)};
-      const Products of_weights{count * length * all_rows, 1.0 * rows,           length,
-                                count * all_rows,          panels_of(all_lanes), m.vectors(all_lanes),
-                                length * width_of(lanes)};
+      const Products of_weights{count * length * all_rows, 1.0 * scratch.rows,   length,
+                                1.0 * count * all_rows,    panels_of(all_lanes), m.vectors(all_lanes),
+                                length * scratch.width};
       double work =
           of_input.cycles(c.price, product, false) + of_weights.cycles(c.price, product, false) +
           c.price.table_rows * pixels * blocks + c.stage(c.x, pixels, runs, blocks, block) +
@@ -46,10 +48,10 @@ void search_joint(const Costs& c, Search& search) {
         work += pixels * (c.price.written * m.vectors(inputs) + c.price.written_rows * panels_of(inputs));
       e.region(panels_of(inputs) * ceil_div(outputs, 16), weights * (c.price.copied + c.price.paired * (per_word - 1)));
       e.hold(weights * m.lanes);
-      e.weight_regions(blocks, floats, work);
+      e.weight_regions(plan.parts, blocks, floats, work, block);
       e.finish();
       plan.cost -= p.input_gradient_cost;
-      return true;
+      return plan;
     };
     const int block = blocks_of.below(cache / 8 / outputs);
     search.explore({kPartRungs, boxes.size(), blocks_of.size()},

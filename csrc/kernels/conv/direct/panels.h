@@ -1,21 +1,24 @@
 // How a direct convolution's result channels fall into panels.
 #pragma once
 
-#include "kernels/conv/planner/plan.h"
+#include "kernels/conv/planner/problem.h"
 
 namespace mkldnn_ext::kernels {
 
 // Groups of 2, 4 or 8 channels lie side by side in a vector's lanes, and count as one.
 struct Panels {
   bool lanewise;
-  int64_t size, groups, reduced, results;  // the last two for each group
+  int64_t lanes, size, groups, reduced, results;  // the last two for each group
+  int64_t width;                                  // of the widest panel, in whole vectors
 
-  Panels(int64_t from, int64_t to, int64_t group_count, int64_t lanes, int64_t panel)
-      : lanewise(group_count > 1 && from == to && from > group_count && lanes / 2 % (from / group_count) == 0),
-        size(panel),
+  Panels(int64_t from, int64_t to, int64_t group_count, Registers r)
+      : lanewise(group_count > 1 && from == to && from > group_count && r.lanes / 2 % (from / group_count) == 0),
+        lanes(r.lanes),
+        size(r.panel()),
         groups(lanewise ? 1 : group_count),
         reduced(from / group_count),
-        results(to / groups) {}
+        results(to / groups),
+        width(whole_vectors(std::min(results, size), lanes)) {}
 
   int lane_group() const { return lanewise ? reduced : 0; }
   int64_t per_group() const { return ceil_div(results, size); }
@@ -36,16 +39,7 @@ struct Panels {
   static Range span(Range first, Range last) { return {first.first, last.end() - first.first}; }
 };
 
-// For Method::joint: whether the weight gradient's lanes are channels of x. The side with fewer idle lanes and
-// broadcasts takes them.
-inline bool joint_lanes_are_inputs(int64_t inputs, int64_t outputs, int64_t lanes, int64_t panel) {
-  const auto work = [&](int64_t channels) {
-    return (4.0 * ceil_div(channels, lanes) + ceil_div(channels, panel)) / channels;
-  };
-  return work(inputs) <= work(outputs);
-}
-
-// For Method::scatter: clipped phases along depth and height, and a plain row of results along the width.
+// For scatter.h: clipped phases along depth and height, and a plain row of results along the width.
 inline Gather scatter_gather(Window w, const Extent& x_size, const Extent& y_size) {
   w.kernel[2] = w.stride[2] = 1, w.padding[2] = 0;
   Gather gather(w, x_size, /*backward=*/true);

@@ -1,5 +1,4 @@
 // The plans of gather.h, weight_gradient.h and scatter.h.
-#include "kernels/conv/direct/panels.h"
 #include "kernels/conv/direct/products.h"
 
 namespace mkldnn_ext::kernels {
@@ -45,12 +44,11 @@ struct Meetings {
   }
 };
 
-void search_gather(const Costs& c, const Panels& panels, const Gather& gather, Method method, Search& search) {
+void search_gather(const Costs& c, const Panels& panels, const Gather& gather, bool clipped, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
-  const bool clipped = method == Method::clipped;
   const Walks walks(gather);
-  const int64_t width = round_up(std::min(panels.results, m.panel()), m.lanes), phases = volume(gather.result_step);
+  const int64_t width = panels.width, phases = volume(gather.result_step);
   const int64_t panel_count = panels.count(), taps = p.taps();
   const double vectors = panels.groups * m.vectors(panels.results), cache = m.cache_floats;
   const double weights = vectors * panels.reduced * taps;
@@ -68,21 +66,22 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, M
     const int64_t per_word = product == Product::bf16 ? 2 : 1, words = ceil_div(panels.reduced, per_word);
     const double packed = weights * m.lanes / per_word;
     for (const bool shares : {true, false}) {
-      const auto estimate = [&](const Search::Point& at, Plan& plan) {
+      const auto estimate = [&](const Search::Point& at) -> std::optional<DirectPlan> {
         const Cut* const cut = boxes.at(at[0], most_staged);
-        if (!cut || (shares ? packed > kMostSharedFloats && cut->count < 4 : cut->count > 8)) return false;
+        if (!cut || (shares ? packed > kMostSharedFloats && cut->count < 4 : cut->count > 8)) return {};
         const int64_t block = blocks_of[at[1]], blocks = ceil_div(panel_count, block), read = panels.most_read(block);
         const int64_t count = cut->count;
-        const double input =
-            (clipped ? std::min(cut->staged, cut->points * taps) : cut->staged) * ceil_div(read, per_word);
-        const double own = input + (chunks > 1) * cut->points * phases * width + taps * chunk * width / per_word;
-        if (own > 2 * cache && at[0] > 0) return false;
+        DirectPlan plan{{product, cut->box}, clipped, block, chunk, shares};
+        const DirectScratch scratch(plan, panels, cut->staged, phases, taps);
+        const double input = (clipped ? std::min(cut->staged, cut->points * taps) : cut->staged) * plan.words(read);
+        const double own = scratch.floats + clipped * input + shares * taps * plan.words(chunk) * width;
+        if (own > 2 * cache && at[0] > 0) return {};
         double walks_in_box = 1;
         for (int d = 0; d < 3 && walks.count > 1; d++) {
           const double cuts = ceil_div(gather.axes[d].points, cut->box.size[d]), step = gather.result_step[d];
           walks_in_box *= std::min(cut->box.size[d] * step, step + (gather.phases[d].size() - step) / cuts);
         }
-        Estimate e(c, plan = {method, product, 1, cut->box, block, chunk, 1, shares});
+        Estimate e(c, plan);
         const bool joined =
             !panels.lanewise && read < m.lanes && p.groups == 1 && !p.backward() && p.window.dilation[2] == 1;
         const Products products{p.batch * walks.taps * words,
@@ -97,13 +96,13 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, M
                       c.spill(own, input / m.lanes * count * panel_count) +
                       c.read_again(input, count * (panel_count - 1));
         if (!clipped) work += c.stage(c.from, cut->pixels, cut->rows, blocks, read);
-        if (clipped && (c.from.terms || (p.bf16 && per_word == 1))) e.make_plain(c.from);
+        if (clipped && (c.from.terms || p.bf16 != (per_word == 2))) e.make_plain(c.from);
         const double times = shares ? 1 : count;
         const double packing = c.pack(weights, times) + c.price.paired * (per_word - 1) * weights * times;
         if (shares) e.region(panel_count * chunks, packing), e.hold(packed);
         e.main_region(count * blocks, work + (shares ? c.move(4 * packed, count) : packing));
         e.serial(c.price.listed_taps * (walks.listed + 30 * walks.count) * std::min<int64_t>(chunks, 2));
-        return e.finish(), true;
+        return e.finish(), plan;
       };
       // Each task packs its own weights only if there are few boxes, and then the tasks are blocks of panels.
       const double points = c.to.pixels / phases;
@@ -118,40 +117,41 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, M
   });
 }
 
-void search_weight_gradient(const Costs& c, const Panels& panels, Method method, Search& search) {
+void search_weight_gradient(const Costs& c, const Panels& panels, bool clipped, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
-  const bool clipped = method == Method::clipped;
   const Window& w = p.window;
   const Axes axes = window_axes(w, p.y_size);
   const Meetings meetings(p, clipped);
-  const int64_t width = round_up(std::min(panels.results, m.panel()), m.lanes), taps = p.taps(),
-                panel_count = panels.count();
+  const int64_t width = panels.width, taps = p.taps(), panel_count = panels.count();
   const double vectors = panels.groups * m.vectors(panels.results), cache = m.cache_floats;
   const double most_staged = clipped ? HUGE_VAL : cache / std::min(panels.reduced, m.lanes);
   const int64_t least = panels.lanewise ? panels.reduced : taps * width * 16 > cache / 4 ? 1 : 16;
-  const bool stages_y = p.bf16 || p.y_terms || panels.results % m.lanes || p.y_channels % 128 == 0;
   const Ladder x_blocks = Ladder::cutting(panels.reduced, least, 1024, least),
                y_blocks = Ladder::cutting(panel_count, 1, 32);
   BoxLadder boxes(p.batch, axes, Ladder::doubling(24, 3072));
 
   for_products(c, !panels.lanewise && !clipped, [&](Product product) {
     const int64_t per_word = product == Product::bf16 ? 2 : 1;
-    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const bool stages_y = p.bf16 || per_word > 1 || p.y_terms || panels.results % m.lanes || p.y_channels % 128 == 0;
+    const auto estimate = [&](const Search::Point& at) -> std::optional<DirectGradientPlan> {
       const int64_t channels = x_blocks[at[2]], block = y_blocks[at[3]];
       const double floats = 1.0 * block * taps * channels * width;
       const Cut* const cut = boxes.at(at[1], most_staged);
-      if (!cut || (floats > cache / 2 && (at[2] > 0 || at[3] > 0))) return false;
+      if (!cut || (floats > cache / 2 && (at[2] > 0 || at[3] > 0))) return {};
       const int64_t x_cuts = ceil_div(panels.reduced, channels), blocks = x_cuts * ceil_div(panel_count, block);
-      const int64_t read = p.groups > 1 ? panels.most_read(block) : channels, count = ceil_div(cut->count, per_word);
-      const int64_t written = std::min(block * std::min(panels.results, m.panel()), p.y_channels);
-      const double own = floats + ((clipped ? cut->points : cut->staged) * read + cut->points * written) * per_word;
+      const int64_t count = ceil_div(cut->count, per_word);
+      DirectGradientPlan plan{
+          {{product, cut->box}, parts_for(m, blocks, floats, count, at[0])}, clipped, block, channels};
+      const DirectGradientScratch scratch(plan, panels, cut->staged, stages_y);
+      const int64_t read = scratch.x_channels, written = scratch.y_channels;
+      const double own = floats + scratch.floats + cut->points * (clipped * read + !stages_y * written);
       // Pixels a power of two apart share few of the cache's sets.
       const int64_t step = p.x_channels * w.stride[2];
-      if ((own > 1.5 * cache || (clipped && cut->points * (step & -step) > cache / 2)) && at[1] > 0) return false;
+      if ((own > 1.5 * cache || (clipped && cut->points * (step & -step) > cache / 2)) && at[1] > 0) return {};
       const double padding = per_word == 1 ? 1 : count * cut->points / c.y.pixels;
       const double columns = 1.0 * p.y_size[2] / ceil_div(p.y_size[2], cut->box.size[2]), y_rows = c.y.pixels / columns;
-      Estimate e(c, plan = {method, product, 1, cut->box, block, channels, parts_for(m, blocks, floats, count, at[0])});
+      Estimate e(c, plan);
       const Products products{meetings.count * padding * panels.reduced,
                               1.0 * (clipped ? 1 : taps) * channels,
                               w.is_pointwise() && !clipped ? cut->points : columns,
@@ -171,8 +171,8 @@ void search_weight_gradient(const Costs& c, const Panels& panels, Method method,
       if (stages_y) work += c.stage(c.y, c.y.pixels, y_rows, blocks, written);
       if (per_word > 1)
         work += c.price.paired * blocks * count * (cut->staged * m.vectors(read) + cut->points * m.vectors(written));
-      e.weight_regions(blocks, floats, work);
-      return e.finish(), true;
+      e.weight_regions(plan.parts, blocks, floats, work, channels);
+      return e.finish(), plan;
     };
     // A block of sums that is about square, and takes a quarter of the cache.
     const int of_x = x_blocks.below(std::sqrt(cache / 4 / taps));
@@ -187,8 +187,9 @@ void search_weight_gradient(const Costs& c, const Panels& panels, Method method,
 void search_direct(const Costs& c, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
-  const Panels panels(p.reduced() * p.groups, p.results() * p.groups, p.groups, m.lanes, m.panel());
-  const double steps = Meetings(p, true).count * panels.reduced / (p.bf16 && m.bf16_products ? 2 : 1);
+  const Panels panels(p.reduced() * p.groups, p.results() * p.groups, p.groups, m);
+  const double steps =
+      Meetings(p, true).count * panels.reduced / (p.precision == Precision::bf16 && m.bf16_products ? 2 : 1);
   const double least_step =
       std::min({c.price.fma, c.price.dot_bf16, c.price.narrow_fma}) * panels.groups * m.vectors(panels.results) +
       !panels.lanewise * c.price.broadcasts * panels.count();
@@ -196,15 +197,15 @@ void search_direct(const Costs& c, Search& search) {
   // Narrow groups read whole vectors, which must not pass the end of the image.
   const bool may_clip = !(panels.lanewise && p.x_channels % m.lanes);
   if (p.pass == Pass::weight_gradient) {
-    search_weight_gradient(c, panels, Method::direct, search);
-    if (may_clip) search_weight_gradient(c, panels, Method::clipped, search);
+    search_weight_gradient(c, panels, /*clipped=*/false, search);
+    if (may_clip) search_weight_gradient(c, panels, /*clipped=*/true, search);
     return;
   }
   Gather gather(p.window, p.to_size(), p.backward());
-  search_gather(c, panels, gather, Method::direct, search);
+  search_gather(c, panels, gather, /*clipped=*/false, search);
   if (!may_clip || !clips_cheaply(p)) return;
   for (int d = 0; d < 3; d++) gather.clip(d, p.from_size()[d]);
-  search_gather(c, panels, gather, Method::clipped, search);
+  search_gather(c, panels, gather, /*clipped=*/true, search);
 }
 
 void search_scatter(const Costs& c, Search& search) {
@@ -223,14 +224,16 @@ void search_scatter(const Costs& c, Search& search) {
   BoxLadder boxes(p.batch, gather.axes, Ladder::doubling(32, 1 << 16));
   for_products(c, true, [&](Product product) {
     const int64_t words = ceil_div(p.y_channels, product == Product::bf16 ? 2 : 1);
-    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const auto estimate = [&](const Search::Point& at) -> std::optional<ScatterPlan> {
       const Cut* const cut = boxes.at(at[0], most_staged);
-      if (!cut) return false;
+      if (!cut) return {};
       const Extent& size = cut->box.size;
       const int64_t count = cut->count, cuts = ceil_div(p.x_size[2], size[2]);
       const double columns = cuts * std::min<double>(p.y_size[2], (size[2] + w.kernel[2] - 1.0) / w.stride[2]);
       const double walks_in_box = std::min<double>(walks.count, size[0] * size[1] * volume(gather.result_step));
-      Estimate e(c, plan = {Method::scatter, product, 1, cut->box});
+      ScatterPlan plan{{product, cut->box}};
+      const double own = ScatterScratch(plan, m.lanes, w.kernel[2], p.x_channels).floats;
+      Estimate e(c, plan);
       const Products products{p.batch * walks.taps * columns * words,
                               std::max(rows * columns / count / walks_in_box, 1.0),
                               1.0 * words,
@@ -238,7 +241,7 @@ void search_scatter(const Costs& c, Search& search) {
                               1.0 * ceil_div(lanes, width),
                               vectors,
                               walks.listed / walks.count * words * width};
-      if (p.y_terms || (p.bf16 && product == Product::f32)) e.make_plain(c.y);
+      if (p.y_terms || p.bf16 != (product == Product::bf16)) e.make_plain(c.y);
       e.region(ceil_div(p.y_channels, 16) * w.kernel[0] * w.kernel[1],
                c.pack(p.x_channels == 1 ? weights / 2 : weights * std::max(1.0, 1.0 * m.lanes / p.x_channels)));
       e.main_region(count,
@@ -247,9 +250,9 @@ void search_scatter(const Costs& c, Search& search) {
                         c.price.scattered * rows * columns * vectors +
                         c.price.staged * rows * m.vectors((p.x_size[2] + 2 * cuts * w.kernel[2]) * p.x_channels) +
                         c.price.staged_rows * rows * cuts + c.move(c.x.bytes) + c.move(c.y.bytes) +
-                        c.move(4 * weights * m.lanes, count));
+                        c.move(4 * weights * m.lanes, count) + c.spill(own, own / m.lanes * count));
       e.serial(c.price.listed_taps * (walks.listed + 30 * walks.count));
-      return e.finish(), true;
+      return e.finish(), plan;
     };
     search.explore({boxes.size()}, {boxes.below(std::min(most_staged / 2, c.y.pixels / (4 * m.threads)))}, estimate);
   });

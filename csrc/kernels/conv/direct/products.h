@@ -29,7 +29,8 @@ struct Products {
 // Calls body(product) for each that the direct kernels can use, the likeliest first.
 template <class F>
 void for_products(const Costs& c, bool may_pair, F body) {
-  if (c.problem.bf16 && c.machine.bf16_products && may_pair && !c.problem.only_direct) body(Product::bf16);
+  if (c.problem.precision == Precision::bf16 && c.machine.bf16_products && may_pair && !c.problem.only_direct)
+    body(Product::bf16);
   body(Product::f32);
 }
 

@@ -9,7 +9,7 @@ namespace mkldnn_ext::kernels::TIER {
 
 class Scatter {
  public:
-  Scatter(const Convolution& conv, const Plan& plan)
+  Scatter(const Convolution& conv, const ScatterPlan& plan)
       : conv_(conv),
         plan_(plan),
         from_(conv.y, plan.product == Product::bf16 ? Dtype::bf16 : Dtype::f32),
@@ -23,9 +23,8 @@ class Scatter {
     const int64_t chunks = ceil_div(conv_.y.channels, kChunk);
     parallel_tasks(threads_for(1.0 * panels_ * panel_floats_, plan_.threads), chunks * kernel_rows_, 2 * padded_lanes(),
                    [&](int64_t task, float* scratch) { pack(task / chunks, task % chunks, scratch); });
-    const int64_t rows = boxes_.most_points() / plan_.box.size[2];
-    parallel_tasks(plan_.threads, boxes_.count(), rows * row_floats_,
-                   [&](int64_t task, float* sums) { run_box(task, sums); });
+    parallel_tasks(plan_.threads, boxes_.count(), layout_.floats,
+                   [&](int64_t task, float* scratch) { run_box(task, layout_.sums.in(scratch)); });
   }
 
  private:
@@ -70,7 +69,7 @@ class Scatter {
       for (int64_t j = 0; j < padded_lanes(); j += kLanes) {
         const Vec first = load(rows + j);
         store(to + j / width_ * panel_floats_ + j % width_,
-              per_word == 1 ? first : Vec(Bits(first) >> 16 | Bits(load(rows + padded_lanes() + j))));
+              per_word == 1 ? first : bf16_pair(first, load(rows + padded_lanes() + j)));
       }
     }
   }
@@ -94,11 +93,11 @@ class Scatter {
         const int64_t a = (row.sample * conv_.y.size[0] + row.at[0]) * strides[0] + row.at[1] * strides[1];
         for (int64_t j = columns.first; j < columns.end(); j++) {
           a_rows.push_back(a + j * strides[2]);
-          c_rows.push_back(rows * row_floats_ + (j * stride - w_.padding[2] - start) * channels);
+          c_rows.push_back(rows * layout_.row + (j * stride - w_.padding[2] - start) * channels);
         }
         rows++;
       });
-      fill(sums, 0, rows * row_floats_);
+      fill(sums, 0, rows * layout_.row);
       for (int64_t p = 0; p < panels_ && !walk.segments.empty(); p++) {
         Adder adder;
         adder.sums = sums + p * width_, adder.lanes = piece(lanes_, width_, p).count;
@@ -124,7 +123,7 @@ class Scatter {
         for (int d = 0; d < 2; d++) at[d] = at[d] * gather_.result_step[d] + walk.phases[d]->first;
         for (size_t i = 0; i < biases_.size(); i += kLanes) add_to(values + i, load(&biases_[i]));
         store_pixels(values, channels, to, {row.sample, pixel_at(to, at), box.axis[2].count}, {0, channels});
-        values += row_floats_;
+        values += layout_.row;
       });
     }
   }
@@ -137,13 +136,13 @@ class Scatter {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const ScatterPlan& plan_;
   const Window& w_ = conv_.window;
   const int64_t lanes_ = w_.kernel[2] * conv_.x.channels, kernel_rows_ = w_.kernel[0] * w_.kernel[1];
   const int64_t width_ = round_up(std::min<int64_t>(lanes_, kPanel), kLanes), panels_ = ceil_div(lanes_, width_);
-  const int64_t words_ = plan_.product == Product::bf16 ? ceil_div(conv_.y.channels, 2) : conv_.y.channels;
+  const int64_t words_ = plan_.words(conv_.y.channels);
   const int64_t panel_floats_ = kernel_rows_ * words_ * width_;
-  const int64_t row_floats_ = round_up((plan_.box.size[2] + 2 * (w_.kernel[2] - 1)) * conv_.x.channels + kLanes, 16);
+  const ScatterScratch layout_{plan_, kLanes, w_.kernel[2], conv_.x.channels};
   const Plain from_;
   const Gather gather_;
   const Boxes boxes_;

@@ -11,24 +11,14 @@ namespace mkldnn_ext::kernels::TIER {
 
 class DirectWeightGradient {
  public:
-  DirectWeightGradient(const Convolution& conv, const Plan& plan)
-      : conv_(conv),
-        plan_(plan),
-        panels_(conv.x.channels, conv.y.channels, conv.groups, kLanes, kPanel),
-        x_pitch_(compact_pitch(conv.groups > 1 ? panels_.most_read(plan.result_block) : plan.reduced_block,
-                               panels_.lanewise)),
-        y_pitch_(
-            staged_pitch(std::min(plan.result_block * std::min<int64_t>(panels_.results, kPanel), conv.y.channels))),
-        x_boxes_(conv.y.batch, window_axes(conv.window, conv.y.size), plan.box, x_pitch_),
-        y_boxes_(conv.y.batch, window_axes({}, conv.y.size), plan.box, y_pitch_) {
-    if (plan.method == Method::clipped) plain_x_.emplace(conv.x, Dtype::f32);
+  DirectWeightGradient(const Convolution& conv, const DirectGradientPlan& plan)
+      : conv_(conv), plan_(plan), panels_(conv.x.channels, conv.y.channels, conv.groups, kRegisters) {
+    if (plan.clipped) plain_x_.emplace(conv.x, Dtype::f32);
   }
 
   void run() const {
-    const int64_t staged = x_floats() + y_floats();
-    const WeightBlocks blocks{ceil_div(panels_.count(), plan_.result_block) * c_blocks_,
-                              plan_.result_block * panel_floats_, paired() ? 2 * staged : staged,
-                              plan_.result_block * pieces_};
+    const WeightBlocks blocks{ceil_div(panels_.count(), plan_.panels) * c_blocks_, plan_.panels * panel_floats_,
+                              layout_.floats, plan_.panels * pieces_};
     reduce_weight_blocks(
         plan_, blocks, ceil_div(x_boxes_.count(), paired() ? 2 : 1),
         [&](int64_t block, Range boxes, float* result, float* scratch) { sum(block, boxes, result, scratch); },
@@ -39,10 +29,8 @@ class DirectWeightGradient {
 
  private:
   bool paired() const { return plan_.product == Product::bf16; }
-  int64_t x_floats() const { return plain_x_ ? 0 : x_boxes_.staged_floats(); }
-  int64_t y_floats() const { return reads_y_in_place_ ? 0 : y_boxes_.staged_floats(); }
-  Range panels_of(int64_t block) const { return piece(panels_.count(), plan_.result_block, block / c_blocks_); }
-  Range channels_of(int64_t block) const { return piece(panels_.reduced, plan_.reduced_block, block % c_blocks_); }
+  Range panels_of(int64_t block) const { return piece(panels_.count(), plan_.panels, block / c_blocks_); }
+  Range channels_of(int64_t block) const { return piece(panels_.reduced, plan_.channels, block % c_blocks_); }
 
   // Stages boxes `index` and `index + 1` so that each float holds the same place of both.
   static void stage_pair(const Boxes& boxes, const Input& x, int64_t index, Range channels, float* to, float* halves) {
@@ -58,12 +46,12 @@ class DirectWeightGradient {
     interleave(first, first + floats, to, floats);
   }
 
-  void sum(int64_t block, Range own_boxes, float* result, float* staged) const {
+  void sum(int64_t block, Range own_boxes, float* result, float* scratch) const {
     const Input &x = conv_.x, &y = conv_.y;
     const Range own = panels_of(block), c = channels_of(block);
     const Range x_channels = conv_.groups > 1 ? panels_.reads(own) : c, y_channels = panels_.writes(own);
-    float *const grads = staged + x_floats(), *const halves = grads + y_floats();
-    if (paired() || panels_.results % kLanes) fill(grads, 0, paired() ? 2 * y_floats() + x_floats() : y_floats());
+    float *const staged = layout_.x.in(scratch), *const grads = layout_.y.in(scratch);
+    if (paired() || panels_.results % kLanes) fill(grads, 0, layout_.floats - layout_.y.first);
     if (plain_x_) fill(result, 0, own.count * panel_floats_);
     std::vector<int64_t> a_rows;
     for (int64_t t = 0; t < (plain_x_ ? 1 : taps_); t++) {
@@ -72,7 +60,7 @@ class DirectWeightGradient {
     }
     std::vector<Segment> segments;
     thread_local Lookahead ahead;
-    const int64_t step = paired() ? 2 : 1, y_pitch = reads_y_in_place_ ? y.pitch : y_pitch_;
+    const int64_t step = paired() ? 2 : 1, y_pitch = reads_y_in_place_ ? y.pitch : layout_.y_pitch;
     const float* const b = (reads_y_in_place_ ? address<float>(y, 0, 0) : grads - y_channels.first);
 
     // One GEMM for each panel, into the rows from `first_row` on.
@@ -104,8 +92,8 @@ class DirectWeightGradient {
     for (int64_t index = own_boxes.first * step; index < own_boxes.end() * step; index += step) {
       Box box = x_boxes_[index];
       if (paired()) {
-        stage_pair(x_boxes_, x, index, x_channels, staged, halves);
-        stage_pair(y_boxes_, y, index, y_channels, grads, halves + x_floats());
+        stage_pair(x_boxes_, x, index, x_channels, staged, layout_.x_halves.in(scratch));
+        stage_pair(y_boxes_, y, index, y_channels, grads, layout_.y_halves.in(scratch));
         box = index + 1 < x_boxes_.count() ? union_of(box, x_boxes_[index + 1]) : box;
       } else {
         if (!plain_x_) x_boxes_.stage(x, box, x_channels, staged);
@@ -121,7 +109,7 @@ class DirectWeightGradient {
         if (reads_y_in_place_) return (row.sample * volume(y.size) + pixel_at(y, row.at)) * y.pitch;
         int64_t pixel = row.sample - box.samples.first;
         for (int d = 0; d < 3; d++) pixel = pixel * plan_.box.size[d] + row.at[d] - box.axis[d].first;
-        return pixel * y_pitch_;
+        return pixel * layout_.y_pitch;
       };
       if (!plain_x_) {
         segments.clear();
@@ -169,19 +157,20 @@ class DirectWeightGradient {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const DirectGradientPlan& plan_;
   const Panels panels_;
-  const int64_t x_pitch_, y_pitch_;
-  const Boxes x_boxes_, y_boxes_;
   // Unless it needs converting, or its rows would crowd few cache sets.
-  const bool reads_y_in_place_ =
-      conv_.y.dtype == Dtype::f32 && conv_.y.is_plain() && panels_.results % kLanes == 0 && conv_.y.pitch % 128 != 0;
-  const int64_t taps_ = volume(conv_.window.kernel),
-                width_ = round_up(std::min<int64_t>(panels_.results, kPanel), kLanes);
-  const int64_t c_blocks_ = ceil_div(panels_.reduced, plan_.reduced_block);
-  const int64_t pieces_ = plan_.parts > 1 ? ceil_div(plan_.reduced_block, kPieceChannels) : 1;  // of a panel
-  const int64_t panel_floats_ = taps_ * plan_.reduced_block * width_;
-  const std::vector<int64_t> c_rows_ = multiples(taps_ * plan_.reduced_block, width_);
+  const bool reads_y_in_place_ = !paired() && conv_.y.dtype == Dtype::f32 && conv_.y.is_plain() &&
+                                 panels_.results % kLanes == 0 && conv_.y.pitch % 128 != 0;
+  const Axes axes_ = window_axes(conv_.window, conv_.y.size);
+  const DirectGradientScratch layout_{plan_, panels_, plan_.box.staged_pixels(axes_), !reads_y_in_place_};
+  const Boxes x_boxes_{conv_.y.batch, axes_, plan_.box, layout_.x_pitch};
+  const Boxes y_boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, layout_.y_pitch};
+  const int64_t taps_ = volume(conv_.window.kernel), width_ = panels_.width;
+  const int64_t c_blocks_ = ceil_div(panels_.reduced, plan_.channels);
+  const int64_t pieces_ = plan_.parts > 1 ? ceil_div(plan_.channels, kPieceChannels) : 1;  // of a panel
+  const int64_t panel_floats_ = taps_ * plan_.channels * width_;
+  const std::vector<int64_t> c_rows_ = multiples(taps_ * plan_.channels, width_);
   std::optional<Plain> plain_x_;
 };
 

@@ -8,14 +8,11 @@ namespace mkldnn_ext::kernels::TIER {
 
 class Planes {
  public:
-  // A task takes `channels` at a time.
-  Planes(int64_t batch, const Axes& axes, const Plan& plan, int64_t channels)
-      : lines(axes, plan.box, plan.joins),
-        boxes(batch, lines.axes, plan.box, channels),
-        pitch(odd_lines(lines.floats + kLanes)),
-        channels_(channels) {}
-
-  int64_t floats() const { return lines.fold * channels_ * pitch; }
+  Planes(int64_t batch, BoxSize box, const PlanesScratch& layout)
+      : lines(layout.lines),
+        boxes(batch, lines.axes, box, layout.channels),
+        pitch(layout.pitch),
+        channels_(layout.channels) {}
 
   // Where grid point 0 finds channel c at these offsets.
   int64_t offset(const Extent& at, int64_t c) const {

@@ -1,67 +1,135 @@
 // The plans of gather.h and weight_gradient.h.
-#include "kernels/conv/planar/lines.h"
 #include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
+namespace {
+
+// Beyond so many results in each channel, packing the weights takes under a tenth of a direct kernel's time.
+constexpr double kFewPixels = 320;
+
+class PlanarCosts {
+ public:
+  explicit PlanarCosts(const Costs& costs) : c_(costs) {}
+
+  void search_gather(bool splits_filters, Search& search) {
+    const Ladder filters_of = splits_filters ? Ladder::cutting(results_, 24, 4096, 6) : Ladder{results_};
+    const auto estimate = [&](const Search::Point& at) -> std::optional<PlanarPlan> {
+      const int64_t groups = groups_of_[at[2]], filters = filters_of[at[3]], pieces = ceil_div(results_, filters);
+      const Cut* const cut = boxes_.at(at[0], splits_filters ? m_.cache_floats / reduced_ : most_staged(groups));
+      if (!cut || (groups > 1 && pieces > 1)) return {};
+      PlanarPlan plan{{.box = cut->box}, at[1] && cut->box.size[1] > 1, groups, filters};
+      const PlanarScratch scratch(plan, m_, gather_.axes, fold_, reduced_);
+      const Work w = work(*cut, scratch, groups, pieces, ceil_div(filters, 6) * pieces);
+      const double calls = whole(w.length * m_.lanes / m_.panel()), weights = w.products * results_;
+      Estimate e(c_, plan);
+      if (p_.bf16) e.serial(c_.price.copied * weights / m_.lanes);
+      e.main_region(cut->count * ceil_div(p_.groups, groups) * pieces,
+                    w.cycles + c_.price.planar_fma * w.loads * std::max<double>(results_, 6 * calls / w.length) +
+                        c_.price.planar_calls * w.lines * phases_ * p_.groups * calls * w.passes +
+                        c_.move(4 * weights, w.lines * calls));
+      e.serial(c_.price.listed_taps * (reduced_ * p_.taps() / segment_length(reduced_, p_.taps()) + 30 * phases_));
+      return e.finish(), plan;
+    };
+    const int box = splits_filters ? boxes_.size() : likely_box(), groups = splits_filters ? 0 : likely_groups();
+    search.explore({boxes_.size(), ways_to_join_, groups_of_.size(), filters_of.size()},
+                   {box, 1, groups, filters_of.below(results_ / (2 * m_.threads))}, estimate);
+  }
+
+  void search_weight_gradient(Search& search) {
+    const auto estimate = [&](const Search::Point& at) -> std::optional<PlanarGradientPlan> {
+      const int64_t groups = groups_of_[at[2]], blocks = ceil_div(p_.groups, groups);
+      const Cut* const cut = boxes_.at(at[0], most_staged(groups));
+      if (!cut) return {};
+      const double floats = groups * reduced_ * results_ * p_.taps();
+      PlanarGradientPlan plan{
+          {{.box = cut->box}, parts_for(m_, blocks, floats, cut->count, at[3])}, at[1] && cut->box.size[1] > 1, groups};
+      const PlanarGradientScratch scratch(plan, m_.lanes, gather_.axes, reduced_, results_, p_.taps());
+      const Work w = work(*cut, scratch, groups, 1, ceil_div(results_, m_.count / 8));
+      Estimate e(c_, plan);
+      e.weight_regions(plan.parts, blocks, floats,
+                       w.cycles + c_.price.planar_dots * w.loads * results_ +
+                           c_.price.segments * w.lines * p_.groups * w.passes * whole(reduced_ * p_.taps() / 6.0) +
+                           c_.price.reduced * blocks * floats * (cut->count + 8 * plan.parts));
+      e.serial(c_.price.listed_taps * (reduced_ * p_.taps() + 30 * phases_));
+      return e.finish(), plan;
+    };
+    search.explore({boxes_.size(), ways_to_join_, groups_of_.size(), kPartRungs}, {likely_box(), 1, likely_groups(), 2},
+                   estimate);
+  }
+
+ private:
+  // What all passes have in common.
+  struct Work {
+    double lines, length;  // the second is in vectors
+    double products;       // of each pixel with one filter of each group
+    double loads, passes;  // vectors of the planes that one pass over some filters reads
+    double cycles;
+  };
+
+  // The filters of a group are cut into `pieces`, each of which stages the input again.
+  Work work(const Cut& cut, const PlanesScratch& scratch, int64_t groups, int64_t pieces, int64_t passes) const {
+    const Lines& lines = scratch.lines;
+    const Axes& axes = gather_.axes;
+    const int64_t columns = cut.box.size[2], written = groups * ceil_div(results_, pieces);
+    const double blocks = ceil_div(p_.groups, groups) * pieces, own = scratch.floats;
+    Work w{1.0 * p_.batch * axes[0].points * ceil_div(axes[1].points, lines.rows) * ceil_div(axes[2].points, columns),
+           m_.vectors(lines.length(lines.rows, columns)),
+           1.0 * p_.groups * reduced_ * p_.taps(),
+           0,
+           1.0 * passes,
+           0};
+    w.loads = w.lines * w.length * w.products;
+    const double transposed = 1.0 * cut.count * lines.floats / m_.lanes * transposing(lines.fold * scratch.channels) +
+                              w.lines * phases_ / fold_ * w.length * transposing(fold_ * written);
+    w.cycles = c_.move(c_.x.bytes) + c_.move(c_.y.bytes) + c_.price.planar_loads * w.loads * passes +
+               c_.price.transposed * blocks * transposed +
+               c_.stage(c_.from, cut.pixels, cut.rows, blocks, scratch.channels) +
+               c_.stage(c_.to, c_.to.pixels, c_.to.pixels / (columns * fold_), blocks, written) +
+               c_.spill(own, own / m_.lanes * cut.count * blocks);
+    return w;
+  }
+
+  // Few channels are shuffled apart, and more take whole blocks.
+  double transposing(int64_t channels) const {
+    return channels == 1 ? 0 : channels <= 6 ? channels * (1 + channels) / 6.0 : m_.vectors(channels) * m_.lanes;
+  }
+
+  double most_staged(int64_t groups) const { return m_.cache_floats / 2 / (groups * widest_); }
+  int likely_groups() const { return groups_of_.below(2 * m_.lanes / widest_); }
+
+  int likely_box() const {
+    const int64_t groups = groups_of_[likely_groups()];
+    return boxes_.below(
+        std::min(most_staged(groups) / 4, c_.to.pixels / phases_ * ceil_div(p_.groups, groups) / (4 * m_.threads)));
+  }
+
+  const Costs& c_;
+  const Problem& p_ = c_.problem;
+  const Machine& m_ = c_.machine;
+  const int64_t reduced_ = p_.reduced(), results_ = p_.results(), widest_ = std::max(reduced_, results_);
+  const Gather gather_{p_.window, p_.to_size(), p_.backward()};
+  const double phases_ = volume(gather_.result_step);
+  const int64_t fold_ = p_.backward() ? gather_.phases[2].size() : 1;
+  const int ways_to_join_ = gather_.axes[1].points > 1 ? 2 : 1;
+  // A block has half a vector of channels at least.
+  const Ladder groups_of_ = Ladder::cutting(p_.groups, std::bit_ceil<uint64_t>(ceil_div(m_.lanes / 2, widest_)), 32);
+  BoxLadder boxes_{p_.batch, gather_.axes, Ladder::doubling(32, 16384)};
+};
+
+}  // namespace
 
 void search_planar(const Costs& c, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
-  const bool weights = p.pass == Pass::weight_gradient;
-  const int64_t reduced = p.reduced(), results = p.results(), widest = std::max(reduced, results);
-  // The weight gradient keeps a vector of sums for each weight.
-  if (results >= m.lanes * 3 / 2 || reduced * p.taps() * (weights ? results * m.lanes : 1) > m.cache_floats) return;
-  const Gather gather(p.window, p.to_size(), p.backward());
-  const double phases = volume(gather.result_step), taps = p.taps(), moving = c.move(c.x.bytes) + c.move(c.y.bytes);
-  const double passes = ceil_div(results, weights ? m.registers / 8 : 6);
-  const int64_t fold = p.backward() ? gather.phases[2].size() : 1;
-  // Few channels are shuffled apart, and more take whole blocks.
-  const auto transposing = [&](int64_t channels) {
-    return channels == 1 ? 0 : channels <= 6 ? channels * (1 + channels) / 6.0 : m.vectors(channels) * m.lanes;
-  };
-  // A block has half a vector of channels at least.
-  const Ladder blocks_of = Ladder::cutting(p.groups, std::bit_ceil<uint64_t>(ceil_div(m.lanes / 2, widest)), 32);
-  BoxLadder boxes(p.batch, gather.axes, Ladder::doubling(32, 16384));
-
-  const auto estimate = [&](const Search::Point& at, Plan& plan) {
-    const int64_t block = blocks_of[at[2]], blocks = ceil_div(p.groups, block);
-    const Cut* const cut = boxes.at(at[0], m.cache_floats / 2 / (block * widest));
-    if (!cut) return false;
-    const BoxSize& box = cut->box;
-    const bool joins = at[1] && box.size[1] > 1;
-    const Lines lines(gather.axes, box, joins);
-    const double length = m.vectors(lines.length(lines.rows, box.size[2])), floats = block * reduced * results * taps;
-    const double all_lines = 1.0 * p.batch * gather.axes[0].points * ceil_div(gather.axes[1].points, lines.rows) *
-                             ceil_div(gather.axes[2].points, box.size[2]);
-    const int64_t count = cut->count, parts = weights ? parts_for(m, blocks, floats, count, at[3]) : 1;
-    Estimate e(c, plan = {.method = Method::planar, .box = box, .result_block = block, .parts = parts, .joins = joins});
-    const double loads = all_lines * length * p.groups * reduced * taps;
-    const double transposed = 1.0 * count * lines.floats / m.lanes * transposing(lines.fold * block * reduced) +
-                              all_lines * phases / fold * length * transposing(fold * block * results);
-    const double own =
-        2.0 * block * (lines.floats * lines.fold * reduced + results * (weights ? cut->points : length * m.lanes));
-    const double work = moving + c.price.planar_loads * loads * passes + c.price.transposed * blocks * transposed +
-                        c.stage(c.from, cut->pixels, cut->rows, blocks, block * reduced) +
-                        c.stage(c.to, c.to.pixels, c.to.pixels / (box.size[2] * fold), blocks, block * results) +
-                        c.spill(own + weights * floats * m.lanes, own / m.lanes * count * blocks);
-    if (weights) {
-      e.weight_regions(blocks, floats,
-                       work + c.price.planar_dots * loads * results +
-                           c.price.segments * all_lines * p.groups * passes * whole(reduced * taps / 6) +
-                           c.price.reduced * blocks * floats * (count + 8 * parts));
-    } else {
-      const double calls = whole(length * m.lanes / m.panel());
-      e.main_region(count * blocks, work + c.price.planar_fma * loads * std::max<double>(results, 6 * calls / length) +
-                                        c.price.planar_calls * all_lines * phases * p.groups * calls * passes);
-    }
-    e.serial(c.price.listed_taps * (reduced * taps + 30 * phases));
-    return e.finish(), true;
-  };
-  const int block = blocks_of.below(2 * m.lanes / widest);
-  const double points = c.to.pixels / phases * ceil_div(p.groups, blocks_of[block]) / (4 * m.threads);
-  const int box = boxes.below(std::min<double>(m.cache_floats / 8 / (blocks_of[block] * widest), points));
-  search.explore({boxes.size(), gather.axes[1].points > 1 ? 2 : 1, blocks_of.size(), weights ? kPartRungs : 1},
-                 {box, 1, block, 2}, estimate);
+  const bool is_narrow = p.results() < m.lanes * 3 / 2;
+  const int64_t filter = p.reduced() * p.taps();
+  if (p.pass == Pass::weight_gradient) {
+    // It keeps a vector of sums for each weight.
+    if (is_narrow && filter * p.results() * m.lanes <= m.cache_floats) PlanarCosts(c).search_weight_gradient(search);
+  } else if (filter <= m.cache_floats) {
+    // An input gradient would read its weights across their rows.
+    if (is_narrow || (!p.backward() && c.y.pixels <= kFewPixels)) PlanarCosts(c).search_gather(!is_narrow, search);
+  }
 }
 
 }  // namespace mkldnn_ext::kernels

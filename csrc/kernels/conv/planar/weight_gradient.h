@@ -1,4 +1,4 @@
-// The planar weight gradient: a dot product of two planes for each weight. A block is `result_block` groups.
+// The planar weight gradient: a dot product of two planes for each weight.
 #pragma once
 
 #include "kernels/conv/planar/planes.h"
@@ -40,7 +40,7 @@ template <int Rows, int Taps>
 
 class PlanarWeightGradient {
  public:
-  PlanarWeightGradient(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {
+  PlanarWeightGradient(const Convolution& conv, const PlanarGradientPlan& plan) : conv_(conv), plan_(plan) {
     const Window& w = conv.window;
     const Weights& to = conv.weights;
     for (int64_t c = 0; c < inputs_; c++) {
@@ -54,9 +54,8 @@ class PlanarWeightGradient {
   }
 
   void run() const {
-    const int64_t weights = plan_.result_block * outputs_ * row_, y_floats = plan_.result_block * outputs_ * y_pitch_;
-    const WeightBlocks blocks{ceil_div(conv_.groups, plan_.result_block), weights,
-                              weights * kLanes + x_.floats() + y_floats + std::max(x_.boxes.staged_floats(), y_floats)};
+    const int64_t weights = plan_.groups * outputs_ * row_;
+    const WeightBlocks blocks{ceil_div(conv_.groups, plan_.groups), weights, layout_.floats};
     reduce_weight_blocks(
         plan_, blocks, x_.boxes.count(),
         [&](int64_t block, Range boxes, float* result, float* scratch) {
@@ -71,13 +70,13 @@ class PlanarWeightGradient {
   }
 
  private:
-  Range groups_of(int64_t block) const { return piece(conv_.groups, plan_.result_block, block); }
+  Range groups_of(int64_t block) const { return piece(conv_.groups, plan_.groups, block); }
 
-  void sum(Range groups, Range own_boxes, float* result, float* x) const {
+  void sum(Range groups, Range own_boxes, float* result, float* scratch) const {
     const Range x_channels{groups.first * inputs_, groups.count * inputs_},
         k{groups.first * outputs_, groups.count * outputs_};
-    float *const y = x + x_.floats(), *const sums = y + k.count * y_pitch_,
-                 *const staged = sums + k.count * row_ * kLanes;
+    float *const x = layout_.planes.in(scratch), *const y = layout_.y.in(scratch);
+    float *const sums = layout_.sums.in(scratch), *const staged = layout_.staged.in(scratch);
     fill(sums, 0, k.count * row_ * kLanes);
     std::vector<Segment> lines;
     thread_local Lookahead ahead;
@@ -132,13 +131,14 @@ class PlanarWeightGradient {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const PlanarGradientPlan& plan_;
   const int64_t inputs_ = conv_.x.channels / conv_.groups, outputs_ = conv_.y.channels / conv_.groups;
   const int64_t row_ = inputs_ * volume(conv_.window.kernel);  // weights in a filter
-  const Planes x_{conv_.y.batch, window_axes(conv_.window, conv_.y.size), plan_, plan_.result_block * inputs_};
+  const PlanarGradientScratch layout_{plan_,   kLanes,   window_axes(conv_.window, conv_.y.size),
+                                      inputs_, outputs_, volume(conv_.window.kernel)};
+  const Planes x_{conv_.y.batch, plan_.box, layout_};
   const Boxes y_boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, 1};
-  const int64_t y_pitch_ = odd_lines(plan_.box.points() / plan_.box.size[2] / x_.lines.rows *
-                                     round_up(x_.lines.length(x_.lines.rows, plan_.box.size[2]), kLanes));
+  const int64_t y_pitch_ = layout_.y_pitch;
   std::vector<int64_t> taps_ = std::vector<int64_t>(row_);  // in the order of the gradient's memory
 };
 

@@ -26,15 +26,14 @@ void Estimate::make_plain(const Side& side) {
   region(ceil_div(side.bytes, 16384), c_.stage(side, side.pixels, 0, 1, side.channels) + 2 * c_.move(side.bytes));
 }
 
-void Estimate::weight_regions(int64_t blocks, double floats, double work) {
-  const int64_t parts = plan_.parts;
+void Estimate::weight_regions(int64_t parts, int64_t blocks, double floats, double work, int64_t channels) {
   const double vectors = blocks * floats / c_.machine.lanes, unpacking = c_.pack(vectors);
   if (parts == 1) return main_region(blocks, work + unpacking);
   main_region(blocks * parts, work);
   hold(parts * blocks * floats);
   region(std::max<int64_t>(blocks * floats / 2048, 2 * c_.machine.threads),
          c_.price.reduced * parts * vectors + c_.move(4 * parts * blocks * floats));
-  region(blocks * ceil_div(plan_.reduced_block, 16), unpacking);
+  region(blocks * ceil_div(channels, 16), unpacking);
 }
 
 void Estimate::finish(double handicap) {
@@ -50,7 +49,7 @@ double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machi
   const int64_t pixels = ceil_div(floats, machine.panel());
   const Problem image{Pass::forward, 1, machine.panel(), 1, 1, {1, 1, pixels}, {1, 1, 1}, {}, false, terms, 0, effort};
   const Costs costs(image, machine);
-  Plan plan{};
+  CommonPlan plan;
   Estimate(costs, plan).make_plain(costs.x);
   return plan.cycles;
 }

@@ -88,7 +88,7 @@ class Costs {
 // Adds up a plan's parallel regions. Each takes the work of all its tasks together.
 class Estimate {
  public:
-  Estimate(const Costs& costs, Plan& plan) : c_(costs), plan_(plan) { plan.cycles = costs.price.calls; }
+  Estimate(const Costs& costs, CommonPlan& plan) : c_(costs), plan_(plan) { plan.cycles = costs.price.calls; }
 
   // Returns the number of threads.
   int64_t region(int64_t tasks, double work, int64_t rounds = 1);
@@ -99,7 +99,8 @@ class Estimate {
   void make_plain(const Side& side);
 
   // The main region of a weight gradient of `blocks` with `floats` each, and what reduce_weight_blocks does after it.
-  void weight_regions(int64_t blocks, double floats, double work);
+  // A block has `channels` of x.
+  void weight_regions(int64_t parts, int64_t blocks, double floats, double work, int64_t channels = 1);
 
   // Memory that the pass holds for all threads. It adds to a step's peak, so it has to pay for itself.
   void hold(double floats) { held_ += floats; }
@@ -109,7 +110,7 @@ class Estimate {
 
  private:
   const Costs& c_;
-  Plan& plan_;
+  CommonPlan& plan_;
   double held_ = 0;
 };
 

@@ -9,7 +9,7 @@ bool onednn_takes_channels_last(const Window& window) { return volume(window.str
 
 // Results are wrong if the layer is dilated or a side is about as short as the kernel, and compiling a long depthwise
 // kernel never ends.
-bool onednn_takes_bf16(const Problem& p, const Machine& machine) {
+static bool is_safe_in_bf16(const Problem& p) {
   const Window& w = p.window;
   for (int d = 0; d < 3; d++) {
     const int64_t kernel = w.kernel[d];
@@ -17,34 +17,38 @@ bool onednn_takes_bf16(const Problem& p, const Machine& machine) {
       return false;
     if ((kernel > 1 || w.stride[d] > 1) && p.x_size[d] <= std::max<int64_t>(kernel, 3)) return false;
   }
-  return p.bf16 && machine.onednn_bf16 && (p.groups == 1 || p.inputs() > 1);
+  return p.groups == 1 || p.inputs() > 1;
 }
 
 void search_onednn(const Costs& c, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
   const Window& w = p.window;
-  if (!p.allows_onednn) return;
+  if (!p.allows_onednn || p.onednn_precision > p.precision) return;
   // With both a stride and a dilation the weight gradient can be wrong, in any order and dtype.
   if (volume(w.stride) > 1 && volume(w.dilation) > 1) return;
   for (int d = 0; d < 3; d++) {  // its padding is the same on both sides
     const int64_t room = p.x_size[d] + 2 * w.padding[d] - (w.kernel[d] - 1) * w.dilation[d] - 1;
     if (room < 0 || room / w.stride[d] + 1 != p.y_size[d]) return;
   }
-  const bool bf16 = onednn_takes_bf16(p, m);
+  const bool is_safe = is_safe_in_bf16(p), bf16 = p.bf16 && m.onednn_bf16 && is_safe;
+  // With AMX, oneDNN itself rounds f32 operands if fp32_precision asks for that.
+  const bool rounds = m.amx && p.onednn_precision == Precision::bf16;
+  if (rounds && !is_safe) return;
   // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
-  const double speed = !bf16 ? 1 : m.amx ? 8 : 2;
+  const double speed = rounds || (bf16 && m.amx) ? 8 : bf16 ? 2 : 1;
   const double width = std::max(p.inputs() * m.vectors(p.outputs()), p.outputs() * m.vectors(p.inputs()));
   const double vectors = (c.x.pixels * m.vectors(p.x_channels) + c.y.pixels * m.vectors(p.y_channels)) / (1 + bf16);
   // Its operands are reordered or widened, and a neighbouring norm needs passes of its own.
   const double passes = 1 + !onednn_takes_channels_last(w) + (p.bf16 && !bf16) + (p.x_terms + p.y_terms > 0);
   const double weights = p.taps() * p.groups * width;
-  search.explore({}, {}, [&](const Search::Point&, Plan& plan) {
-    Estimate e(c, plan = {.method = Method::onednn, .product = bf16 ? Product::bf16 : Product::f32});
+  search.explore({}, {}, [&](const Search::Point&) {
+    OnednnPlan plan{{bf16 ? Product::bf16 : Product::f32}};
+    Estimate e(c, plan);
     e.main_region(16 * m.threads, c.price.onednn_fma * c.y.pixels * weights / speed +
                                       c.price.onednn_memory * vectors * passes + c.pack(2 * weights));
     e.serial(c.price.onednn_calls);
-    return e.finish(/*handicap=*/1.3), true;  // its time is the hardest to foresee
+    return e.finish(/*handicap=*/1.3), std::optional(plan);  // its time is the hardest to foresee
   });
 }
 

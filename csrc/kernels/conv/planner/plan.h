@@ -1,87 +1,37 @@
-// What the planner is asked, and what it answers.
+// What the planner answers: the plan of one method.
 #pragma once
 
-#include <bit>
+#include <variant>
 
-#include "kernels/grid.h"
+#include "kernels/conv/depthwise/plan.h"
+#include "kernels/conv/direct/plan.h"
+#include "kernels/conv/planar/plan.h"
+#include "kernels/conv/sparse/plan.h"
+#include "kernels/conv/winograd/plan.h"
 
 namespace mkldnn_ext::kernels {
 
-enum class Pass { forward, input_gradient, weight_gradient };
-
-// How products are formed. The 16-bit ones take pairs along the sum, and add up in 32 bits.
-enum class Product { f32, bf16, int16 };
-
-struct Prices;
-
-struct Machine {
-  int64_t lanes, registers;  // of the tier's vectors
-  const Prices* prices;
-  // Whether these multiply faster than f32 does, and whether plain instructions stand in for them if they are missing.
-  bool bf16_products = false, int16_products = false, has_stand_ins = false;
-  bool onednn_bf16 = false, amx = false;
-  int64_t cache_floats = 0, shared_cache_floats = 0;  // see runtime/cpu.h
-  int64_t threads = 1;
-
-  // A panel is the block of result channels that one microkernel call holds in registers.
-  int64_t panel() const { return registers / 8 * lanes; }
-  double vectors(int64_t channels) const { return (channels + lanes - 1) >> std::countr_zero<uint64_t>(lanes); }
-  bool operator==(const Machine&) const = default;
+struct OnednnPlan : CommonPlan {
+  const char* name() const { return "oneDNN"; }
 };
-
-struct Problem {
-  Pass pass;
-  int64_t batch, x_channels, y_channels, groups;
-  Extent x_size, y_size;
-  Window window;
-  bool bf16 = false;  // both operands and the result, so that 16-bit products lose nothing
-  // The tensors that an operand's expression reads, and its arithmetic in scalings of one. With 0 it is plain memory.
-  int64_t x_terms = 0, y_terms = 0, x_effort = 0, y_effort = 0;
-  bool allows_winograd = true, allows_int16 = true, allows_onednn = true;
-  bool only_direct = false;  // with f32 products
-  bool onednn = false;       // is asked for
-  int64_t x_eighths = 8;     // of its values that are not zero
-  // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
-  double input_gradient_cost = 0;
-
-  int64_t inputs() const { return x_channels / groups; }
-  int64_t outputs() const { return y_channels / groups; }
-  int64_t taps() const { return volume(window.kernel); }
-  bool is_one_row_of_pixels() const {
-    return window.is_pointwise() && groups == 1 && x_size == y_size && x_size[2] == volume(x_size);
-  }
-
-  // For the two passes that write an image: what is read and what is written, and their channels in one group.
-  bool backward() const { return pass == Pass::input_gradient; }
-  const Extent& from_size() const { return backward() ? y_size : x_size; }
-  const Extent& to_size() const { return backward() ? x_size : y_size; }
-  int64_t reduced() const { return backward() ? outputs() : inputs(); }
-  int64_t results() const { return backward() ? inputs() : outputs(); }
-
-  bool operator==(const Problem&) const = default;
-};
-
-enum class Method { direct, clipped, scatter, joint, sparse, planar, depthwise, winograd, onednn };
 
 struct Plan {
-  Method method;
-  Product product = Product::f32;
-  int64_t threads = 1;
-  BoxSize box = {};
-  // What one task, or one pass over its results, takes. For a weight gradient these are channels of y and of x.
-  int64_t result_block = 1, reduced_block = 1;
-  int64_t parts = 1;  // into which a weight gradient's boxes are cut
-  // Whether an operand is prepared once for all threads, and not by each task as it goes.
-  bool shares_weights = false, shares_input = false, shares_gradient = false;
-  int64_t rounds = 1;  // in which Winograd shares its weights, or the x of its weight gradient, a piece at a time
-  Extent tile{1, 1, 1}, taps{1, 1, 1};  // Winograd's m and r along each axis
-  bool joins = false;                   // planar: rows into one line. Winograd: a stride's pixels into channels
-  int64_t tasks = 1;                    // of the main parallel region
-  bool forced = false;  // by a PlanOverride, so that Winograd keeps to it however many results it has to repair
-  double cycles = 0;    // estimated, on the thread that ends last
-  double cost = 0;      // the same with surcharges for memory and error
+  std::variant<DirectPlan, DirectGradientPlan, ScatterPlan, JointPlan, SparsePlan, SparseGradientPlan, MaskedPlan,
+               PlanarPlan, PlanarGradientPlan, DepthwisePlan, WinogradPlan, WinogradGradientPlan, OnednnPlan>
+      method;
 
-  bool operator==(const Plan&) const = default;
+  const CommonPlan* operator->() const {
+    return std::visit([](const CommonPlan& common) { return &common; }, method);
+  }
+
+  const char* name() const {
+    return std::visit([](const auto& plan) { return plan.name(); }, method);
+  }
+
+  template <class... P>
+  bool is() const {
+    return (std::holds_alternative<P>(method) || ...);
+  }
 };
 
 }  // namespace mkldnn_ext::kernels

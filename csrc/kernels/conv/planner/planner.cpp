@@ -1,6 +1,5 @@
 #include "kernels/conv/planner/planner.h"
 
-#include <sstream>
 #include <unordered_map>
 
 #include "kernels/conv/planner/search.h"
@@ -22,14 +21,16 @@ std::optional<Plan> overridden(const Problem& problem, Machine machine, const Pl
   Search search(machine, &plans);
   search_all(problem, machine, search);
   std::erase_if(plans, [&](const Plan& plan) {
-    return (!wanted.method.empty() && wanted.method != name_of(plan.method)) ||
-           (!wanted.product.empty() && wanted.product != name_of(plan.product));
+    return (!wanted.method.empty() && wanted.method != plan.name()) ||
+           (!wanted.product.empty() && wanted.product != name_of(plan->product));
   });
   if (plans.empty()) return std::nullopt;
-  std::ranges::stable_sort(plans, {}, &Plan::cost);
-  plans.erase(std::unique(plans.begin(), plans.end()), plans.end());  // neighbouring rungs may be alike
+  std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan->cost; });
+  // Neighbouring rungs may give the same plan.
+  const auto alike = [](const Plan& a, const Plan& b) { return a->cost == b->cost && describe(a) == describe(b); };
+  plans.erase(std::unique(plans.begin(), plans.end(), alike), plans.end());
   Plan chosen = plans[wanted.rank % plans.size()];
-  chosen.forced = true;
+  std::visit([](CommonPlan& common) { common.forced = true; }, chosen.method);
   return chosen;
 }
 
@@ -53,32 +54,11 @@ struct QuestionHash {
 
 }  // namespace
 
-const char* name_of(Method method) {
-  return std::array{
-      "direct", "clipped", "scatter", "joint", "sparse", "planar", "depthwise", "Winograd", "oneDNN"}[static_cast<int>(
-      method)];
-}
-
-const char* name_of(Product product) { return std::array{"f32", "bf16", "int16"}[static_cast<int>(product)]; }
-
-std::string describe(const Plan& plan) {
-  std::ostringstream text;
-  const auto extent = [&](const char* name, const Extent& e) { text << name << e[0] << 'x' << e[1] << 'x' << e[2]; };
-  text << name_of(plan.method) << ' ' << name_of(plan.product);
-  if (plan.method == Method::winograd) extent(" tile=", plan.tile), extent(" taps=", plan.taps);
-  extent(" box=", plan.box.size);
-  text << " samples=" << plan.box.samples << " results=" << plan.result_block << " reduced=" << plan.reduced_block
-       << " parts=" << plan.parts << " rounds=" << plan.rounds << " tasks=" << plan.tasks << " threads=" << plan.threads
-       << (plan.shares_weights ? " shares_weights" : "") << (plan.shares_input ? " shares_input" : "")
-       << (plan.shares_gradient ? " shares_gradient" : "") << (plan.joins ? " joins" : "");
-  return text.str();
-}
-
 Plan best_plan(const Problem& problem, const Machine& machine, const PlanOverride& wanted) {
   Search search(machine);
   if (problem.only_direct || problem.onednn) {
     (problem.only_direct ? search_direct : search_onednn)(Costs(problem, machine), search);
-    if (search.best().cost < HUGE_VAL) return search.best();
+    if (search.best()->cost < HUGE_VAL) return search.best();
   }
   if (const auto plan = wanted != PlanOverride{} ? overridden(problem, machine, wanted) : std::nullopt) return *plan;
   search_all(problem, machine, search);
@@ -96,13 +76,13 @@ Plan cached_plan(const Problem& problem, const Machine& machine) {
 
 // The cycles are linear in the prices, so a small rise in one shows how often it is paid.
 std::vector<std::pair<const char*, double>> work_of(const Problem& problem, const Machine& machine) {
-  const double cycles = best_plan(problem, machine, plan_override).cycles;
+  const double cycles = best_plan(problem, machine, plan_override)->cycles;
   const auto count_of = [&](double Prices::* kind) {
     Prices prices = *machine.prices;
     Machine dearer = machine;
     const double rise = 1e-8 * prices.*kind;
     prices.*kind += rise, dearer.prices = &prices;
-    return (best_plan(problem, dearer, plan_override).cycles - cycles) / rise;
+    return (best_plan(problem, dearer, plan_override)->cycles - cycles) / rise;
   };
 #define MKLDNN_EXT_COUNT(name) {#name, count_of(&Prices::name)},
   return {MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_COUNT)};

@@ -30,7 +30,6 @@ struct Prices {
 #undef MKLDNN_EXT_FIELD
 };
 
-const char* name_of(Method method);
 const char* name_of(Product product);
 std::string describe(const Plan& plan);
 
@@ -55,10 +54,9 @@ std::vector<std::pair<const char*, double>> work_of(const Problem& problem, cons
 double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine);
 
 // Why Winograd makes no offer, or null.
-const char* winograd_obstacle(const Problem& problem);
+const char* winograd_obstacle(const Problem& problem, Product product = Product::f32);
 
-// Which layers oneDNN can be trusted with in channels-last order, and which it multiplies in bf16.
+// Which layers oneDNN can be trusted with in channels-last order.
 bool onednn_takes_channels_last(const Window& window);
-bool onednn_takes_bf16(const Problem& problem, const Machine& machine);
 
 }  // namespace mkldnn_ext::kernels

@@ -17,7 +17,7 @@ constexpr double kLowHill = 0.1;
 class Search::Walk {
  public:
   Walk(Search& search, const Point& sizes, const Estimator& estimate)
-      : search_(search), sizes_(sizes), estimate_(estimate), rival_(search.best_.cost) {}
+      : search_(search), sizes_(sizes), estimate_(estimate), rival_(search.best_->cost) {}
 
   void list_all() {
     for (Point at{}; at.back() < sizes_.back();) {
@@ -33,7 +33,7 @@ class Search::Walk {
       if (here_ == Point{}) return start;
       here_[d] = std::max(here_[d] - 1, 0);
     }
-    if (cost_ > kHopeless * rival_ && plan_.tasks >= search_.threads_) return here_;
+    if (cost_ > kHopeless * rival_ && plan_->tasks >= search_.threads_) return here_;
     while (true) {
       const bool moved = turn();
       if (cost_ > kFarBehind * rival_) break;
@@ -50,9 +50,10 @@ class Search::Walk {
     if (seen_[index %= seen_.size()]) return HUGE_VAL;
     seen_[index] = true;
     if (!estimate_(at, plan_)) return HUGE_VAL;
-    if (plan_.cost < cost_) here_ = at, cost_ = plan_.cost;
-    if (plan_.cost < search_.best_.cost) search_.best_ = plan_;
-    return plan_.cost;
+    const double cost = plan_->cost;
+    if (cost < cost_) here_ = at, cost_ = cost;
+    if (cost == cost_ && cost < search_.best_->cost) search_.best_ = plan_;
+    return cost;
   }
 
   // Follows each axis downhill. Returns whether it has moved.

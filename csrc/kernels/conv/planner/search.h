@@ -15,15 +15,19 @@ class Search {
   // A search that has somewhere to `list` the plans looks at all of them.
   explicit Search(const Machine& machine, std::vector<Plan>* list = nullptr) : threads_(machine.threads), list_(list) {}
 
-  // `estimate(point, plan)` fills in the plan, or returns false if that point has none. `sizes` may leave out axes.
-  // Returns the point at which the walk has ended.
+  // `estimate(point)` returns the point's plan, if it has one. `sizes` may leave out axes. Returns the point at which
+  // the walk has ended.
   template <class F>
   Point explore(const Point& sizes, const Point& start, const F& estimate) {
-    return walk(sizes, start, std::cref(estimate));
+    return walk(sizes, start, [&](const Point& at, Plan& plan) {
+      const auto found = estimate(at);
+      if (found) plan.method = *found;
+      return found.has_value();
+    });
   }
 
   // Whether plans that cost this much at the least are worth a look.
-  bool has_room_for(double cost) const { return list_ || cost < best_.cost; }
+  bool has_room_for(double cost) const { return list_ || cost < best_->cost; }
 
   const Plan& best() const { return best_; }
 
@@ -35,7 +39,7 @@ class Search {
 
   const int64_t threads_;
   std::vector<Plan>* const list_;
-  Plan best_{.method = Method::direct, .cost = HUGE_VAL};
+  Plan best_{};
 };
 
 // Each method's plans.

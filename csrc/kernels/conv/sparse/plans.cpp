@@ -1,6 +1,5 @@
-// The plans of pointwise.h.
+// The plans of pointwise.h and masked.h.
 #include "kernels/conv/planner/search.h"
-#include "kernels/conv/sparse/shape.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -8,28 +7,57 @@ void search_sparse(const Costs& c, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
   const int64_t width = kSparseVectors * m.lanes, depth = sparse_depth(m.lanes);
-  if (p.backward() || !p.is_one_row_of_pixels() || p.y_channels % width) return;
+  if (!p.is_one_row_of_pixels() || p.y_channels % width) return;
   const Axes axes = window_axes({}, p.y_size);
   const double pixels = c.y.pixels, weights = p.x_channels * m.vectors(p.y_channels), panels = p.y_channels / width;
   const double products = c.price.sparse_fma * pixels * weights * p.x_eighths / 8;
   if (!search.has_room_for(c.price.calls + products / m.threads)) return;
   const Ladder y_blocks = Ladder::cutting(p.y_channels, width, 2048, width);
 
+  if (p.backward()) {
+    const int64_t strips = ceil_div(p.x_channels, kMaskedStrip);
+    const double kept = pixels * p.x_channels * p.x_eighths / 8;
+    const double fixed =
+        products + c.price.sparse_rows * pixels * strips * panels + c.price.sparse_fma * kept * (panels + 6) +
+        2 * c.write(ceil_div(p.x_channels, m.panel()), m.panel()) + c.move(c.x.bytes) + c.move(c.y.bytes);
+    const Ladder x_blocks = Ladder::cutting(strips, 1, 32);
+    BoxLadder boxes(p.batch, axes, Ladder::doubling(16, 256));
+    const auto estimate = [&](const Search::Point& at) -> std::optional<MaskedPlan> {
+      const Cut* const cut = boxes.at(at[0], m.cache_floats / 2 / p.y_channels);
+      if (!cut) return {};
+      const int64_t count = cut->count, x_cuts = ceil_div(strips, x_blocks[at[1]]);
+      MaskedPlan plan{{.box = cut->box}, x_blocks[at[1]] * kMaskedStrip};
+      const double own = MaskedScratch(plan, m, p.y_channels).floats;
+      Estimate e(c, plan);
+      e.region(strips * panels, c.price.packed * weights + c.move(4 * weights * m.lanes));
+      e.main_region(count * x_cuts, fixed + c.price.far_columns * weights * count * 8 +
+                                        c.stage(c.y, pixels, count * cut->box.samples, x_cuts, p.y_channels) +
+                                        c.move(4 * weights * m.lanes, count) +
+                                        c.spill(own, own / m.lanes * count * strips));
+      return e.finish(), plan;
+    };
+    search.explore({boxes.size(), x_blocks.size()}, {boxes.below(64), x_blocks.size()}, estimate);
+    return;
+  }
+
   if (p.pass == Pass::forward) {
     const double pieces = ceil_div(p.x_channels, depth) * panels;
     const double fixed = products + c.price.sparse_rows * pixels * pieces +
                          c.write(p.y_channels / m.panel(), m.panel()) + c.move(c.x.bytes) + c.move(c.y.bytes);
     BoxLadder boxes(p.batch, axes, Ladder::doubling(32, 512));
-    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const auto estimate = [&](const Search::Point& at) -> std::optional<SparsePlan> {
       const Cut* const cut = boxes.at(at[0], m.cache_floats / 2 / p.x_channels);
-      if (!cut) return false;
+      if (!cut) return {};
       const int64_t count = cut->count, y_cuts = ceil_div(p.y_channels, y_blocks[at[1]]);
-      Estimate e(c, plan = {.method = Method::sparse, .box = cut->box, .result_block = y_blocks[at[1]]});
+      SparsePlan plan{{.box = cut->box}, y_blocks[at[1]]};
+      const double own = SparseScratch(plan, m.lanes, p.x_channels).floats;
+      Estimate e(c, plan);
       e.region(pieces, c.pack(weights));
       e.main_region(count * y_cuts, fixed + c.price.far_columns * weights * count * 8 +
                                         c.stage(c.x, pixels, count * cut->box.samples, y_cuts, p.x_channels) +
-                                        c.move(4 * weights * m.lanes, count));
-      return e.finish(), true;
+                                        c.move(4 * weights * m.lanes, count) +
+                                        c.spill(own, own / m.lanes * count * y_cuts));
+      return e.finish(), plan;
     };
     const int box = boxes.below(std::min<double>(m.cache_floats / 2 / p.x_channels, pixels / (4 * m.threads)));
     search.explore({boxes.size(), y_blocks.size()}, {box, y_blocks.size()}, estimate);
@@ -39,19 +67,21 @@ void search_sparse(const Costs& c, Search& search) {
   const BoxSize box = box_size(p.batch, axes, depth);
   const int64_t count = box.count(p.batch, axes);
   const Ladder x_blocks = Ladder::cutting(p.x_channels, 64, 1024, m.lanes);
-  const auto estimate = [&](const Search::Point& at, Plan& plan) {
+  const auto estimate = [&](const Search::Point& at) -> std::optional<SparseGradientPlan> {
     const int64_t channels = x_blocks[at[1]], block = y_blocks[at[2]], floats = channels * block;
-    if (floats > m.cache_floats / 2) return false;
+    if (floats > m.cache_floats / 2) return {};
     const int64_t x_cuts = ceil_div(p.x_channels, channels), y_cuts = ceil_div(p.y_channels, block);
     const int64_t blocks = x_cuts * y_cuts, runs = count * box.samples;
-    Estimate e(
-        c, plan = {Method::sparse, Product::f32, 1, box, block, channels, parts_for(m, blocks, floats, count, at[0])});
+    SparseGradientPlan plan{{{.box = box}, parts_for(m, blocks, floats, count, at[0])}, channels, block};
+    const double own = SparseGradientScratch(plan, m.lanes).floats;
+    Estimate e(c, plan);
     const double of_each_channel = c.price.transposed * m.vectors(box.points()) * y_cuts + c.price.sparse_rows * panels;
-    e.weight_regions(blocks, floats,
+    e.weight_regions(plan.parts, blocks, floats,
                      products + count * p.x_channels * of_each_channel + c.stage(c.x, pixels, runs, blocks, channels) +
                          c.stage(c.y, pixels, runs, x_cuts * panels, width) + c.move(c.x.bytes, y_cuts) +
-                         c.move(c.y.bytes, x_cuts));
-    return e.finish(), true;
+                         c.move(c.y.bytes, x_cuts) + c.spill(own + floats, own / m.lanes * count * blocks),
+                     channels);
+    return e.finish(), plan;
   };
   const int of_x = x_blocks.below(256);
   search.explore({kPartRungs, x_blocks.size(), y_blocks.size()},

@@ -1,5 +1,4 @@
-// The two passes of a 1x1 layer that multiply x, without the zeros that a ReLU has left in it. `result_block` is in
-// channels of y, which come in whole panels.
+// The two passes of a 1x1 layer that multiply x, without the zeros that a ReLU has left in it.
 #pragma once
 
 #include "kernels/conv/sparse/rows.h"
@@ -9,8 +8,9 @@
 namespace mkldnn_ext::kernels::TIER {
 
 // The microkernel's rows are pixels, and its sum runs over the channels of x.
-inline void sparse_forward(const Convolution& conv, const Plan& plan) {
-  const int64_t inputs = conv.x.channels, pitch = staged_pitch(inputs), panel_floats = inputs * kSparseWidth;
+inline void sparse_forward(const Convolution& conv, const SparsePlan& plan) {
+  const SparseScratch layout(plan, kLanes, conv.x.channels);
+  const int64_t inputs = conv.x.channels, pitch = layout.pitch, panel_floats = inputs * kSparseWidth;
   const int64_t panels = conv.y.channels / kSparseWidth, chunks = ceil_div(inputs, kSparseDepth);
   const Scratch packed(panels * panel_floats);
   std::vector<char> finite(panels * chunks);
@@ -23,15 +23,14 @@ inline void sparse_forward(const Convolution& conv, const Plan& plan) {
 
   const Boxes boxes(conv.y.batch, window_axes({}, conv.y.size), plan.box, pitch);
   const Epilogue epilogue(conv, conv.y, boxes.count(), plan.box.samples == 1);
-  const int64_t blocks = ceil_div(conv.y.channels, plan.result_block), c_panel = boxes.most_points() * kPanel;
+  const int64_t blocks = ceil_div(conv.y.channels, plan.results), c_panel = boxes.most_points() * kPanel;
   const std::vector<int64_t> rows = multiples(boxes.most_points(), conv.y.pitch);
-  const int64_t floats = boxes.staged_floats() + boxes.most_points() * kSparseWidth;
-  parallel_tasks(plan.threads, boxes.count() * blocks, floats, [&](int64_t task, float* staged) {
+  parallel_tasks(plan.threads, boxes.count() * blocks, layout.floats, [&](int64_t task, float* scratch) {
     // A box is part of one sample or several whole ones, so its pixels follow each other.
     const Box box = boxes[task / blocks];
-    const Range own = piece(panels, plan.result_block / kSparseWidth, task % blocks);
+    const Range own = piece(panels, plan.results / kSparseWidth, task % blocks);
     const int64_t base = (box.samples.first * conv.y.size[2] + box.axis[2].first) * conv.y.pitch;
-    float* const sums = staged + boxes.staged_floats();
+    float *const staged = layout.staged.in(scratch), *const sums = layout.sums.in(scratch);
     boxes.stage(conv.x, box, {0, inputs}, staged);
     thread_local Lookahead ahead;
     ahead.clear();
@@ -59,18 +58,19 @@ inline void sparse_forward(const Convolution& conv, const Plan& plan) {
 }
 
 // The microkernel's rows are channels of x, and its sum runs over a box of at most kSparseDepth pixels.
-inline void sparse_weight_gradient(const Convolution& conv, const Plan& plan) {
+inline void sparse_weight_gradient(const Convolution& conv, const SparseGradientPlan& plan) {
+  const SparseGradientScratch layout(plan, kLanes);
   const Axes axes = window_axes({}, conv.y.size);
-  const int64_t pitch = staged_pitch(plan.reduced_block), x_blocks = ceil_div(conv.x.channels, plan.reduced_block);
+  const int64_t pitch = layout.pitch, x_blocks = ceil_div(conv.x.channels, plan.x_channels);
   const Boxes x_boxes(conv.y.batch, axes, plan.box, pitch), y_boxes(conv.y.batch, axes, plan.box, kSparseWidth);
-  const int64_t c_panel = plan.reduced_block * kPanel, panels = plan.result_block / kPanel;
-  const int64_t transposed_floats = plan.reduced_block * kSparseDepth;
-  const auto inputs = [&](int64_t block) { return piece(conv.x.channels, plan.reduced_block, block % x_blocks); };
-  const auto outputs = [&](int64_t block) { return piece(conv.y.channels, plan.result_block, block / x_blocks); };
-  const auto sum = [&](int64_t block, Range own, float* result, float* x) {
-    float *const transposed = x + x_boxes.staged_floats(), *const grad = transposed + transposed_floats;
+  const int64_t c_panel = plan.x_channels * kPanel, panels = plan.y_channels / kPanel;
+  const auto inputs = [&](int64_t block) { return piece(conv.x.channels, plan.x_channels, block % x_blocks); };
+  const auto outputs = [&](int64_t block) { return piece(conv.y.channels, plan.y_channels, block / x_blocks); };
+  const auto sum = [&](int64_t block, Range own, float* result, float* scratch) {
+    float *const x = layout.x.in(scratch), *const transposed = layout.transposed.in(scratch),
+                 *const grad = layout.y.in(scratch);
     const Range c = inputs(block), k = outputs(block);
-    fill(transposed, 0, transposed_floats);
+    fill(transposed, 0, layout.transposed.floats);
     thread_local Lookahead ahead;
     for (int64_t index = own.first; index < own.end(); index++) {
       const Box box = x_boxes[index];
@@ -87,8 +87,8 @@ inline void sparse_weight_gradient(const Convolution& conv, const Plan& plan) {
       }
     }
   };
-  const WeightBlocks blocks{x_blocks * ceil_div(conv.y.channels, plan.result_block), panels * c_panel,
-                            x_boxes.staged_floats() + transposed_floats + y_boxes.staged_floats(), panels};
+  const WeightBlocks blocks{x_blocks * ceil_div(conv.y.channels, plan.y_channels), panels * c_panel, layout.floats,
+                            panels};
   reduce_weight_blocks(plan, blocks, x_boxes.count(), sum, [&](int64_t block, int64_t p, const float* result) {
     const Range k = overlap(outputs(block), {outputs(block).first + p * kPanel, kPanel});
     if (k.count) unpack_panel(result + p * c_panel, kPanel, 0, 1, k, inputs(block), conv.weights);

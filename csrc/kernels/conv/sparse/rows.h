@@ -2,7 +2,6 @@
 // multiplies a row of a panel that stays in the first cache.
 #pragma once
 
-#include "kernels/conv/sparse/shape.h"
 #include "kernels/io/epilogue.h"
 
 namespace mkldnn_ext::kernels::TIER {

@@ -13,13 +13,14 @@ namespace mkldnn_ext::kernels::TIER {
 class Contrast {
  public:
   Contrast(const Tiling& tiling, const TileWriter& writer, int64_t batch, BoxSize size)
-      : maps(batch, tiling.input_axes(), size, 1), tiling_(tiling), writer_(writer), size_(size) {}
+      : maps(batch, tiling.input_axes(), size, 1),
+        layout(size.staged_pixels(tiling.input_axes()), maps.strides()[1], kLanes),
+        tiling_(tiling),
+        writer_(writer),
+        size_(size) {}
 
   const Boxes maps;
-
-  // The sums over some channels of a box, and the scratch that `rate` needs.
-  int64_t sums_floats() const { return 2 * map_; }
-  int64_t scratch_floats() const { return 2 * map_ + 2 * line_; }
+  const ContrastMaps layout;
 
   // Adds `channels` of a staged box to `sums`, which start as zeros.
   void measure(const float* staged, int64_t pitch, const Box& box, int64_t channels, const float* shares,
@@ -174,7 +175,7 @@ class Contrast {
   const Tiling& tiling_;
   const TileWriter& writer_;
   const BoxSize size_;
-  const int64_t map_ = odd_lines(maps.staged_floats() + kLanes), line_ = round_up(maps.strides()[1], 16);
+  const int64_t map_ = layout.map, line_ = layout.line;
   const float taps_ = tiling_.taps();
 };
 

@@ -13,9 +13,10 @@ constexpr float kPrescale = 0x1p24f, kLeastSquare = 1e-30f, kMostSquare = 1e30f;
 
 // How many times the Euclidean norm of the terms that a tile mixes may exceed the sum of the magnitudes of a result's
 // own. `length` is the number of terms in one sum of the microkernel.
-inline float contrast_limit(const Tiling& tiling, Product product, int64_t length, bool bf16_result) {
+inline float contrast_limit(const Tiling& tiling, Product product, int64_t length, Precision precision) {
   constexpr double kDeviations = 8;  // the largest of 1e9 errors, in the worst corner of its tile
-  const double tolerance = bf16_result ? 2e-2 - 0x1p-8 : 1e-4;  // rounding the result takes its part
+  // Rounding a bf16 result takes its part.
+  const double tolerance = precision == Precision::f32 ? 1e-4 : precision == Precision::tf32 ? 1e-3 : 2e-2 - 0x1p-8;
   return tolerance / (kDeviations * tiling.amplification() * product_error(product, length));
 }
 

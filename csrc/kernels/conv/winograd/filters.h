@@ -22,9 +22,6 @@ class Filters {
 
   const std::vector<int64_t>& branches_of(int64_t plane) const { return multiplying_[plane]; }
 
-  // The taps that packed weights need room for.
-  int64_t padded_taps() const { return kernel_[0] * kernel_[1] * round_up(kernel_[2], fold); }
-
   // `tap` is the floats in one packed tap.
   void to_planes(float* packed, int64_t tap, float* planes, int64_t plane, int64_t branch) const {
     const int64_t row = kernel_[2] * tap, padded = round_up(kernel_[2], fold) * tap;

@@ -16,7 +16,7 @@ namespace mkldnn_ext::kernels::TIER {
 // One phase of the results. Its boxes are numbered from `first_box` in the epilogue.
 class WinogradGather {
  public:
-  WinogradGather(const Convolution& conv, bool backward, const Plan& plan, const Tiling& tiling,
+  WinogradGather(const Convolution& conv, bool backward, const WinogradPlan& plan, const Tiling& tiling,
                  const Epilogue& epilogue, const WeightProfile& profile, int64_t first_box)
       : conv_(conv),
         plan_(plan),
@@ -26,12 +26,12 @@ class WinogradGather {
         backward_(backward),
         first_box_(first_box) {}
 
-  bool fails_often() const { return repair_.costs_too_much(limit_ / profile_.sampled_penalty); }
+  bool fails_often(float penalty) const { return !plan_.forced && repair_.costs_too_much(limit_ / penalty); }
 
   // The first phase finds the weights' penalty, and the others are given it.
   Verdict run(std::optional<float>& penalty) {
     if (!penalty) weight_sums_.emplace(profile_, plan_.shares_weights ? channel_pieces_ : 1, results_);
-    multiply();
+    if (!multiply(penalty)) return *penalty == kInfinity ? Verdict::unfit_weights : Verdict::unfit_values;
     if (!penalty) penalty = weight_sums_->penalty();
     if (*penalty == kInfinity) return Verdict::unfit_weights;
     return rates_ && repair_.run(plan_.threads, contrasts_.data(), limit_ / *penalty) ? Verdict::repaired
@@ -39,18 +39,19 @@ class WinogradGather {
   }
 
  private:
-  void multiply() {
+  // Gives up if the weights turn out to be unfit before the first product.
+  bool multiply(std::optional<float>& penalty) {
     const int64_t boxes = reader_.boxes.count(), chunks = conv_.groups * chunks_;
     contrasts_ = Scratch(boxes * conv_.groups * tiling_.box.points());
     if (plan_.shares_input) {
       shared_v_ = Scratch(boxes * chunks * shared_floats_);
-      parallel_tasks(plan_.threads, boxes * chunks, reading_floats(), [&](int64_t task, float* scratch) {
+      parallel_tasks(plan_.threads, boxes * chunks, layout_.reading, [&](int64_t task, float* scratch) {
         thread_local Lookahead ahead;
         ahead.clear();
         reader_.boxes.look_ahead(from_, (task + 1) / chunks, channels_of((task + 1) % chunks), ahead);
         ahead.pace(reader_.work(tiling_.box.points(), vectors_));
         float *const v = shared_v_.data() + task * shared_floats_, *const sums = v + planes_ * v_plane_;
-        fill(sums, 0, contrast_.sums_floats());
+        fill(sums, 0, layout_.guard.floats);
         read(task / chunks, channels_of(task % chunks), scratch, v, rates_ ? sums : nullptr, ahead);
       });
     }
@@ -61,38 +62,38 @@ class WinogradGather {
       const Range own = share(blocks, plan_.rounds, part);
       const int64_t units = plan_.shares_weights ? own.count * chunks_ * panels_ : 0;
       const int64_t threads = threads_for(0.5 * units * planes_ * u_plane_, plan_.threads);
-      parallel_tasks(threads, units * pieces_, packing_floats(), [&](int64_t task, float* scratch) {
+      parallel_tasks(threads, units * pieces_, layout_.packing, [&](int64_t task, float* scratch) {
         const int64_t unit = task / pieces_;
         transform_weights(own.first + unit / panels_ / chunks_, unit / panels_ % chunks_, unit % panels_,
                           task % pieces_, scratch, shared_u_.data() + unit * planes_ * u_plane_, true);
       });
-      parallel_tasks(
-          plan_.threads, own.count * boxes, v_floats_ + u_floats_ + m_floats_ + other_floats_ + contrast_.sums_floats(),
-          [&](int64_t task, float* scratch) {
-            const float* const u = plan_.shares_weights ? shared_u_.data() + task / boxes * block_floats : nullptr;
-            run_task(own.first + task / boxes, task % boxes, u, scratch);
-          });
+      if (!penalty && plan_.shares_weights && plan_.rounds == 1) {
+        penalty = weight_sums_->penalty();
+        if (*penalty == kInfinity ||
+            (quantized() && *penalty > 1.5f * profile_.sampled_penalty && fails_often(*penalty)))
+          return false;
+      }
+      parallel_tasks(plan_.threads, own.count * boxes, layout_.floats, [&](int64_t task, float* scratch) {
+        const float* const u = plan_.shares_weights ? shared_u_.data() + task / boxes * block_floats : nullptr;
+        run_task(own.first + task / boxes, task % boxes, u, scratch);
+      });
     }
+    return true;
   }
 
   bool quantized() const { return plan_.product == Product::int16; }
-  int64_t words(int64_t channels) const { return channels * filters_.fold / (quantized() ? 2 : 1); }
+  int64_t words(int64_t channels) const { return plan_.words(channels * filters_.fold); }
   int64_t vectors(Range c) const { return ceil_div(c.count * filters_.fold, kLanes); }
 
   // Within a group.
-  Range chunk(int64_t i) const { return piece(reduced_, plan_.reduced_block, i); }
-  Range results_of(int64_t block) const { return piece(results_, plan_.result_block, block % blocks_); }
+  Range chunk(int64_t i) const { return piece(reduced_, plan_.chunk, i); }
+  Range results_of(int64_t block) const { return piece(results_, plan_.results, block % blocks_); }
   Range panel(int64_t block, int64_t p) const {
     return overlap(results_of(block), {results_of(block).first + p * width_, width_});
   }
   // For chunks counted over all groups.
   Range channels_of(int64_t i) const {
     return {i / chunks_ * reduced_ + chunk(i % chunks_).first, chunk(i % chunks_).count};
-  }
-
-  int64_t row_floats() const { return branches_ * vectors_ * kLanes; }
-  int64_t reading_floats() const {
-    return reader_.boxes.staged_floats() + (quantized() ? planes_ * odd_lines(row_floats()) : 0);
   }
 
   // Makes V, [plane][branch][vector][tile][channel]. With int16, each plane ends in the tiles' units. If it is given
@@ -103,18 +104,26 @@ class WinogradGather {
     if (sums) contrast_.measure(staged, reader_.boxes.strides()[2], box, c.count, profile_.shares(0) + c.first, sums);
     const int64_t count = vectors(c), length = count * kLanes;
     if (!quantized()) return reader_.read(staged, box, count, v, {count * v_vector_, kLanes, v_vector_}, ahead);
-    float* const rows = staged + reader_.boxes.staged_floats();
-    reader_.boxes.for_points(box, [&](int64_t tile, const Point& point) {
-      reader_.read(staged + point.staged, 1, count, rows, {length, 0, kLanes}, ahead);
-      quantize_rows(rows, odd_lines(row_floats()), planes_, branches_ * length, v + tile * kLanes / 2, v_plane_,
-                    v_vector_, v + v_units_ + tile);
+    float* const rows = staged + layout_.staged;
+    constexpr int64_t kWords = block_words(Product::int16);
+    if (planes_ > 1) {
+      return reader_.boxes.for_points(box, [&](int64_t tile, const Point& point) {
+        reader_.read(staged + point.staged, 1, count, rows, {length, 0, kLanes}, ahead);
+        quantize_rows(rows, layout_.row, planes_, branches_ * length, v + tile * kWords, v_plane_, v_vector_,
+                      v + v_units_ + tile, v_plane_);
+      });
+    }
+    const int64_t step = reader_.boxes.point_stride(2);
+    int64_t tile = 0;
+    reader_.boxes.for_rows(box, [&](const Point& row) {
+      for_blocks({0, box.axis[2].count}, WinogradScratch::kQuantizedTiles, [&](Range own) {
+        const float* const first = staged + row.staged + own.first * step;
+        if (branches_ > 1) reader_.read(first, own.count, count, rows, {length, layout_.row, kLanes}, ahead);
+        quantize_rows(branches_ > 1 ? rows : first, branches_ > 1 ? layout_.row : step, own.count, branches_ * length,
+                      v + tile * kWords, kWords, v_vector_, v + v_units_ + tile, 1);
+        tile += own.count;
+      });
     });
-  }
-
-  int64_t column_floats() const { return odd_lines(branches_ * plan_.reduced_block * kLanes); }
-  int64_t packing_floats() const {
-    if (!quantized()) return filters_.padded_taps() * piece_channels_ * width_;
-    return filters_.padded_taps() * plan_.reduced_block * kLanes + planes_ * column_floats();
   }
 
   // Makes one piece of a panel's U: a few channels or, with int16, one vector of lanes. Then each plane ends in the
@@ -139,21 +148,22 @@ class WinogradGather {
     pack({k.first + own.first, own.count}, c, kLanes, i);
     Vec most{};
     for (int64_t j = 0; j < taps * c.count; j++) most = max(abs(load(packed + j * kLanes)), most);
-    float* const columns = packed + filters_.padded_taps() * plan_.reduced_block * kLanes;
-    filters_.to_planes(packed, c.count * kLanes, columns, column_floats(), c.count * kLanes);
+    float* const columns = packed + layout_.packing - planes_ * layout_.column;
+    filters_.to_planes(packed, c.count * kLanes, columns, layout_.column, c.count * kLanes);
     for (int64_t plane = 0; plane < planes_; plane++) {
       float* const to = u + plane * u_plane_ + own.first;
-      store(to + u_units_,
-            quantize_column(columns + plane * column_floats(), kLanes, branches_ * c.count, most, to, width));
+      store(to + layout_.u_units,
+            quantize_column(columns + plane * layout_.column, kLanes, branches_ * c.count, most, to, width));
     }
   }
 
-  void run_task(int64_t block, int64_t index, const float* shared_u, float* own_v) const {
-    float *const own_u = own_v + v_floats_, *const m = own_u + u_floats_, *const other = m + m_floats_;
+  void run_task(int64_t block, int64_t index, const float* shared_u, float* scratch) const {
+    float *const own_v = layout_.v.in(scratch), *const own_u = layout_.u.in(scratch);
+    float *const m = layout_.products.in(scratch), *const other = layout_.other.in(scratch);
     const Box box = reader_.boxes[index];
     const int64_t group = block / blocks_, tiles = box.points();
-    float* const sums = rates_ && index % blocks_ == block % blocks_ ? other + other_floats_ : nullptr;
-    if (sums) fill(sums, 0, contrast_.sums_floats());
+    float* const sums = rates_ && index % blocks_ == block % blocks_ ? layout_.guard.in(scratch) : nullptr;
+    if (sums) fill(sums, 0, layout_.guard.floats);
     const Range written{group * results_ + results_of(block).first, results_of(block).count};
     thread_local Lookahead later, soon;
     thread_local std::vector<Segment> segments;
@@ -172,7 +182,7 @@ class WinogradGather {
       const float* v = own_v;
       if (plan_.shares_input) {
         v = shared_v_.data() + ((index * conv_.groups + group) * chunks_ + i) * shared_floats_;
-        for (int64_t j = 0; sums && j < contrast_.sums_floats(); j += kLanes)
+        for (int64_t j = 0; sums && j < layout_.guard.floats; j += kLanes)
           add_to(sums + j, load(v + planes_ * v_plane_ + j));
       } else {
         read(index, c, chunks_ == 1 ? m : other, own_v, sums, later);
@@ -215,7 +225,7 @@ class WinogradGather {
             if (fetches_v) soon.add(g.a + v_plane_, v_plane_ * sizeof(float));
             soon.pace(1.0 * tiles * length * segments.size() * width / kLanes);
           }
-          g.row_units = g.a + v_units_, g.lane_units = g.b + u_units_, g.start = i > 0 ? g.c : nullptr;
+          g.row_units = g.a + v_units_, g.lane_units = g.b + layout_.u_units, g.start = i > 0 ? g.c : nullptr;
           gemm<Layout::blocks>(g);
         }
         if (next) continue;
@@ -227,74 +237,59 @@ class WinogradGather {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
+  const WinogradPlan& plan_;
   const Tiling& tiling_;
   const Epilogue& epilogue_;
   const WeightProfile& profile_;
   const bool backward_;
   const int64_t first_box_;
   const Input& from_ = backward_ ? conv_.y : conv_.x;
-  const Filters filters_{conv_.window, tiling_, plan_.joins};
+  const Filters filters_{conv_.window, tiling_, plan_.tiles.joins};
   const int64_t planes_ = tiling_.planes(), products_ = volume(tiling_.each(&TiledAxis::products));
   const int64_t branches_ = tiling_.branches();
 
   // A group's channels, and the pieces that they are cut into.
   const int64_t reduced_ = from_.channels / conv_.groups, results_ = epilogue_.to.channels / conv_.groups;
-  const int64_t chunks_ = ceil_div(reduced_, plan_.reduced_block), vectors_ = vectors(chunk(0));
-  const int64_t blocks_ = ceil_div(results_, plan_.result_block), panels_ = ceil_div(plan_.result_block, kPanel);
-  const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
+  const WinogradScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window, plan_.tiles.joins), reduced_};
+  const int64_t chunks_ = ceil_div(reduced_, plan_.chunk), vectors_ = vectors(chunk(0));
+  const int64_t blocks_ = ceil_div(results_, plan_.results), panels_ = layout_.panels, width_ = layout_.width;
   const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.rounds / plan_.threads;
   const int64_t piece_channels_ =
-      plan_.joins
+      plan_.tiles.joins
           ? reduced_
-          : std::min(plan_.reduced_block, plan_.shares_weights ? std::clamp<int64_t>(channels_per_thread_, 2, 16) : 16);
-  const int64_t pieces_ = quantized() ? width_ / kLanes : ceil_div(plan_.reduced_block, piece_channels_);
+          : std::min(plan_.chunk, std::clamp<int64_t>(plan_.shares_weights ? channels_per_thread_ : plan_.chunk, 2,
+                                                      WinogradScratch::kPackedChannels));
+  const int64_t pieces_ = quantized() ? width_ / kLanes : ceil_div(plan_.chunk, piece_channels_);
   const int64_t channel_pieces_ =
       quantized() ? chunks_ : (chunks_ - 1) * pieces_ + ceil_div(chunk(chunks_ - 1).count, piece_channels_);
 
-  // Layouts.
-  const int64_t v_vector_ = odd_lines(tiling_.box.points() * block_words(plan_.product));
-  const int64_t v_units_ = branches_ * vectors_ * v_vector_;
-  const int64_t u_units_ = branches_ * words(plan_.reduced_block) * width_;
-  const int64_t v_plane_ = odd_lines(v_units_ + (quantized() ? tiling_.box.points() : 0));
-  const int64_t u_plane_ = odd_lines(u_units_ + (quantized() ? width_ : 0)),
-                m_plane_ = odd_lines(tiling_.box.points() * width_);
-  const TileReader reader_{Carried::input, from_.batch, tiling_,
-                           plan_.joins   ? reduced_
-                           : quantized() ? staged_pitch(plan_.reduced_block)
-                                         : compact_pitch(plan_.reduced_block),
-                           quantized() ? odd_lines(row_floats()) : v_plane_};
+  const int64_t v_vector_ = layout_.v_vector, v_units_ = layout_.v_units, v_plane_ = layout_.v_plane;
+  const int64_t u_plane_ = layout_.u_plane, m_plane_ = layout_.m_plane;
+  const TileReader reader_{Carried::input, from_.batch, tiling_, layout_.pitch, quantized() ? layout_.row : v_plane_};
   const TileWriter writer_{epilogue_, tiling_, m_plane_};
 
   // The guard. An f32 phase of one plane has no transforms, and needs none.
   const bool rates_ = planes_ > 1 || quantized();
-  const float limit_ = contrast_limit(tiling_, plan_.product, branches_* plan_.reduced_block* filters_.fold,
-                                      epilogue_.to.dtype == Dtype::bf16);
+  const float limit_ = contrast_limit(tiling_, plan_.product, branches_* plan_.chunk* filters_.fold, conv_.precision);
   const Contrast contrast_{tiling_, writer_, from_.batch, tiling_.box};
   Repair repair_{from_, tiling_, epilogue_, writer_, profile_, conv_, first_box_};
   std::optional<WeightProfile::Sums> weight_sums_;
-  const int64_t shared_floats_ = planes_ * v_plane_ + contrast_.sums_floats();  // of one chunk of one box
+  const int64_t shared_floats_ = planes_ * v_plane_ + layout_.guard.floats;  // of one chunk of one box
 
-  // A task's scratch. With one chunk, the products reuse the staged copy's memory.
-  const int64_t staged_floats_ = plan_.shares_input ? 0 : reading_floats();
-  const int64_t v_floats_ = plan_.shares_input ? 0 : planes_ * v_plane_,
-                u_floats_ = plan_.shares_weights ? 0 : planes_ * u_plane_;
-  const int64_t m_floats_ = chunks_ > 1 ? panels_ * planes_ * m_plane_ : std::max(planes_ * m_plane_, staged_floats_);
-  const int64_t other_floats_ = std::max({chunks_ > 1 ? staged_floats_ : 0, plan_.shares_weights ? 0 : packing_floats(),
-                                          writer_.scratch_floats(), contrast_.scratch_floats()});
   const bool u_is_far_ = plan_.shares_weights &&
-                         chunks_ * panels_ * planes_ * u_plane_ + v_floats_ + m_floats_ > cache_floats();
+                         chunks_ * panels_ * planes_ * u_plane_ + layout_.v.floats + layout_.products.floats >
+                             cache_floats();
   const bool v_is_far_ = planes_ * v_plane_ > cache_floats() / 2;
 
   Scratch shared_v_, shared_u_, contrasts_;
 };
 
-inline Verdict winograd_gather(const Convolution& conv, bool backward, const Plan& plan) {
+inline Verdict winograd_gather(const Convolution& conv, bool backward, const WinogradPlan& plan) {
   const Image& to = backward ? conv.x : conv.y;
   const WeightProfile profile(conv, backward, (backward ? conv.y : conv.x).channels / conv.groups,
                               to.channels / conv.groups);
   if (profile.sampled_penalty == kInfinity) return Verdict::unfit_weights;
-  const std::vector<Tiling> phases = tilings(Gather(conv.window, to.size, backward), plan);
+  const std::vector<Tiling> phases = tilings(Gather(conv.window, to.size, backward), plan.tiles, plan.box);
   std::vector<int64_t> first_boxes{0};
   for (const Tiling& tiling : phases)
     first_boxes.push_back(first_boxes.back() + tiling.box.count(to.batch, tiling.input_axes()));
@@ -306,7 +301,7 @@ inline Verdict winograd_gather(const Convolution& conv, bool backward, const Pla
   for (size_t turn = 0; turn < phases.size(); turn++) {
     const size_t i = (largest + turn) % phases.size();
     WinogradGather gather(conv, backward, plan, phases[i], epilogue, profile, first_boxes[i]);
-    if (turn == 0 && !plan.forced && gather.fails_often()) return Verdict::unfit_values;
+    if (turn == 0 && gather.fails_often(profile.sampled_penalty)) return Verdict::unfit_values;
     verdict = std::max(verdict, gather.run(penalty));
     if (!has_result(verdict)) return verdict;
   }

@@ -32,7 +32,7 @@ class MarkedChannels {
   // Returns whether there were any.
   bool run(int64_t threads) const {
     if (blocks_.empty()) return false;
-    const Plan plan{.method = Method::winograd, .threads = threads, .parts = ceil_div(2 * threads, blocks_.size())};
+    const WeightPlan plan{{.threads = threads}, ceil_div(2 * threads, blocks_.size())};
     reduce_weight_blocks(
         plan,
         {std::ssize(blocks_), std::ranges::max(blocks_, {}, &Block::floats).floats,
@@ -173,8 +173,8 @@ class MarkedChannels {
   const Convolution& conv_;
   const Tiling& tiling_;
   const int64_t inputs_ = conv_.x.channels / conv_.groups, outputs_ = conv_.y.channels / conv_.groups;
-  const int64_t taps_ = volume(conv_.window.kernel), x_pitch_ = staged_pitch(inputs_),
-                y_pitch_ = staged_pitch(outputs_);
+  const int64_t taps_ = volume(conv_.window.kernel), x_pitch_ = staged_pitch(inputs_, kLanes),
+                y_pitch_ = staged_pitch(outputs_, kLanes);
   const int64_t tile_floats_ =
       BoxSize{}.staged_pixels(tiling_.input_axes()) * x_pitch_ + volume(tiling_.each(&TiledAxis::m)) * y_pitch_;
   const BoxSize size_ = box_size(conv_.x.batch, tiling_.input_axes(), cache_floats() / 4 / tile_floats_);

@@ -8,10 +8,10 @@
 namespace mkldnn_ext::kernels {
 namespace {
 
-// The product of the axes' amplifications. The first admits F(6, 3) on two axes, whose f32 error is a fifth of the
-// limit. An int16 sum of 128 terms is wrong by 1.4e-4, which grows with the root of their number; the second keeps that
-// under half the limit for bf16.
-constexpr double kMostAmplification = 21, kMostInt16Amplification = 30;
+// The product of the axes' amplifications. This admits F(6, 3) on two axes, whose f32 error is a fifth of the limit.
+constexpr double kMostAmplification = 21;
+// The relative error of int16 sums: what TF32's products leave, and under half the limit for bf16.
+constexpr double kMostTf32Error = 2.1e-4, kMostBf16Error = 4.2e-3;
 constexpr size_t kTilesKept = 4;
 // A rough cost leaves out staging and memory. On random layers, the best plans cost this many times as much or more.
 constexpr double kLeastOverRough = 1.4;
@@ -65,6 +65,8 @@ struct Tile {
   Product product;
   int64_t planes = 1, branches = 1, phases = 1, steps = 0, points = 0, fold = 1, area = 1;
   double products, inputs, outputs, filters = 1, amplification = 1, rough = 0;
+  double longest_sum = HUGE_VAL;  // that is accurate enough
+  int64_t padded_taps;
 
   Tile(const Problem& p, const std::array<const Line*, 3>& given, Product of)
       : lines(given), product(of), products(p.batch), inputs(p.batch), outputs(p.batch) {
@@ -75,17 +77,29 @@ struct Tile {
       if (line->n > 1) steps++, points += line->n;
     }
     if (joins()) fold = p.window.stride[2];
+    padded_taps = kernels::padded_taps(p.window.kernel, fold);
+    if (!quantized()) return;
+    const double room =
+        (p.precision == Precision::tf32 ? kMostTf32Error : kMostBf16Error) / amplification / product_error(product, 1);
+    longest_sum = room * room;  // the error grows with the root of the length
   }
 
   bool joins() const { return lines[2]->joins; }
   Axes axes() const { return {lines[0]->axis, lines[1]->axis, lines[2]->axis}; }
 
-  Plan plan() const {
-    return {.method = Method::winograd,
-            .product = product,
-            .tile = {lines[0]->m, lines[1]->m, lines[2]->m},
-            .taps = {lines[0]->r, lines[1]->r, lines[2]->r},
-            .joins = joins()};
+  Tiles tiles() const {
+    return {{lines[0]->m, lines[1]->m, lines[2]->m}, {lines[0]->r, lines[1]->r, lines[2]->r}, joins()};
+  }
+
+  TileCounts counts(const Cut& cut) const {
+    return {planes,
+            branches,
+            fold,
+            area,
+            padded_taps,
+            cut.box.points(),
+            static_cast<int64_t>(cut.staged),
+            lines[2]->axis.staged(cut.box.size[2])};
   }
 
   // A tile has to earn its error: the largest by being a tenth faster.
@@ -93,12 +107,10 @@ struct Tile {
 
   bool quantized() const { return product == Product::int16; }
   double words() const { return quantized() ? 0.5 : 1; }  // that a value takes
-  bool is_accurate(double length) const {
-    return !quantized() || amplification * std::sqrt(length / 128) <= kMostInt16Amplification;
-  }
 
   // Carries `values` on the planes, each a row of `vectors`.
   double transform(const Prices& price, double values, double vectors) const {
+    if (planes == 1) return values * vectors * price.transformed * (branches > 1);
     const double calls = steps > 1 ? steps * whole(vectors * std::clamp(planes * (1.0 / 192), 0.125, 1.0)) : 0.25;
     return values * (vectors * (steps * price.transformed + points * price.transform_fma) +
                      calls / planes * price.transform_calls);
@@ -115,7 +127,8 @@ struct Tile {
   }
 };
 
-std::vector<Tile> best_tiles(const Costs& c, const std::array<std::vector<Line>, 3>& options, Product product) {
+std::vector<Tile> best_tiles(const Costs& c, const std::array<std::span<const Line>, 3>& options, Product product,
+                             bool transforms) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
   const int64_t channels = p.reduced();
@@ -127,10 +140,10 @@ std::vector<Tile> best_tiles(const Costs& c, const std::array<std::vector<Line>,
     for (const Line& height : options[1] | std::views::reverse) {
       for (const Line& width : options[2] | std::views::reverse) {
         const int64_t planes = depth.n * height.n * width.n;
-        if (planes == 1 || planes > kMostPlanes) continue;
+        if ((planes == 1 && transforms) || planes > kMostPlanes) continue;
         Tile t(p, {&depth, &height, &width}, product);
         if (t.amplification > kMostAmplification) continue;
-        if (t.quantized() && (width.joins || !t.is_accurate(std::min<int64_t>(t.branches * channels, 64)))) continue;
+        if (t.quantized() && (width.joins || std::min<int64_t>(t.branches * channels, 64) > t.longest_sum)) continue;
         const double reduced = channels * t.fold, weights = t.filters * reduced * vectors;
         const double read = t.inputs * m.vectors(reduced);
         double work = c.price.spilled * (weights + (t.planes * (t.branches + 1) > 128) * read) +
@@ -163,27 +176,23 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
   const Ladder chunk_sizes = t.joins() ? Ladder{reduced} : Ladder::cutting(reduced, m.lanes, 512, m.lanes);
   const Ladder block_sizes = Ladder::cutting(round_up(results, m.lanes), m.panel() / 2, 512, m.lanes);
   const Axes axes = t.axes();
-  const Plan base = t.plan();
   BoxLadder boxes(p.batch, axes, {6, 8, 12, 18, 24, 36, 48, 72, 96, 144, 288, 576});
 
   for (const bool shares_weights : {true, false}) {
-    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const auto estimate = [&](const Search::Point& at) -> std::optional<WinogradPlan> {
       const Cut& cut = *boxes.at(at[0]);
       const int64_t count = cut.count, chunk = chunk_sizes[at[1]], block = block_sizes[at[2]];
-      if ((shares_weights ? count == 1 : count > 8) || !t.is_accurate(t.branches * chunk)) return false;
+      if ((shares_weights ? count == 1 : count > 8) || t.branches * chunk > t.longest_sum) return {};
       const int64_t chunks = ceil_div(reduced, chunk), blocks = ceil_div(results, block),
                     all_blocks = p.groups * blocks;
-      const int64_t panels = ceil_div(block, m.panel());
-      const double across = m.vectors(ceil_div(block, panels)), width = across * m.lanes,
-                   depth = m.vectors(chunk * t.fold);
-      const double v = t.planes * t.branches * depth * m.lanes * cut.points * t.words();
-      const double u = t.planes * t.branches * chunk * t.fold * width * t.words(), block_u = u * chunks * panels;
-      const double sums = t.planes * cut.points * width * (chunks > 1 ? panels : 1),
-                   all_v = v * chunks * count * p.groups;
-      if (v + sums > 1.5 * cache || (shares_weights ? block_u > kMostSharedFloats : u > cache)) return false;
-      const bool shares_input = at[3] && blocks > 1 && all_v <= kMostSharedFloats;
-      plan = base, plan.box = cut.box, plan.result_block = block, plan.reduced_block = chunk;
-      plan.shares_weights = shares_weights, plan.shares_input = shares_input;
+      WinogradPlan plan{{t.product, cut.box}, t.tiles(), block, chunk, shares_weights, at[3] && blocks > 1};
+      const WinogradScratch scratch(plan, m, t.counts(cut), reduced);
+      const int64_t panels = scratch.panels;
+      const double width = scratch.width, across = m.vectors(width), depth = m.vectors(chunk * t.fold);
+      const double v = t.planes * scratch.v_plane, u = t.planes * scratch.u_plane, block_u = u * chunks * panels;
+      const double sums = t.planes * scratch.m_plane * (chunks > 1 ? panels : 1), all_v = v * chunks * count * p.groups;
+      if (v + sums > 1.5 * cache || (shares_weights ? block_u > kMostSharedFloats : u > cache)) return {};
+      const bool shares_input = plan.shares_input &= all_v <= kMostSharedFloats;
       if (shares_weights)
         plan.rounds =
             ceil_div(all_blocks, std::max(1.0, std::min(kMostSharedFloats / 2, 2.0 * m.threads * cache) / block_u));
@@ -198,7 +207,7 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
           c.price.measured * staged * p.groups * chunks * (m.vectors(chunk) + 3);
       const double filtering = c.pack(taps, filters * t.phases) + c.price.measured * 2 * taps +
                                weights * filters * (c.price.filtered * t.steps + c.price.quantized * t.quantized());
-      const double own = v + sums + cut.staged * chunk + (shares_weights ? std::min(block_u, cache / 2) : u);
+      const double own = v + sums + scratch.staged + (shares_weights ? std::min(block_u, cache / 2) : u);
       double work = t.multiply(c.price, t.products * p.groups * reduced * t.fold, vectors, blocks * panels,
                                std::max(all_tiles / count, 1.0), t.outputs * p.groups * chunks) +
                     t.transform(c.price, t.outputs, across) * all_blocks * panels +
@@ -219,11 +228,11 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
       }
       e.main_region(round_blocks * count, work + !shares_input * reading + !shares_weights * filtering, rounds);
       e.serial(c.price.tilings * t.phases * (t.planes * t.branches + 100));
-      return e.finish(t.handicap()), true;
+      return e.finish(t.handicap()), plan;
     };
     // Each task transforms its own weights only if there are few boxes, and then the tasks are blocks of results.
     if (!shares_weights && all_tiles > 8 * 576) break;
-    const int chunk = chunk_sizes.below(std::max(128.0 / t.branches, 32.0));
+    const int chunk = chunk_sizes.below(std::min(std::max(128.0 / t.branches, 32.0), t.longest_sum / t.branches));
     const double room = cache / 2 / (t.planes * (t.branches * chunk_sizes[chunk] * t.words() + m.panel()));
     const Search::Point likely =
         shares_weights
@@ -244,18 +253,19 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
   const Ladder x_blocks = t.joins() ? Ladder{inputs} : Ladder::cutting(inputs, m.lanes, 512, m.lanes);
   const Ladder y_blocks = Ladder::cutting(round_up(outputs, m.lanes), m.panel() / 2, 512, m.lanes);
   const Axes axes = t.axes();
-  const Plan base = t.plan();
   BoxLadder boxes(p.batch, axes, {8, 16, 32, 48, 64, 128, 256});
 
   for (const bool shares : {false, true}) {
-    const auto estimate = [&](const Search::Point& at, Plan& plan) {
+    const auto estimate = [&](const Search::Point& at) -> std::optional<WinogradGradientPlan> {
       const Cut& cut = *boxes.at(at[1]);
       const int64_t of_x = x_blocks[at[2]], of_y = y_blocks[at[3]], count = cut.count;
-      const double u = 1.0 * t.planes * t.branches * of_x * t.fold * of_y, depth = m.vectors(of_x * t.fold);
-      const double v = t.planes * t.branches * depth * m.lanes * cut.points, z = t.planes * of_y * cut.points;
-      if (u > 3 * cache || v + z > 3 * cache || !t.is_accurate(cut.points)) return false;
       const int64_t x_cuts = ceil_div(inputs, of_x), y_cuts = ceil_div(outputs, of_y),
                     blocks = p.groups * x_cuts * y_cuts;
+      WinogradGradientPlan plan{{{t.product, cut.box}}, t.tiles(), of_x, of_y};
+      const WinogradGradientScratch scratch(plan, m, t.counts(cut));
+      const double u = scratch.sums.floats, v = scratch.v.floats, z = scratch.z.floats,
+                   depth = m.vectors(of_x * t.fold);
+      if (u > 3 * cache || v + z > 3 * cache || cut.points > t.longest_sum) return {};
       const double floats = 1.0 * p.taps() * of_x * of_y, all_v = v * count * p.groups * x_cuts,
                    all_z = z * count * p.groups * y_cuts;
       // The last axis shares x, both or y.
@@ -263,10 +273,8 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
       // What does not fit a core's own cache competes for the shared one.
       const double own = u + !shares_v * v + !shares_z * z;
       if (shares_v * all_v + shares_z * all_z > kMostSharedFloats || m.threads * (own - cache) > kMostSharedFloats)
-        return false;
-      plan = base, plan.box = cut.box, plan.result_block = of_y, plan.reduced_block = of_x;
-      plan.parts = parts_for(m, blocks, floats, count, at[0]), plan.shares_input = shares_v,
-      plan.shares_gradient = shares_z;
+        return {};
+      plan.parts = parts_for(m, blocks, floats, count, at[0]), plan.shares_x = shares_v, plan.shares_y = shares_z;
       if (shares_v && plan.parts == 1) {
         // Where the blocks alone give each thread several tasks, x is shared a few blocks at a time.
         const int64_t round_blocks =
@@ -281,23 +289,23 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
       const double making_v = c.stage(c.x, cut.pixels, cut.rows, x_reads, of_x) + x_reads * preparing(t.inputs, depth) +
                               c.move(c.x.bytes, shares_v ? 1 : y_cuts) +
                               c.price.measured * cut.pixels * m.vectors(p.x_channels);
-      const double making_z = c.stage(c.y, y_pixels, y_pixels / (cut.box.size[2] * plan.tile[2]), y_reads, of_y) +
+      const double making_z = c.stage(c.y, y_pixels, y_pixels / (cut.box.size[2] * plan.tiles.m[2]), y_reads, of_y) +
                               y_reads * preparing(t.outputs, m.vectors(of_y)) +
                               c.move(c.y.bytes, shares_z ? 1 : x_cuts) +
                               c.price.measured * c.y.pixels * m.vectors(p.y_channels);
       double work = c.price.filtered * weights * plan.parts * t.steps +
                     t.multiply(c.price, t.products * rows, vectors, y_cuts * ceil_div(of_y, m.panel()), of_x * t.fold,
                                count * t.filters * rows) +
-                    c.spill(own + cut.staged * of_x, 2 * own / m.lanes * count * blocks);
+                    c.spill(own + scratch.staged.floats, 2 * own / m.lanes * count * blocks);
       const double round_v = all_v / plan.rounds;
       work += shares_v ? plan.rounds * c.move(4 * round_v, y_cuts) : making_v;
       work += shares_z ? c.move(4 * all_z, x_cuts) : making_z;
       if (shares_v) e.region(count * x_reads, making_v + plan.rounds * c.move(4 * round_v));
       if (shares_z) e.region(count * y_reads, making_z + c.move(4 * all_z));
       e.hold(shares_v * round_v + shares_z * all_z + m.threads * own);
-      e.weight_regions(blocks, floats, work);
+      e.weight_regions(plan.parts, blocks, floats, work, of_x);
       e.serial(c.price.regions * 2 * (plan.rounds - 1) + c.price.tilings * (t.planes * t.branches + 100));
-      return e.finish(t.handicap()), true;
+      return e.finish(t.handicap()), plan;
     };
     if (shares && std::min(t.inputs * inputs, t.outputs * outputs) * p.groups > kMostSharedFloats) break;
     // A block of sums that is about square. If the operands are shared it can be small, and the boxes long.
@@ -312,7 +320,7 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
 
 }  // namespace
 
-const char* winograd_obstacle(const Problem& p) {
+const char* winograd_obstacle(const Problem& p, Product product) {
   const Window& w = p.window;
   bool overlaps = false;
   for (int d = 0; d < 3; d++) {
@@ -320,7 +328,7 @@ const char* winograd_obstacle(const Problem& p) {
     if (p.backward() && (w.kernel[d] < w.stride[d] || std::gcd(w.stride[d], w.dilation[d]) > 1))
       return "the stride passes over some pixels";
   }
-  if (!overlaps) return "the windows do not overlap";
+  if (!overlaps && product == Product::f32) return "the windows do not overlap";
   if (!p.allows_winograd) return "turned off by flags()";
   return p.groups > 1 && std::max(p.inputs(), p.outputs()) < 8 ? "the groups are too narrow to gain by transforms"
                                                                : nullptr;
@@ -328,19 +336,25 @@ const char* winograd_obstacle(const Problem& p) {
 
 void search_winograd(const Costs& c, Search& search) {
   const Problem& p = c.problem;
-  if (winograd_obstacle(p)) return;
+  const bool may_quantize =
+      p.precision != Precision::f32 && p.allows_int16 && c.machine.int16_products && p.reduced() % 2 == 0;
+  if (winograd_obstacle(p, may_quantize ? Product::int16 : Product::f32)) return;
   const Gather gather(p.window, p.to_size(), p.backward());
   const std::array options{lines_along(p, gather, 0), lines_along(p, gather, 1), lines_along(p, gather, 2)};
-  const bool may_quantize = p.bf16 && p.allows_int16 && c.machine.int16_products && p.reduced() % 2 == 0;
-  for (const Product product : {Product::int16, Product::f32}) {
-    if (product == Product::int16 && !may_quantize) continue;
+  const auto explore = [&](const std::vector<Tile>& tiles) {
     Starts starts;
-    for (const Tile& tile : best_tiles(c, options, product)) {
-      if (search.has_room_for(c.price.calls +
-                              tile.rough * p.groups / tile.handicap() / c.machine.threads * kLeastOverRough))
+    for (const Tile& tile : tiles) {
+      const double least = tile.rough * p.groups / tile.handicap() * (tile.planes > 1 ? kLeastOverRough : 1);
+      if (search.has_room_for(c.price.calls + least / c.machine.threads))
         (p.pass == Pass::weight_gradient ? search_weight_gradient : search_gather)(c, tile, starts, search);
     }
+  };
+  if (!winograd_obstacle(p)) {
+    if (may_quantize) explore(best_tiles(c, {options[0], options[1], options[2]}, Product::int16, true));
+    explore(best_tiles(c, {options[0], options[1], options[2]}, Product::f32, true));
   }
+  const auto first = [&](int d) { return std::span(options[d]).first(1); };
+  if (may_quantize) explore(best_tiles(c, {first(0), first(1), first(2)}, Product::int16, false));
 }
 
 }  // namespace mkldnn_ext::kernels

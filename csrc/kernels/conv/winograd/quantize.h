@@ -17,9 +17,9 @@ ALWAYS_INLINE Vec unit_of(Vec squares) { return sqrt(squares + kLeastSquare) * (
 ALWAYS_INLINE Bits counted(Vec v, Vec inverse_unit) { return Bits(v * inverse_unit + 0x1.8p23f); }
 
 // Each row of `length` floats enters one sum. Vector v of row i goes to
-// to + i * to_row + v * to_vector, and the row's unit to units[i * to_row].
+// to + i * to_row + v * to_vector, and the row's unit to units[i * to_unit].
 [[gnu::noinline]] inline void quantize_rows(const float* from, int64_t pitch, int64_t rows, int64_t length, float* to,
-                                            int64_t to_row, int64_t to_vector, float* units) {
+                                            int64_t to_row, int64_t to_vector, float* units, int64_t to_unit) {
   for (int64_t first = 0; first < rows; first += kLanes) {
     const int64_t count = std::min<int64_t>(kLanes, rows - first);
     const float* const block = from + first * pitch;
@@ -42,7 +42,7 @@ ALWAYS_INLINE Bits counted(Vec v, Vec inverse_unit) { return Bits(v * inverse_un
         const Bits values = counted(load(block + i * pitch + j), factor);
         *reinterpret_cast<UnalignedHalves*>(target) = narrowed(values & 0xffff);
       }
-      units[(first + i) * to_row] = scaled[i];
+      units[(first + i) * to_unit] = scaled[i];
     }
   }
 }

@@ -102,8 +102,8 @@ class Repair {
   // result of a staged tile that fails.
   template <class F>
   void for_failures(const Box& tile, int64_t group, const float* staged, float* sums, float limit, F body) const {
-    float *const scratch = sums + contrast_.sums_floats(), highest;
-    fill(sums, 0, contrast_.sums_floats());
+    float *const scratch = sums + contrast_.layout.sums_floats(), highest;
+    fill(sums, 0, contrast_.layout.sums_floats());
     contrast_.measure(staged, pitch_, tile, reduced_, profile_.shares(group), sums);
     contrast_.rate(tile, sums, scratch, &highest);
     if (highest <= limit) return;
@@ -226,11 +226,12 @@ class Repair {
   const int64_t first_box_;
   const int64_t reduced_ = from_.channels / conv_.groups, results_ = epilogue_.to.channels / conv_.groups;
   const int64_t panels_ = ceil_div(results_, kPanel), width_ = round_up(std::min<int64_t>(results_, kPanel), kLanes);
-  const int64_t panel_floats_ = volume(conv_.window.kernel) * reduced_ * width_, pitch_ = compact_pitch(reduced_);
+  const int64_t panel_floats_ = volume(conv_.window.kernel) * reduced_ * width_,
+                pitch_ = compact_pitch(reduced_, kLanes);
   const Boxes tiles_{from_.batch, tiling_.input_axes(), {}, pitch_};
   const Contrast contrast_{tiling_, writer_, from_.batch, {}};
   const int64_t tile_pixels_ = BoxSize{}.staged_pixels(tiling_.input_axes()), tile_floats_ = tiles_.staged_floats();
-  const int64_t guard_floats_ = contrast_.sums_floats() + contrast_.scratch_floats();
+  const int64_t guard_floats_ = contrast_.layout.sums_floats() + contrast_.layout.scratch_floats();
   const int64_t slots_ = std::clamp<int64_t>(cache_floats() / 5 / tile_floats_, 1, 32);
   Scratch packed_;
   mutable std::vector<std::once_flag> is_packed_;

@@ -40,6 +40,9 @@ class TileReader {
     }
   }
 
+  // Whether a row of the staged copy is a row of tiles on the one plane.
+  bool is_identity() const { return offsets_.size() == 1 && transform_.is_copy(); }
+
   void read(const float* staged, const Box& box, int64_t vectors, float* to, PlaneLayout layout,
             Lookahead& ahead) const {
     boxes.for_rows(box, [&](const Point& row) {
@@ -70,7 +73,7 @@ class TileWriter {
         tile_(tiling.each(&TiledAxis::m)),
         spacing_(tiling.each([](const TiledAxis& axis) { return axis.results.spacing; })),
         steps_(result_steps()),
-        run_(std::max<int64_t>(kRunRows / volume(tile_), 1)),
+        run_(std::max<int64_t>(WinogradScratch::kWrittenRows / volume(tile_), 1)),
         to_rows_(Carried::results, tiling.each(&TiledAxis::n), tile_, dense_strides(tile_, kPanel), plane),
         to_image_(Carried::results, tiling.each(&TiledAxis::n), tile_, steps_, plane) {
     for (int64_t t = 0; t < run_; t++) {
@@ -82,8 +85,6 @@ class TileWriter {
       }
     }
   }
-
-  int64_t scratch_floats() const { return std::ssize(rows_) * kPanel; }
 
   struct Place {
     int64_t base;  // the offset of a tile's first result in the image
@@ -113,7 +114,7 @@ class TileWriter {
     }
   }
 
-  [[gnu::noinline]] void write(const float* m, const Box& box, Range k, PanelWriter& output, float* values) const {
+  [[gnu::noinline]] void write(float* m, const Box& box, Range k, PanelWriter& output, float* values) const {
     const Image& y = epilogue_.to;
     const int64_t vectors = ceil_div(k.count, kLanes), width = vectors * kLanes, area = volume(tile_);
     const bool in_place = epilogue_.is_plain() && !epilogue_.bias && !epilogue_.streamed && k.count == width;
@@ -129,11 +130,12 @@ class TileWriter {
       }
       for (int64_t count; t < tiles; t += count) {
         count = std::min(run_, tiles - t);
-        to_rows_(m + t * width, values, {count, width, area * kPanel}, {vectors, kLanes, kLanes});
+        float* const rows = area == 1 && width == kPanel ? m + t * width : values;  // one plane needs no transform
+        if (rows == values) to_rows_(m + t * width, values, {count, width, area * kPanel}, {vectors, kLanes, kLanes});
         if (t + count <= whole) {
-          output.take(values, base + t * tile_step, rows_.data(), count * area);
+          output.take(rows, base + t * tile_step, rows_.data(), count * area);
         } else {
-          take_inside(output, values, base + t * tile_step, count, width, {room[0], room[1], room[2] - t * tile_[2]});
+          take_inside(output, rows, base + t * tile_step, count, width, {room[0], room[1], room[2] - t * tile_[2]});
         }
       }
       m += tiles * width;
@@ -143,8 +145,6 @@ class TileWriter {
   const Boxes boxes;
 
  private:
-  static constexpr int64_t kRunRows = 48;  // that go to the PanelWriter at a time, unless one tile has more
-
   Extent result_steps() const {
     Extent steps = dense_strides(epilogue_.to.size, epilogue_.to.pitch);
     for (int d = 0; d < 3; d++) steps[d] *= spacing_[d];

@@ -35,6 +35,18 @@ double Tiling::amplification() const {
   return product;
 }
 
+TileCounts Tiling::counts(const Window& window, bool joins) const {
+  const int64_t fold = joins ? window.stride[2] : 1;
+  return {planes(),
+          branches(),
+          fold,
+          volume(each(&TiledAxis::m)),
+          padded_taps(window.kernel, fold),
+          box.points(),
+          box.staged_pixels(input_axes()),
+          axes[2].input.staged(box.size[2])};
+}
+
 std::array<Branch, 3> Tiling::branch(int64_t index) const {
   std::array<Branch, 3> result;
   for (int d = 2; d >= 0; index /= axes[d--].branches.size())
@@ -50,12 +62,12 @@ bool Tiling::multiplies(int64_t index, int64_t plane) const {
   return true;
 }
 
-std::vector<Tiling> tilings(const Gather& gather, const Plan& plan) {
+std::vector<Tiling> tilings(const Gather& gather, const Tiles& wanted, const BoxSize& box) {
   const auto along = [&](int d) {
     std::vector<TiledAxis> axes;
     for (const Phase& phase : gather.phases[d]) {
       std::vector<Branch> branches;
-      const AxisTiles tiles(gather, d, phase, plan.tile[d], plan.taps[d], plan.joins && d == 2, &branches);
+      const AxisTiles tiles(gather, d, phase, wanted.m[d], wanted.r[d], wanted.joins && d == 2, &branches);
       axes.push_back({tiles, std::move(branches), phase.taps});
       for (Phase::Tap& tap : axes.back().taps) tap.offset = (tap.offset - phase.taps[0].offset) / tiles.input.spacing;
     }
@@ -66,10 +78,10 @@ std::vector<Tiling> tilings(const Gather& gather, const Plan& plan) {
   for (const TiledAxis& depth : phases[0]) {
     for (const TiledAxis& height : phases[1]) {
       for (const TiledAxis& width : phases[2]) {
-        Tiling& tiling = result.emplace_back(Tiling{{depth, height, width}, plan.box});
+        Tiling& tiling = result.emplace_back(Tiling{{depth, height, width}, box});
         for (int d = 0; d < 3; d++) {
           const TiledAxis& axis = tiling.axes[d];
-          tiling.box.size[d] = std::min(plan.box.size[d] * plan.tile[d] / axis.m, axis.input.points);
+          tiling.box.size[d] = std::min(box.size[d] * wanted.m[d] / axis.m, axis.input.points);
         }
       }
     }

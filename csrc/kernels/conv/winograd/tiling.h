@@ -6,7 +6,7 @@
 #include <cmath>
 #include <functional>
 
-#include "kernels/conv/planner/plan.h"
+#include "kernels/conv/winograd/plan.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -33,6 +33,11 @@ constexpr InterpolationPoints kPoints[kMostPoints + 1] = {{},
 // number, except that f32's transforms leave it no smaller for short sums.
 inline double product_error(Product product, double length) {
   return product == Product::int16 ? 1.4e-4 * std::sqrt(length / 128) : 1.7e-7 * std::sqrt(std::max(length / 128, 1.0));
+}
+
+// The taps that packed weights need room for, if `fold` pixels count as one.
+inline int64_t padded_taps(const Extent& kernel, int64_t fold) {
+  return kernel[0] * kernel[1] * round_up(kernel[2], fold);
 }
 
 struct Branch {
@@ -91,13 +96,14 @@ struct Tiling {
   double amplification() const;
   // How many times fewer multiplications it takes than a direct convolution.
   double saving() const { return 1.0 * volume(each(&TiledAxis::m)) * taps() / volume(each(&TiledAxis::products)); }
-  // Its time over a direct convolution's: the transforms, which take about 0.28, and the multiplications.
-  double cost() const { return 0.28 + 1 / saving(); }
+  // Its time over that of a direct convolution in f32. Transforms take about 0.28, and int16 without them 0.7 in all.
+  double cost() const { return planes() > 1 ? 0.28 + 1 / saving() : 0.7; }
+  TileCounts counts(const Window& window, bool joins) const;
   std::array<Branch, 3> branch(int64_t index) const;
   bool multiplies(int64_t branch, int64_t plane) const;
 };
 
 // One for each phase of the results, so several for the input gradient of a strided layer.
-std::vector<Tiling> tilings(const Gather& gather, const Plan& plan);
+std::vector<Tiling> tilings(const Gather& gather, const Tiles& tiles, const BoxSize& box);
 
 }  // namespace mkldnn_ext::kernels

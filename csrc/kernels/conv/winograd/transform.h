@@ -30,6 +30,8 @@ class Transform {
     }
   }
 
+  bool is_copy() const { return steps_[0].kernel == transform_lines<CopyLine>; }
+
   // About as many multiply-adds as take the time of one vector of one tile.
   int64_t work() const { return count_ * work_; }
 

@@ -15,29 +15,25 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// The planes of one operand, [plane][tile][branch][channel], for a box and a block of channels. With int16, pairs of
-// tiles fill the first half of a plane, and its last row holds the units.
-class GradientOperand {
+// Makes one operand's planes, for a box and a block of channels.
+class GradientOperand : public OperandPlanes {
  public:
-  GradientOperand(Carried what, const Convolution& conv, const Plan& plan, const Tiling& tiling, int64_t fold)
-      : is_x_(what == Carried::input),
+  GradientOperand(Carried what, const Convolution& conv, const WinogradGradientPlan& plan, const Tiling& tiling,
+                  const WinogradGradientScratch& layout, int64_t fold)
+      : OperandPlanes(what == Carried::input ? layout.x : layout.y),
+        is_x_(what == Carried::input),
         image_(is_x_ ? conv.x : conv.y),
         quantized_(plan.product == Product::int16),
-        block_(is_x_ ? plan.reduced_block : plan.result_block),
+        block_(is_x_ ? plan.x_channels : plan.y_channels),
         per_group_(image_.channels / conv.groups),
         fold_(fold),
         branches_(is_x_ ? tiling.branches() : 1),
         planes_(tiling.planes()),
-        branch(round_up(block_ * fold, kLanes)),
-        pitch(staged_pitch(branches_ * branch)),
-        units(tiling.box.points() * pitch),
-        plane(odd_lines(units + (quantized_ ? pitch : 0))),
-        reader_(what, image_.batch, tiling, fold > 1 ? block_ : compact_pitch(block_, !is_x_ || quantized_), plane),
+        reader_(what, image_.batch, tiling, is_x_ ? layout.x_pitch : layout.y_pitch, plane),
         squares_(2 * boxes().count() * image_.channels) {}
 
   const Boxes& boxes() const { return reader_.boxes; }
   int64_t blocks_per_group() const { return ceil_div(per_group_, block_); }
-  int64_t own_floats() const { return shared_.data() ? 0 : planes_ * plane; }
 
   // Blocks are counted over all groups.
   Range in_group(int64_t block) const { return piece(per_group_, block_, block % blocks_per_group()); }
@@ -71,9 +67,11 @@ class GradientOperand {
   float* planes_of(int64_t block, int64_t index, float* staged, float* own, bool measures, Lookahead& ahead) const {
     if (shared_.data()) return shared_.data() + ((block - first_shared_) * boxes().count() + index) * planes_ * plane;
     const Box box = boxes()[index];
-    boxes().stage(image_, box, channels(block), staged);
-    if (measures) measure(staged, index, channels(block));
-    reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
+    const bool is_plane = reader_.is_identity() && boxes().staged_end(box) == box.points() * pitch;
+    boxes().stage(image_, box, channels(block), is_plane ? own : staged);
+    if (measures) measure(is_plane ? own : staged, index, channels(block));
+    if (!is_plane)
+      reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
     return own;
   }
 
@@ -163,11 +161,6 @@ class GradientOperand {
   const Input& image_;
   const bool quantized_;
   const int64_t block_, per_group_, fold_, branches_, planes_;
-
- public:
-  const int64_t branch, pitch, units, plane;  // distances
-
- private:
   const TileReader reader_;
   const Scratch squares_;  // [box][squares, bits][channel]
   Scratch shared_;
@@ -176,11 +169,10 @@ class GradientOperand {
 
 class WinogradWeightGradient {
  public:
-  WinogradWeightGradient(const Convolution& conv, const Plan& plan) : conv_(conv), plan_(plan) {}
+  WinogradWeightGradient(const Convolution& conv, const WinogradGradientPlan& plan) : conv_(conv), plan_(plan) {}
 
   Verdict run() {
-    const bool bf16_result = conv_.weights.dtype == Dtype::bf16 || plan_.product == Product::int16;
-    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), bf16_result));
+    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), conv_.precision));
     if (!plan_.forced && (guard.x.has_outliers || guard.y.has_outliers)) return Verdict::unfit_values;
     // Costs are in units of a direct convolution's.
     double marks_cost = guard.mark();
@@ -204,10 +196,10 @@ class WinogradWeightGradient {
 
  private:
   void multiply() {
-    if (plan_.shares_gradient) y_.share(plan_.threads, {0, conv_.groups * y_.blocks_per_group()});
+    if (plan_.shares_y) y_.share(plan_.threads, {0, conv_.groups * y_.blocks_per_group()});
     for (int64_t round = 0; round < plan_.rounds; round++) {
       const Range x_blocks = share(conv_.groups * x_.blocks_per_group(), plan_.rounds, round);
-      if (plan_.shares_input) x_.share(plan_.threads, x_blocks);
+      if (plan_.shares_x) x_.share(plan_.threads, x_blocks);
       multiply(x_blocks);
     }
   }
@@ -218,10 +210,9 @@ class WinogradWeightGradient {
     const auto y_block = [&](int64_t block) {
       return x_block(block) / x_.blocks_per_group() * y_.blocks_per_group() + block / x_blocks.count;
     };
-    const int64_t staged = std::max(x_.boxes().staged_floats(), y_.boxes().staged_floats());
-    const int64_t pieces = ceil_div(plan_.reduced_block, kPieceChannels);
-    const WeightBlocks blocks{x_blocks.count * y_.blocks_per_group(), panels_ * packed_floats_,
-                              planes_ * u_plane_ + x_.own_floats() + y_.own_floats() + staged, panels_ * pieces};
+    const int64_t pieces = ceil_div(plan_.x_channels, kPieceChannels);
+    const WeightBlocks blocks{x_blocks.count * y_.blocks_per_group(), panels_ * packed_floats_, layout_.floats,
+                              panels_ * pieces};
     reduce_weight_blocks(
         plan_, blocks, x_.boxes().count(),
         [&](int64_t block, Range boxes, float* result, float* scratch) {
@@ -242,18 +233,16 @@ class WinogradWeightGradient {
     return overlap(all, {all.first + p * width_, width_});
   }
 
-  // `u` holds the sums, [plane][panel][branch][channel][width].
-  void sum(int64_t of_x, int64_t of_y, Range own_boxes, float* result, float* u) const {
-    float *const own_v = u + planes_ * u_plane_, *const own_z = own_v + x_.own_floats(),
-                 *const staged = own_z + y_.own_floats();
+  void sum(int64_t of_x, int64_t of_y, Range own_boxes, float* result, float* scratch) const {
+    float *const u = layout_.sums.in(scratch), *const staged = layout_.staged.in(scratch);
+    float *const own_v = layout_.v.in(scratch), *const own_z = layout_.z.in(scratch);
     const int64_t channels = x_.channels(of_x).count, rows = channels * filters_.fold;
     const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
-    const bool far = planes_ * u_plane_ + x_.own_floats() + y_.own_floats() > cache_floats();
+    const bool far = layout_.floats - layout_.staged.floats > cache_floats();
     const Segment whole{0, 0};
     thread_local Lookahead later, soon;
     for (int64_t index = own_boxes.first; index < own_boxes.end(); index++) {
-      const int64_t tiles = x_.boxes()[index].points(),
-                    length = plan_.product == Product::f32 ? tiles : ceil_div(tiles, 2);
+      const int64_t tiles = x_.boxes()[index].points(), length = plan_.words(tiles);
       later.clear();
       const double reading = x_.look_ahead(of_x, index + 1, later) + y_.look_ahead(of_y, index + 1, later);
       later.pace(reading + 1.0 * volume(tiling_.each(&TiledAxis::products)) * rows * length * vectors);
@@ -265,8 +254,8 @@ class WinogradWeightGradient {
         if (index == own_boxes.first && std::ssize(branches) < tiling_.branches()) fill(sums, 0, u_plane_);
         x_.finish(of_x, tiles, v), y_.finish(of_y, tiles, z);
         soon.clear();
-        if (far || plan_.shares_input) x_.look_ahead_plane(v + x_.plane, soon);
-        if (far || plan_.shares_gradient) y_.look_ahead_plane(z + y_.plane, soon);
+        if (far || plan_.shares_x) x_.look_ahead_plane(v + x_.plane, soon);
+        if (far || plan_.shares_y) y_.look_ahead_plane(z + y_.plane, soon);
         if (far) soon.add(sums + u_plane_, u_plane_ * sizeof(float));
         soon.pace(1.0 * branches.size() * rows * length * vectors);
         for (int64_t p = 0; panel(of_y, p).count; p++) {
@@ -302,16 +291,15 @@ class WinogradWeightGradient {
   }
 
   const Convolution& conv_;
-  const Plan& plan_;
-  const Tiling tiling_ = tilings(Gather(conv_.window, conv_.y.size, false), plan_)[0];
-  const Filters filters_{conv_.window, tiling_, plan_.joins};
-  GradientOperand x_{Carried::input, conv_, plan_, tiling_, filters_.fold},
-      y_{Carried::gradient, conv_, plan_, tiling_, 1};
-  const int64_t planes_ = tiling_.planes(), panels_ = ceil_div(plan_.result_block, kPanel);
-  const int64_t width_ = round_up(ceil_div(plan_.result_block, panels_), kLanes);
-  const int64_t panel_floats_ = tiling_.branches() * plan_.reduced_block * filters_.fold * width_;
-  const int64_t u_plane_ = odd_lines(panels_ * panel_floats_);
-  const int64_t packed_floats_ = filters_.padded_taps() * plan_.reduced_block * width_;
+  const WinogradGradientPlan& plan_;
+  const Tiling tiling_ = tilings(Gather(conv_.window, conv_.y.size, false), plan_.tiles, plan_.box)[0];
+  const Filters filters_{conv_.window, tiling_, plan_.tiles.joins};
+  const WinogradGradientScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window, plan_.tiles.joins)};
+  GradientOperand x_{Carried::input, conv_, plan_, tiling_, layout_, filters_.fold},
+      y_{Carried::gradient, conv_, plan_, tiling_, layout_, 1};
+  const int64_t planes_ = tiling_.planes(), panels_ = layout_.panels, width_ = layout_.width;
+  const int64_t panel_floats_ = layout_.panel, u_plane_ = layout_.sums_plane;
+  const int64_t packed_floats_ = padded_taps(conv_.window.kernel, filters_.fold) * plan_.x_channels * width_;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER
