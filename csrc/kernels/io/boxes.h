@@ -148,10 +148,14 @@ class Boxes {
   }
 
   // Lists what staging box number `index` will read, if there is such a box.
-  [[gnu::noinline]] void look_ahead(const Input& x, int64_t index, Range channels, Lookahead& ahead) const {
-    if (index >= count() || !is_far(x)) return;
+  void look_ahead(const Input& x, int64_t index, Range channels, Lookahead& ahead) const {
+    if (index < count() && is_far(x)) look_ahead(x, (*this)[index], channels, ahead);
+  }
+
+  [[gnu::noinline]] void look_ahead(const Input& x, const Box& box, Range channels, Lookahead& ahead) const {
+    if (!is_far(x)) return;
     const int64_t element = bytes_of(x.dtype);
-    for_input_rows(x, (*this)[index], [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
+    for_input_rows(x, box, [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
       if (!run.count) return;
       if (!x.is_plain()) {
         return for_programs(x.programs, channels, [&](const Program& program, Range own, int64_t) INLINE_LAMBDA {

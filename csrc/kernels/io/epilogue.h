@@ -36,10 +36,11 @@ class Epilogue {
 
   bool has_sums() const { return !boxes_.empty(); }
 
-  // Lists what writing box number `index` will touch. A store that misses the cache holds up the core as a load does.
-  void look_ahead(const Boxes& boxes, int64_t index, Range channels, Lookahead& ahead) const {
-    if (fused) boxes.look_ahead({*fused}, index, channels, ahead);
-    if (!streamed) boxes.look_ahead({to}, index, channels, ahead);
+  // Lists what writing a box, or a box's number, will touch. A store that misses the cache holds up the core as a load
+  // does.
+  void look_ahead(const Boxes& boxes, const auto& box, Range channels, Lookahead& ahead) const {
+    if (fused) boxes.look_ahead({*fused}, box, channels, ahead);
+    if (!streamed) boxes.look_ahead({to}, box, channels, ahead);
   }
 
   // Hands the sums to the convolution's caller.
@@ -208,12 +209,14 @@ class PanelWriter final : public RowConsumer {
         store(sums_ + c, pivot_of(std::min<int64_t>(count, kPivotRows), row));
       }
       const Vec pivot = load(sums_ + c);
-      Vec distances{}, squares{};
-      for (int64_t i = 0; i < count; i++) {
+      Vec sums[2][2] = {};  // two sets, to hide the latency of long runs
+      const auto add = [&](int set, int64_t i) INLINE_LAMBDA {
         const Vec distance = as_stored<T>(load(column + i * kPanel)) - pivot;
-        distances += distance;
-        squares += distance * distance;
-      }
+        sums[set][0] += distance, sums[set][1] += distance * distance;
+      };
+      for (int64_t i = 1; i < count; i += 2) add(0, i - 1), add(1, i);
+      if (count % 2) add(0, count - 1);
+      const Vec distances = sums[0][0] + sums[1][0], squares = sums[0][1] + sums[1][1];
       const Vec before = load(sums_ + kPanel + c), after = before + distances;
       store(sums_ + kPanel + c, after);
       add_to(lost_ + c, distances - (after - before));

@@ -1,5 +1,5 @@
 // Depthwise convolution, whose time goes into moving memory. So both gradients come from one staged copy of grad_y: a
-// box of x gathers its own gradient from it, and adds what it gives to the weight's.
+// row of x gathers its own gradient from it, and adds what it gives to the weight's.
 #pragma once
 
 #include "kernels/conv/depthwise/slides.h"
@@ -20,7 +20,12 @@ class Depthwise {
         gradient_(pass == Pass::weight_gradient ? conv.weights : conv.weight_gradient),
         gather_(conv.window, to_.size, pass != Pass::forward) {
     if (pass != Pass::weight_gradient) epilogue_.emplace(conv, to_, boxes_.count(), plan.box.samples == 1);
-    for (const Walk& walk : walks_) list_slides(walk, slides_.emplace_back());
+    for (const Walk& walk : walks_) {
+      list_slides(walk, slides_.emplace_back());
+      for (const Slide& slide : slides_.back()) reaches_.push_back(slide.reach);
+    }
+    std::ranges::sort(reaches_);
+    reaches_.erase(std::unique(reaches_.begin(), reaches_.end()), reaches_.end());
   }
 
   void run() {
@@ -53,15 +58,15 @@ class Depthwise {
   }
 
  private:
-  static constexpr int64_t kRunPixels = DepthwiseScratch::kRunPixels;
+  // What a thread keeps while it runs a box.
+  struct Progress {
+    Lookahead ahead;
+    std::vector<int64_t> staged;  // the number of the input's row in each slot of the ring
+    std::vector<Slide> slides;
+    std::vector<PanelWriter> writers;
+  };
 
   Range block(int64_t i) const { return piece(to_.channels, plan_.channels, i); }
-
-  // A 1x1 layer reads each value once, so a copy would gain nothing.
-  bool reads_in_place(const Input& image) const {
-    return conv_.window.is_pointwise() && from_.size == to_.size && image.dtype == Dtype::f32 && image.is_plain() &&
-           image.channels % kLanes == 0;
-  }
 
   void list_slides(const Walk& walk, std::vector<Slide>& slides) const {
     const auto& row = walk.phases[2]->taps;
@@ -83,91 +88,112 @@ class Depthwise {
     }
   }
 
-  // A piece of a row of results, at a block's first channel.
-  struct RowRun {
-    int64_t input, x, result, count;  // offsets into the two staged copies and the result
-    const std::vector<Slide>* list;
-    Range slides;
-  };
+  // A box of one row of the grid.
+  static Box line_at(const Point& row, Range columns) {
+    return {{row.sample, 1}, {{{row.at[0], 1}, {row.at[1], 1}, columns}}};
+  }
 
-  // The runs of a box, which all its panels share. A run leaves out the slides whose whole row is padding.
-  void list_runs(const Box& box, std::vector<RowRun>& runs, std::vector<Slide>& kept) const {
-    runs.clear(), kept.clear();
-    const Extent &step = gather_.result_step, &x_strides = result_boxes_.strides();
-    boxes_.for_rows(box, [&](const Point& row) {
-      const auto is_inside = [&](const Slide& s) {
-        const int64_t depth = row.at[0] * gather_.axes[0].step + s.reach[0],
-                      height = row.at[1] * gather_.axes[1].step + s.reach[1];
-        return depth >= 0 && depth < from_.size[0] && height >= 0 && height < from_.size[1];
-      };
-      for (size_t w = 0; w < walks_.size(); w++) {
-        const auto& phases = walks_[w].phases;
-        const int64_t count = overlap(box.axis[2], phases[2]->points).count;
-        if (count == 0 || row.at[0] >= phases[0]->points.count || row.at[1] >= phases[1]->points.count) continue;
-        const std::vector<Slide>& all = slides_[w];
-        const bool whole = all.empty() || (is_inside(all.front()) && is_inside(all.back()));
-        const int64_t before = kept.size();
-        if (!whole) std::ranges::copy_if(all, std::back_inserter(kept), is_inside);
-        const Range slides = whole ? Range{0, std::ssize(all)} : Range{before, std::ssize(kept) - before};
-        Extent at;
-        int64_t x = (row.sample - box.samples.first) * plan_.box.size[0] * step[0] * x_strides[0];
-        for (int d = 0; d < 3; d++) {
-          at[d] = row.at[d] * step[d] + phases[d]->first;
-          x += (at[d] - box.axis[d].first * step[d]) * x_strides[d];
-        }
-        const int64_t pixel = row.sample * volume(to_.size) + pixel_at(to_, at);
-        const int64_t input = plain_input_ ? pixel * from_.pitch : row.staged;
-        if (plain_x_) x = pixel * saved_x_.pitch;
-        for_blocks({0, count}, kRunPixels, [&](Range run) {
-          runs.push_back({input + run.first * input_step_, x + run.first * x_step_,
-                          pixel * to_.pitch + run.first * to_step_, run.count, whole ? &all : &kept, slides});
-        });
-      }
-    });
+  // Calls body(the input's row, its number, its slot) unless the row that `line` finds at that reach is padding.
+  template <class F>
+  ALWAYS_INLINE void with_input_row(Box line, const std::array<int64_t, 2>& reach, F body) const {
+    const int64_t d = line.axis[0].first = line.axis[0].first * gather_.axes[0].step + reach[0];
+    const int64_t h = line.axis[1].first = line.axis[1].first * gather_.axes[1].step + reach[1];
+    if (d < 0 || d >= from_.size[0] || h < 0 || h >= from_.size[1]) return;
+    body(line, (line.samples.first * from_.size[0] + d) * from_.size[1] + h,
+         d % layout_.depth * layout_.height + h % layout_.height);
   }
 
   void run_box(int64_t index, Range channels, int64_t next, Range next_channels, float* scratch, float* result) const {
-    float *const staged = layout_.staged.in(scratch), *const values = layout_.values.in(scratch);
-    float *const staged_x = layout_.x.in(scratch), *const sums = layout_.sums.in(scratch);
+    thread_local Progress progress;
+    Progress& own = progress;
     const Box box = boxes_[index];
-    if (!plain_input_) boxes_.stage(from_, box, channels, staged);
-    if (result && !plain_x_) result_boxes_.stage(saved_x_, box, channels, staged_x);
-    const float* const input = plain_input_ ? address<float>(from_, 0, 0) + channels.first : staged;
-    const float* const x = plain_x_ ? address<float>(saved_x_, 0, 0) + channels.first : staged_x;
-    thread_local struct {
-      Lookahead ahead;
-      std::vector<RowRun> runs;
-      std::vector<Slide> kept;
-    } own;
-    auto& [ahead, runs, kept] = own;
-    list_runs(box, runs, kept);
-    ahead.clear();
-    boxes_.look_ahead(from_, next, next_channels, ahead);
-    if (result && !(epilogue_ && epilogue_->fused)) result_boxes_.look_ahead(saved_x_, next, next_channels, ahead);
-    if (epilogue_) epilogue_->look_ahead(result_boxes_, next, next_channels, ahead);
-    ahead.pace(1.0 * box.points() * walks_.size() * ceil_div(channels.count, kLanes) * (!!result + !!epilogue_));
-    const int lines = ahead.lines_during(8);
+    own.staged.assign(layout_.depth * layout_.height, -1), own.writers.clear();
+    if (epilogue_)
+      for_blocks(channels, kPanel, [&](Range k) { own.writers.emplace_back(*epilogue_, index, box.samples.first, k); });
+    float* const sums = layout_.sums.in(scratch);
+    fill(sums, 0, layout_.sums.floats);
 
-    for (int64_t c = 0; c < channels.count; c += kPanel) {
-      const Range k = overlap(channels, {channels.first + c, kPanel});
-      std::optional<PanelWriter> writer;
-      if (epilogue_) writer.emplace(*epilogue_, index, box.samples.first, k);
-      const bool direct = writer && epilogue_->is_plain() && !epilogue_->streamed && k.count % kLanes == 0;
-      const float* const bias = conv_.bias ? conv_.bias + k.first : nullptr;
-      if (result) fill(sums, 0, panel_floats_);
-      for (const RowRun& run : runs) {
-        const std::span<const Slide> slides(run.list->data() + run.slides.first, run.slides.count);
-        const float* const first = input + run.input + c;
-        if (result)
-          correlate_row(first, input_step_, run.count, x + run.x + c, x_step_, slides, k.count, sums, ahead, lines);
-        if (!writer) continue;
-        const SlideResults to = direct ? SlideResults{address<float>(to_, 0, 0) + run.result + k.first, to_step_, bias}
-                                       : SlideResults{values};
-        slide_row(first, input_step_, run.count, packed_.data() + k.first * taps_, slides, k.count, to, ahead, lines);
-        if (!direct) writer->take(values, run.result, rows_.data(), run.count);
+    // Each line runs once the next is known, whose memory it fetches.
+    std::optional<Box> current;
+    const auto advance = [&](const std::optional<Box>& line, Range its_channels, bool in_this_box) {
+      if (current) {
+        stage(*current, channels, scratch, own);
+        own.ahead.clear();
+        if (line) look_ahead(*line, its_channels, in_this_box, own);
+        run_line(*current, channels, scratch, own);
       }
-      if (writer) writer->finish();
-      for (int64_t i = 0; result && i < panel_floats_; i += kLanes) add_to(result + c * taps_ + i, load(sums + i));
+      current = line;
+    };
+    boxes_.for_rows(box, [&](const Point& row) { advance(line_at(row, box.axis[2]), channels, true); });
+    const Box after = boxes_[next];
+    const Point first{after.samples.first, {after.axis[0].first, after.axis[1].first}, 0};
+    advance(next < boxes_.count() ? std::optional(line_at(first, after.axis[2])) : std::nullopt, next_channels, false);
+
+    for (PanelWriter& writer : own.writers) writer.finish();
+    for (int64_t i = 0; i < layout_.sums.floats; i += kLanes) add_to(result + i, load(sums + i));
+  }
+
+  void stage(const Box& line, Range channels, float* scratch, Progress& own) const {
+    for (const auto& reach : reaches_) {
+      with_input_row(line, reach, [&](const Box& row, int64_t number, int64_t slot) INLINE_LAMBDA {
+        if (std::exchange(own.staged[slot], number) != number)
+          input_rows_.stage(from_, row, channels, layout_.ring.in(scratch) + slot * layout_.row);
+      });
+    }
+    if (gradient_.data) result_lines_.stage(saved_x_, line, channels, layout_.x.in(scratch));
+  }
+
+  void look_ahead(const Box& line, Range channels, bool in_this_box, Progress& own) const {
+    for (const auto& reach : reaches_) {
+      with_input_row(line, reach, [&](const Box& row, int64_t number, int64_t slot) INLINE_LAMBDA {
+        if (!in_this_box || own.staged[slot] != number) input_rows_.look_ahead(from_, row, channels, own.ahead);
+      });
+    }
+    if (gradient_.data && !(epilogue_ && epilogue_->fused))
+      result_lines_.look_ahead(saved_x_, line, channels, own.ahead);
+    if (epilogue_) epilogue_->look_ahead(result_lines_, line, channels, own.ahead);
+  }
+
+  void run_line(const Box& line, Range channels, float* scratch, Progress& own) const {
+    const Extent &step = gather_.result_step, &x_strides = result_lines_.strides();
+    const int64_t input_step = input_rows_.point_stride(2), x_step = step[2] * x_strides[2];
+    const bool direct = epilogue_ && epilogue_->is_plain() && !epilogue_->streamed && channels.count % kLanes == 0;
+    // Each group of pixels fetches once for its results, and once for each slide of the weight gradient.
+    const double fetches = !!epilogue_ * walks_.size() + !!gradient_.data * reaches_.size() * gather_.phases[2].size();
+    own.ahead.pace(fetches * ceil_div(line.points(), 8) * ceil_div(channels.count, kLanes));
+    const int lines = own.ahead.lines_during(1);
+    for (size_t w = 0; w < walks_.size(); w++) {
+      const int64_t count = walks_[w].within(line).points();
+      if (count == 0) continue;
+      own.slides.clear();
+      for (const Slide& slide : slides_[w]) {
+        with_input_row(line, slide.reach, [&](const Box&, int64_t, int64_t slot) INLINE_LAMBDA {
+          own.slides.emplace_back(slide).input += slot * layout_.row;
+        });
+      }
+      Extent at;
+      const float* x = layout_.x.in(scratch);
+      for (int d = 0; d < 3; d++)
+        at[d] = line.axis[d].first * step[d] + walks_[w].phases[d]->first,
+        x += walks_[w].phases[d]->first * x_strides[d];
+      const int64_t first = (line.samples.first * volume(to_.size) + pixel_at(to_, at)) * to_.pitch;
+      for_blocks({0, count}, layout_.run, [&](Range run) {
+        const float* const input = layout_.ring.in(scratch) + run.first * input_step;
+        if (gradient_.data) {
+          correlate_row(input, input_step, run.count, x + run.first * x_step, x_step, own.slides, channels.count,
+                        {layout_.sums.in(scratch), panel_floats_}, own.ahead, lines);
+        }
+        if (!epilogue_) return;
+        const int64_t place = first + run.first * to_step_;
+        const SlideResults to = direct ? SlideResults{{address<float>(to_, 0, 0) + place + channels.first, kPanel},
+                                                      to_step_,
+                                                      conv_.bias ? conv_.bias + channels.first : nullptr}
+                                       : SlideResults{{layout_.values.in(scratch), layout_.run * kPanel}};
+        slide_row(input, input_step, run.count, {packed_.data() + channels.first * taps_, panel_floats_}, own.slides,
+                  channels.count, to, own.ahead, lines);
+        for (size_t p = 0; p < own.writers.size() && !direct; p++)
+          own.writers[p].take(to.values.of(p * kPanel), place, rows_.data(), run.count);
+      });
     }
   }
 
@@ -179,17 +205,18 @@ class Depthwise {
   const Weights& gradient_;
   const Gather gather_;
   const int64_t taps_ = volume(conv_.window.kernel), panel_floats_ = taps_ * kPanel;
-  const DepthwiseScratch layout_{plan_, kRegisters, plan_.box.staged_pixels(gather_.axes),
-                                 gradient_.data ? plan_.box.staged_pixels(gather_.result_axes()) : 0, taps_};
-  const Boxes boxes_{to_.batch, gather_.axes, plan_.box, layout_.pitch};
-  const Boxes result_boxes_{to_.batch, gather_.result_axes(), plan_.box, layout_.pitch};
-  const std::vector<Walk> walks_ = walks(gather_, conv_.window.kernel, boxes_.strides(), boxes_.low_offset(), kPanel);
-  const bool plain_input_ = reads_in_place(from_), plain_x_ = gradient_.data && reads_in_place(saved_x_);
-  // From one result of a row to the next.
-  const int64_t input_step_ = plain_input_ ? from_.pitch : boxes_.point_stride(2),
-                x_step_ = plain_x_ ? saved_x_.pitch : gather_.result_step[2] * result_boxes_.strides()[2],
-                to_step_ = gather_.result_step[2] * to_.pitch;
-  const std::vector<int64_t> rows_ = multiples(kRunPixels, to_step_);
+  const DepthwiseScratch layout_{plan_, kRegisters, gather_, taps_, gradient_.data != nullptr};
+  const Boxes boxes_{to_.batch, gather_.axes, plan_.box, 1};
+  // These two stage single rows of the input, and the results of single lines.
+  const BoxSize line_{1, {1, 1, plan_.box.size[2]}};
+  const Boxes input_rows_{
+      to_.batch, {Axis{from_.size[0], 1, 0, 0}, Axis{from_.size[1], 1, 0, 0}, gather_.axes[2]}, line_, layout_.pitch};
+  const Boxes result_lines_{to_.batch, gather_.result_axes(), line_, layout_.pitch};
+  const std::vector<Walk> walks_ =
+      walks(gather_, conv_.window.kernel, {0, 0, layout_.pitch}, input_rows_.low_offset(), kPanel);
+  const int64_t to_step_ = gather_.result_step[2] * to_.pitch;
+  const std::vector<int64_t> rows_ = multiples(layout_.run, to_step_);
+  std::vector<std::array<int64_t, 2>> reaches_;  // of all slides, once each
   std::vector<std::vector<Slide>> slides_;
   std::optional<Epilogue> epilogue_;
   Scratch packed_;

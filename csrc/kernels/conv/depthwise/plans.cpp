@@ -29,13 +29,12 @@ void search_depthwise(const Costs& c, Search& search) {
                        (weights ? 0 : c.write(panels, ceil_div(p.groups, panels)) + c.pack(vectors * p.taps()));
   const double slides =
       kernel_rows * row_taps / results[2] / std::max(slide, 1.0) * vectors;  // for each sweep of a row
-  const Ladder blocks_of = Ladder::cutting(p.groups, m.panel(), 8 * m.panel(), m.panel());
+  const Ladder blocks_of = Ladder::cutting(p.groups, m.panel(), 256, m.panel());
   BoxLadder boxes(p.batch, axes, Ladder::doubling(16, 4096));
 
   const auto estimate = [&](const Search::Point& at) -> std::optional<DepthwisePlan> {
     const int64_t block = blocks_of[at[1]], blocks = ceil_div(p.groups, block);
-    const Cut* const cut = boxes.at(at[0], m.cache_floats / 2 / block);
-    if (!cut) return {};
+    const Cut* const cut = boxes.at(at[0], at[0] ? HUGE_VAL : m.cache_floats / 2 / block);
     const int64_t count = cut->count;
     const double floats = 1.0 * p.taps() * round_up(block, m.panel());
     const double pieces = ceil_div(axes[2].points, cut->box.size[2]) * gather.phases[2].size();  // of a row
@@ -44,11 +43,10 @@ void search_depthwise(const Costs& c, Search& search) {
     Estimate e(c, plan);
     const double rows = 1.0 * p.batch * results[0] * results[1] * pieces;
     const double sweeps = weights ? 2 * pieces : pieces * whole(results[2] / pieces / 8);
-    const double own =
-        DepthwiseScratch(plan, m, cut->staged, weights * cut->points * volume(gather.result_step), p.taps()).floats;
+    const double own = DepthwiseScratch(plan, m, gather, p.taps(), weights).floats;
+    if (own > m.cache_floats / 2 && at[0] > 0) return {};
     const double work = fixed + c.price.slides * slides * sweeps + c.price.depthwise_rows * rows * panels +
-                        c.stage(input, cut->pixels, cut->rows, blocks, block) +
-                        c.spill(2 * own, own / m.lanes * count * blocks);
+                        c.stage(input, cut->pixels, cut->rows, blocks, block) + c.spill(4 * own, cut->pixels * vectors);
     if (weights) {
       e.weight_regions(parts, blocks, floats,
                        work + c.stage(c.x, c.x.pixels, rows / gather.phases[2].size(), blocks, block) +
@@ -61,8 +59,8 @@ void search_depthwise(const Costs& c, Search& search) {
   };
   const int64_t widest = blocks_of[blocks_of.size() - 1];
   const double points = c.y.pixels * p.groups / widest / (4 * m.threads);
-  search.explore({boxes.size(), blocks_of.size(), weights ? kPartRungs : 1},
-                 {boxes.below(std::min<double>(m.cache_floats / 4 / widest, points)), blocks_of.size(), 2}, estimate);
+  search.explore({boxes.size(), blocks_of.size(), weights ? kPartRungs : 1}, {boxes.below(points), blocks_of.size(), 2},
+                 estimate);
 }
 
 }  // namespace mkldnn_ext::kernels

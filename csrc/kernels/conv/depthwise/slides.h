@@ -36,16 +36,25 @@ ALWAYS_INLINE void slide(const float* input, int64_t step, F body) {
   }
 }
 
+// Values for each channel, in panels that are `panel` apart.
+template <class T>
+struct InPanels {
+  T* first;
+  int64_t panel;
+
+  ALWAYS_INLINE T* of(uint64_t channel) const { return first + channel / kPanel * panel + channel % kPanel; }
+};
+
 // Where a row's results go, and the optional bias with which they start.
 struct SlideResults {
-  float* values;
+  InPanels<float> values;
   int64_t step = kPanel;
   const float* bias = nullptr;
 };
 
-// to.values[i * to.step + j] = to.bias[j] + sum over slides s and their taps t of
-//                              input[s.input + (i + t) * step + j] * weights[s.weights + t * s.weight_step + j]
-[[gnu::noinline]] inline void slide_row(const float* input, int64_t step, int64_t count, const float* weights,
+// to.values.of(j)[i * to.step] = to.bias[j] + sum over slides s and their taps t of
+//                                input[s.input + (i + t) * step + j] * weights.of(j)[s.weights + t * s.weight_step]
+[[gnu::noinline]] inline void slide_row(const float* input, int64_t step, int64_t count, InPanels<const float> weights,
                                         std::span<const Slide> slides, int64_t lanes, const SlideResults& target,
                                         Lookahead& ahead, int lines) {
   const SlideResults to = target;  // a local copy, which the stores below cannot alias
@@ -58,27 +67,27 @@ struct SlideResults {
       for (const Slide& s : slides) {
         with_constant<kMostSlideTaps>(s.taps, [&](auto taps) INLINE_LAMBDA {
           Vec w[taps()];
-          UNROLL for (int t = 0; t < taps.value; t++) w[t] = load(weights + s.weights + t * s.weight_step + j);
+          UNROLL for (int t = 0; t < taps.value; t++) w[t] = load(weights.of(j) + s.weights + t * s.weight_step);
           slide<pixels(), taps()>(input + s.input + first * step + j, step,
                                   [&](int i, int t, Vec value) INLINE_LAMBDA { sum[i] += value * w[t]; });
         });
       }
-      UNROLL for (int i = 0; i < pixels.value; i++) store(to.values + (first + i) * to.step + j, sum[i]);
+      UNROLL for (int i = 0; i < pixels.value; i++) store(to.values.of(j) + (first + i) * to.step, sum[i]);
     }
   });
 }
 
-// sums[s.weights + t * s.weight_step + j] += sum over i of input[s.input + (i + t) * step + j] * x[i * x_step + j]
+// sums.of(j)[s.weights + t * s.weight_step] += sum over i of input[s.input + (i + t) * step + j] * x[i * x_step + j]
 [[gnu::noinline]] inline void correlate_row(const float* input, int64_t step, int64_t count, const float* x,
-                                            int64_t x_step, std::span<const Slide> slides, int64_t lanes, float* sums,
-                                            Lookahead& ahead, int lines) {
+                                            int64_t x_step, std::span<const Slide> slides, int64_t lanes,
+                                            InPanels<float> sums, Lookahead& ahead, int lines) {
   for (const Slide& s : slides) {
     with_constant<kMostSlideTaps>(s.taps, [&](auto taps) INLINE_LAMBDA {
       constexpr int kSets = taps() <= 3 ? 2 : 1;  // more chains of sums, to hide the FMA's latency
       for (int64_t j = 0; j < lanes; j += kLanes) {
         Vec sum[kSets][taps()] = {};
         for_pixel_groups(count, [&](int64_t first, auto pixels) INLINE_LAMBDA {
-          if (&s == slides.data()) ahead.fetch(lines);
+          ahead.fetch(lines);
           Vec own[pixels()];
           const float* next = x + first * x_step + j;
           slide<pixels(), taps()>(input + s.input + first * step + j, step, [&](int i, int t, Vec value) INLINE_LAMBDA {
@@ -87,7 +96,7 @@ struct SlideResults {
           });
         });
         UNROLL for (int t = 0; t < taps.value; t++)
-            add_to(sums + s.weights + t * s.weight_step + j, kSets == 1 ? sum[0][t] : sum[0][t] + sum[kSets - 1][t]);
+            add_to(sums.of(j) + s.weights + t * s.weight_step, kSets == 1 ? sum[0][t] : sum[0][t] + sum[kSets - 1][t]);
       }
     });
   }
