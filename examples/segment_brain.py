@@ -62,7 +62,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--precision", choices=["ieee", "tf32", "bf16"], help="keep f32 weights, at this fp32_precision")
+    parser.add_argument(
+        "--precision", choices=["ieee", "tf32", "bf16"], help="keep f32 weights, at this fp32_precision"
+    )
     args = parser.parse_args()
     torch.backends.fp32_precision = args.precision or "ieee"
     torch.manual_seed(args.seed)

@@ -290,7 +290,9 @@ def test_what_is_not_finite_comes_through(method, product, value):
         operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
         for which in {0, 1, 2} - {poisoned}:
             # A weight gradient that is not finite may be left to another method, and the guards leave such weights too.
-            is_own = which in passes_of(method, product) - {2} and ((method != "Winograd" and product != "int16") or poisoned != 2)
+            is_own = which in passes_of(method, product) - {2} and (
+                (method != "Winograd" and product != "int16") or poisoned != 2
+            )
             with planned(method, product, passes=[which] if is_own else ()):
                 got = layer.run(which, operands)
             assert not expected[which].isfinite().all()

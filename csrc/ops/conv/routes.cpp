@@ -198,17 +198,30 @@ class Convolution final : public Route {
       for (size_t d = 0; d < g_->rank(); d++) {
         if (extra[d % extra.size()] >= g_->stride[d]) return "output_padding reaches the stride";
       }
-      return {};
+    } else {
+      g_ = Geometry::checked("convolution", input.sizes(), weight.sizes(), padding, stride, dilation, groups);
     }
-    g_ = Geometry::checked("convolution", input.sizes(), weight.sizes(), padding, stride, dilation, groups);
     const bool f32 = !route_state.autocast && input.scalar_type() == at::kFloat && weight.scalar_type() == at::kFloat;
-    if (f32 && !flags.onednn && groups == 1 && g_->window().is_pointwise() && input.numel() == g_->x[1] &&
-        weight.numel() >= 1 << 19)
-      return "torch's product of a matrix and a vector is as fast";
-    return {};
+    return f32 && !flags.onednn && groups == 1 && kernels::plan_override == kernels::PlanOverride{}
+               ? why_stock_is_as_fast()
+               : nullptr;
   }
 
  private:
+  // The limits are from benchmarks/shapes.py.
+  const char* why_stock_is_as_fast() const {
+    const Tensor &x = layer_.input, &weight = layer_.weight;
+    const kernels::Window window = g_->window();
+    if (!transposed_ && window.is_pointwise() && x.numel() == g_->x[1] && weight.numel() >= 1 << 19)
+      return "torch's product of a matrix and a vector is as fast";
+    if (kernels::volume(window.dilation) > 1 && !window.is_pointwise()) return nullptr;
+    const double products = 1.0 * c10::multiply_integers(g_->y) * weight.numel() / weight.size(0);
+    if (!transposed_ && g_->rank() == 1 && window.stride[2] == 1 && x.size(1) >= 32 * g_->y[1] &&
+        products <= 24 * x.numel() && x.numel() >= 1 << 19 && may_choose() && !is_lazy(x) && x.is_contiguous())
+      return "torch's kernel is as fast as changing the input's order";
+    return nullptr;
+  }
+
   const c10::IValue& named(std::string_view name) const { return a[*op.schema().argumentIndexWithName(name)]; }
 
   // An even kernel needs one more position after the input than before it.

@@ -4,8 +4,8 @@
 namespace mkldnn_ext::kernels {
 namespace {
 
-// Beyond so many results in each channel, packing the weights takes under a tenth of a direct kernel's time.
-constexpr double kFewPixels = 320;
+// Beyond so many results in each channel, the direct kernel's packing of the weights pays.
+constexpr double kFewPixels = 40;
 
 class PlanarCosts {
  public:

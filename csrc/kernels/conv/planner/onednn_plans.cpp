@@ -30,6 +30,7 @@ void search_onednn(const Costs& c, Search& search) {
   for (int d = 0; d < 3; d++) {  // its padding is the same on both sides
     const int64_t room = p.x_size[d] + 2 * w.padding[d] - (w.kernel[d] - 1) * w.dilation[d] - 1;
     if (room < 0 || room / w.stride[d] + 1 != p.y_size[d]) return;
+    if (w.padding[d] > p.x_size[d] && !p.onednn) return;  // such padding can corrupt the heap, in any order
   }
   const bool is_safe = is_safe_in_bf16(p), bf16 = p.bf16 && m.onednn_bf16 && is_safe;
   // With AMX, oneDNN itself rounds f32 operands if fp32_precision asks for that.
@@ -41,7 +42,10 @@ void search_onednn(const Costs& c, Search& search) {
   const double vectors = (c.x.pixels * m.vectors(p.x_channels) + c.y.pixels * m.vectors(p.y_channels)) / (1 + bf16);
   // Its operands are reordered or widened, and a neighbouring norm needs passes of its own.
   const double passes = 1 + !onednn_takes_channels_last(w) + (p.bf16 && !bf16) + (p.x_terms + p.y_terms > 0);
-  const double weights = p.taps() * p.groups * width;
+  // Narrow groups that are not depthwise fall to its general kernel.
+  const bool is_general =
+      p.groups > 1 && p.inputs() * p.outputs() > 1 && std::min(p.inputs(), p.outputs()) < m.lanes / 2;
+  const double weights = p.taps() * p.groups * width * (is_general ? 3 : 1);
   search.explore({}, {}, [&](const Search::Point&) {
     OnednnPlan plan{{bf16 ? Product::bf16 : Product::f32}};
     Estimate e(c, plan);
