@@ -309,6 +309,49 @@ def test_zeros_are_skipped_where_there_are_many(zeros):
     assert all((row.implementation == "sparse") == (zeros > 0) for row in report.rows)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("activation", [F.relu, F.relu6, F.silu])
+def test_an_input_gradient_leaves_out_what_a_relu_masks(activation, dtype):
+    def block(x, weight):
+        return F.conv2d(activation(F.batch_norm(as_lazy(x), None, None, training=True) * 4 - 2), weight)
+
+    x, weight = torch.randn(8, 150, 13, 13).sign().to(dtype), torch.randn(256, 150, 1, 1).to(dtype)
+    with planned("masked", passes=[1]), ext.report() as report:
+        check_function(block, x, weight, run=routed(block))
+    assert ("backward", "in convolution") in rows_of(report, "activation")
+
+
+@pytest.mark.parametrize("shift", [-2.0, 9.0])
+def test_masked_elements_are_left_out_where_there_are_many(shift):
+    model = nn.Sequential(nn.Conv2d(8, 256, 1), nn.BatchNorm2d(256), nn.ReLU(), nn.Conv2d(256, 1024, 1))
+    nn.init.constant_(model[1].bias, shift)
+    with ext.report() as report, ext.verify():
+        ext.to_mkldnn(model)(torch.randn(8, 8, 14, 14)).square().sum().backward()
+    assert (("input gradient", "sparse") in rows_of(report, "convolution")) == (shift < 0)
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 64])
+def test_the_gradients_of_a_small_layer_run_side_by_side(count):
+    reasons = set()
+    for seed in range(SEEDS // 4):
+        layer = random_layer(random.Random(f"side by side {count} {seed}"), "direct")
+        (y, *leaves), expected = operands_and_results(layer, F32)
+        with threads(count), ext.report() as report:
+            got = torch.autograd.grad(routed(layer.dense)(*(t.requires_grad_() for t in leaves)), leaves, y)
+        for which in (1, 2):
+            assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
+        reasons |= {row.reason for row in report.rows}
+    assert any("side by side" in reason for reason in reasons)
+
+
+def test_a_forward_pass_on_few_pixels_reads_its_weights_in_place():
+    layer = Layer([1, 512, 8], [500, 512, 5], [2], [1], [1], 1)
+    operands, expected = operands_and_results(layer, F32)
+    with threads(2):
+        assert layer.plan(0, F32).startswith("planar")
+        assert_close(layer.run(0, operands), expected[0])
+
+
 def test_taps_that_meet_only_padding_get_a_gradient_of_zero():
     layer = Layer([3, 20, 2, 1], [20, 20, 7, 5], [3, 4], [1, 1], [1, 2], 1)
     operands, expected = operands_and_results(layer, F32)
