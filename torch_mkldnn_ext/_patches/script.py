@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import Block, Graph, Node, Value
-from torch.jit import _recursive, _state
+from torch.jit import _recursive, _script, _state
 
 from .._forward import routed_forward
 from .._native import is_foreign_function
@@ -64,7 +64,7 @@ def _narrowed(result: Tensor, first: Tensor) -> Tensor:
     return cast_to(result, torch.bfloat16) if first.dtype == torch.bfloat16 else result
 
 
-_compiled = functools.cache(torch.jit.script)
+_compiled = functools.cache(_script.script)  # which torch 2.16 no longer exports
 
 
 def _call(graph: Any, function: Callable[..., Any], *args: Value | str | int) -> Value:

@@ -156,6 +156,7 @@ std::optional<Gradients> run_jointly(const Geometry& g, const ConvolutionPass& i
   if (!pass) return std::nullopt;
   const Algorithm joint = choose_algorithm(g, *pass, operands);
   if (!joint.plan.is<kernels::DepthwisePlan, kernels::JointPlan>()) return std::nullopt;
+  if (!kernels::plan_override.method.empty() && !joint.plan->forced) return std::nullopt;  // a test wants another
   const Tensor weight_gradient = allocate_result(g, weight_pass);
   const Trace trace("convolution", "both gradients", joint.name(), shapes_read(operands, Pass::weight_gradient));
   operands.weight = as_contiguous(operands.weight);
