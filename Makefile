@@ -27,7 +27,7 @@ expressions: build $(VENV)/extras-test
 	EXPRESSIONS=5000 $(PYTEST) -q test/semantics/test_expressions.py $(ARGS)
 
 plans: build $(VENV)/extras-test
-	PLANS=2000 $(PYTEST) -q test/kernels/test_plans.py test/kernels/test_contract.py $(ARGS)
+	PLANS=2000 $(PYTEST) -q test/kernels/test_plans.py test/kernels/test_contract.py test/kernels/test_fp32_precision.py $(ARGS)
 
 sweep-onednn: build
 	$(PYTHON) test/support/sweep_onednn.py 20000

@@ -19,7 +19,7 @@ from torch_mkldnn_ext._native import ops
 CONTRACT = {"tf32": 1e-3, "bf16": 2e-2}
 LIMITS = {"tf32": 5e-4, "bf16": 1e-2}
 NARROW = [("bf16", *entry) for entry in ENTRIES if entry[1] != "f32"]
-NARROW += [("tf32", *entry) for entry in ENTRIES if entry[1] == "int16"]
+NARROW += [("tf32", *entry) for entry in ENTRIES if entry == ("direct", "int16")]
 WIDE_LAYER = Layer([8, 512, 14, 14], [1024, 512, 1, 1], [0, 0], [1, 1], [1, 1], 1)
 needs_int16 = pytest.mark.skipif(not HAS["int16"], reason="the CPU has no VNNI")
 
@@ -83,7 +83,7 @@ def test_the_contract_holds_in_int16(setting, kind):
     passes = set()
     for seed in range(SEEDS // 4):
         rng = random.Random(f"{kind.__name__} {setting} {seed}")
-        method = rng.choice(["direct", "direct", "Winograd"])
+        method = rng.choice(["direct", "direct", "Winograd"]) if setting == "bf16" else "direct"
         layer = random_layer(rng, rng.choice([method, "joint"]))
         operands = operands_of(kind, rng, layer, F32)
         for which in range(3):

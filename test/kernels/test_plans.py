@@ -313,7 +313,7 @@ def test_zeros_are_skipped_where_there_are_many(zeros):
 @pytest.mark.parametrize("activation", [F.relu, F.relu6, F.silu])
 def test_an_input_gradient_leaves_out_what_a_relu_masks(activation, dtype):
     def block(x, weight):
-        scale, shift = (torch.linspace(*ends, 150).to(x.dtype) for ends in ((1, 5), (-2, 3)))
+        scale, shift = (torch.linspace(*ends, 150).to(x.dtype) for ends in ((1, 5), (-3, 9)))
         return F.conv2d(activation(F.batch_norm(as_lazy(x), None, None, scale, shift, training=True)), weight)
 
     x, weight = torch.randn(8, 150, 13, 13).sign().to(dtype), torch.randn(256, 150, 1, 1).to(dtype)

@@ -350,7 +350,9 @@ void search_winograd(const Costs& c, Search& search) {
     }
   };
   if (!winograd_obstacle(p)) {
-    if (may_quantize) explore(best_tiles(c, {options[0], options[1], options[2]}, Product::int16, true));
+    // With transforms, int16 leaves too little room under the limit for TF32.
+    if (may_quantize && p.precision == Precision::bf16)
+      explore(best_tiles(c, {options[0], options[1], options[2]}, Product::int16, true));
     explore(best_tiles(c, {options[0], options[1], options[2]}, Product::f32, true));
   }
   const auto first = [&](int d) { return std::span(options[d]).first(1); };

@@ -172,7 +172,10 @@ class WinogradWeightGradient {
   WinogradWeightGradient(const Convolution& conv, const WinogradGradientPlan& plan) : conv_(conv), plan_(plan) {}
 
   Verdict run() {
-    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), conv_.precision));
+    // In TF32's precision, ordinary int16 sums are near the limit. So few of the meetings that the guard counts are far
+    // above its threshold, and it needs a wider margin.
+    const float margin = conv_.precision == Precision::tf32 && plan_.product == Product::int16 ? 3 : 1;
+    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), conv_.precision) / margin);
     if (!plan_.forced && (guard.x.has_outliers || guard.y.has_outliers)) return Verdict::unfit_values;
     // Costs are in units of a direct convolution's.
     double marks_cost = guard.mark();
