@@ -63,7 +63,8 @@ class Result:
 def make_step(workload: Workload, contender: str) -> Callable[[], None]:
     """A function that runs one step: forward, and unless it is inference, backward and SGD."""
     model, x = workload.build()
-    torch.backends.fp32_precision = "ieee" if contender == "ours_f32" else workload.precision
+    precision = "ieee" if contender == "ours_f32" else workload.precision
+    torch.backends.fp32_precision = precision  # type: ignore[attr-defined]
     if contender.startswith("ours"):
         to_mkldnn(model)
         x = x.to_mkldnn() if contender == "ours_mkldnn_input" else x

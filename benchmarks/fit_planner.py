@@ -73,7 +73,7 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
         ops.convolve(which, *operands, None, *layer, dtype, True, which < 2, False)
         return time.perf_counter() - start
 
-    torch.backends.fp32_precision = precision = rng.choice(["ieee", "ieee", "tf32"])
+    torch.backends.fp32_precision = precision = rng.choice(["ieee", "ieee", "tf32"])  # type: ignore[attr-defined]
     products = (
         ["f32", "bf16", "int16"] if dtype == torch.bfloat16 else ["f32", "int16"] if precision == "tf32" else ["f32"]
     )

@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    torch.backends.fp32_precision = args.precision
+    torch.backends.fp32_precision = args.precision  # type: ignore[attr-defined]
 
     pixels, digits = map(torch.tensor, mnist_data())
     order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))

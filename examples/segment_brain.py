@@ -66,7 +66,7 @@ def main() -> None:
         "--precision", choices=["ieee", "tf32", "bf16"], help="keep f32 weights, at this fp32_precision"
     )
     args = parser.parse_args()
-    torch.backends.fp32_precision = args.precision or "ieee"
+    torch.backends.fp32_precision = args.precision or "ieee"  # type: ignore[attr-defined]
     torch.manual_seed(args.seed)
     image, tissue = load_brain()
     model = torch_mkldnn_ext.to_mkldnn(UNet(), torch.float32 if args.precision else torch.bfloat16)
