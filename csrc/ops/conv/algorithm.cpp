@@ -190,8 +190,8 @@ std::optional<std::pair<Algorithm, Algorithm>> choose_side_by_side(const Geometr
   if (threads == 1 || products == 0 || products > kMostProducts * threads ||
       kernels::plan_override != kernels::PlanOverride{} || !Trimmed(g, input_pass.flags).first.empty())
     return std::nullopt;
-  std::pair halves{choose_algorithm(g, input_pass, operands, threads - threads / 2),
-                   choose_algorithm(g, weight_pass, operands, threads / 2)};
+  const std::pair halves{choose_algorithm(g, input_pass, operands, threads - threads / 2),
+                         choose_algorithm(g, weight_pass, operands, threads / 2)};
   const kernels::Prices& price = *kernels::table().features().prices;
   double together = 0, in_turn = 0;
   for (const Algorithm* half : {&halves.first, &halves.second}) {
@@ -199,7 +199,6 @@ std::optional<std::pair<Algorithm, Algorithm>> choose_side_by_side(const Geometr
     together = std::max(together, half->plan->cycles - price.calls + price.regions);
     in_turn += kernels::choose(half->problem).plan->cycles - price.calls;
   }
-  halves.second.reason = "the layer is small, so its two gradients run side by side";
   return together < in_turn ? std::optional(halves) : std::nullopt;
 }
 

@@ -174,6 +174,8 @@ std::optional<Gradients> run_side_by_side(const Geometry& g, const ConvolutionPa
   const auto& [of_input, of_weight] = *halves;
   operands.weight = readable_weight(operands.weight);
   Trace weight_trace = trace_of(Pass::weight_gradient, of_weight, operands);
+  if (reporting() && *of_weight.reason)
+    weight_trace.explain(c10::str(of_weight.reason, "; the two gradients ran side by side").c_str());
   Trace input_trace = trace_of(input_pass.pass, of_input, operands);
   const auto start = Clock::now();
   KernelCall input_call(g, input_pass, of_input, operands), weight_call(g, weight_pass, of_weight, operands);
