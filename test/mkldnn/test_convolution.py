@@ -171,7 +171,8 @@ def test_the_winograd_flag_of_the_forward_pass_governs_backward():
         with ext.flags(winograd=False):
             y = F.conv2d(x, w, padding=1)
         y.backward(grad)
-    assert [r.reason for r in report.rows if r.operator == "convolution"] == ["turned off by flags()"] * 3
+    reasons = [r.reason.partition(";")[0] for r in report.rows if r.operator == "convolution"]
+    assert reasons == ["turned off by flags()"] * 3
 
     with ext.report() as report:
         y = F.conv2d(x, w, padding=1)
