@@ -7,9 +7,11 @@ PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes bench trainers lint format sanitize sanitize-kernels always
+.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes bench trainers lint format sanitize \
+	sanitize-kernels check-clang test-torches test-arm wheel test-wheel
 
-build: build/installed
+build: $(VENV)/editable
+	$(PYTHON) csrc/build.py torch_mkldnn_ext
 
 demo: build
 	$(PYTHON) examples/demo.py $(ARGS)
@@ -47,11 +49,11 @@ lint: $(VENV)/extras-lint $(VENV)/extras-test
 	ruff check .
 	ruff format --check .
 	mypy
-	clang-format --dry-run --Werror $(NATIVE) benchmarks/*.cpp
+	@clang-format --dry-run --Werror $(NATIVE) benchmarks/*.cpp compat/*.cpp
 
 format: $(VENV)/extras-lint
 	ruff format .
-	clang-format -i $(NATIVE) benchmarks/*.cpp
+	@clang-format -i $(NATIVE) benchmarks/*.cpp compat/*.cpp
 
 # Python itself is not instrumented, so the sanitizer's runtime has to be preloaded.
 SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -60,31 +62,61 @@ SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print
 SANITIZED_TESTS := kernels pointwise attention plans contract fp32_precision random_programs expressions tiers convolution layout conversion \
 	aliasing gradient_hooks
 
-# A second build, beside the ordinary one.
+# Another build, in a copy of the package under build/$(1). The arguments $(2) go to csrc/build.py.
+other_build = rm -rf build/$(1)/torch_mkldnn_ext && mkdir -p build/$(1) && cp -r torch_mkldnn_ext build/$(1)/ && \
+	rm -f build/$(1)/torch_mkldnn_ext/*.so && $(3) $(PYTHON) csrc/build.py build/$(1)/torch_mkldnn_ext $(2)
+SHORT_RUN := test/support:test/kernels:test/semantics
+
 sanitize: $(VENV)/extras-test
-	TORCH_MKLDNN_EXT_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \
-		$(PYTHON) setup.py --quiet build --build-lib build/sanitize/lib build_ext --build-temp build/sanitize/objects
-	$(SANITIZED) PYTHONPATH=$(abspath build/sanitize/lib) $(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
+	$(call other_build,sanitize,--flags="-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize=vptr -fno-sanitize-recover=all")
+	$(SANITIZED) PYTHONPATH=$(abspath build/sanitize) $(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
 		$(wildcard $(SANITIZED_TESTS:%=test/*/test_%.py)) $(ARGS)
 
-# The short run: only the portable tier and what allocates its memory are compiled again, with AddressSanitizer.
-INSTRUMENTED := csrc/kernels/tier_portable csrc/runtime/parallel csrc/runtime/pool
-JOINED := lazy mkldnn dispatch ops
-UNITS := $(JOINED:%=build/units/%) $(basename $(filter-out $(JOINED:%=csrc/%/%) %.h,$(NATIVE)))
-TORCH_FOLDER = $(wildcard $(VENV)/lib/python*/site-packages/torch)
+# Only the portable tier and what allocates its memory are compiled again.
+sanitize-kernels: $(VENV)/extras-test
+	$(call other_build,asan,--flags="-O0 -g1 -fsanitize=address" --only tier_portable parallel pool)
+	grep -q __asan_report_load build/asan/torch_mkldnn_ext/*.so
+	$(SANITIZED) PYTHONPATH=$(abspath build/asan):$(SHORT_RUN) ATEN_CPU_CAPABILITY=default $(PYTHON) test/support/short_run.py
 
-build/asan/%.o: %.cpp $(NATIVE) | $(VENV)/torch-$(TORCH)
-	@mkdir -p $(@D)
-	$(CXX) -std=c++20 -O0 -g1 -fsanitize=address -fPIC -fopenmp -fvisibility=hidden -Wno-psabi -Icsrc \
-		-isystem $(TORCH_FOLDER)/include -c $< -o $@
+# Installs Debian's packages $(2) unless the program $(1) is there.
+program = command -v $(1) >/dev/null || { apt-get -qq update && apt-get -qq install --yes --no-install-recommends $(2) >/dev/null; }
 
-sanitize-kernels: build $(VENV)/extras-test $(INSTRUMENTED:%=build/asan/%.o)
-	rm -rf build/asan/torch_mkldnn_ext && cp -r torch_mkldnn_ext build/asan/
-	$(CXX) -shared -fopenmp -fsanitize=address $(INSTRUMENTED:%=build/asan/%.o) \
-		$(patsubst %,build/objects/%.o,$(filter-out $(INSTRUMENTED),$(UNITS))) \
-		-L$(TORCH_FOLDER)/lib -lc10 -ltorch -ltorch_cpu -o build/asan/torch_mkldnn_ext/_C.abi3.so
-	$(SANITIZED) PYTHONPATH=$(abspath build/asan):test/support:test/kernels:test/semantics ATEN_CPU_CAPABILITY=default \
-		$(PYTHON) test/support/sanitized_run.py
+CLANG_FLAGS ?= -O0
+check-clang: $(VENV)/torch-$(TORCH)
+	$(call program,clang++-19,clang-19)
+	$(call other_build,clang,--flags="$(CLANG_FLAGS)",CXX=clang++-19)
+	cd build/clang && $(abspath $(PYTHON)) -m torch_mkldnn_ext check
+
+# These are CUDA builds, of 5 GB each.
+test-torches:
+	$(MAKE) test TORCH=2.16.0 VENV=.venv-2.16
+	for version in 2.14.1 2.15.0; do \
+		$(MAKE) demo TORCH=$$version VENV=.venv-$${version%.*} && .venv-$${version%.*}/bin/python -m torch_mkldnn_ext check || exit; \
+	done
+
+build/arm/torch-$(TORCH): compat/prepare_arm.sh
+	rm -rf build/arm
+	compat/prepare_arm.sh build/arm $(TORCH)
+	touch $@
+
+test-arm: $(VENV)/torch-$(TORCH) build/arm/torch-$(TORCH)
+	$(call program,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
+	$(call program,qemu-aarch64,qemu-user)
+	$(call program,llvm-mca-19,llvm-19)
+	$(call other_build,arm/lib,--torch build/arm/packages/torch,CXX=aarch64-linux-gnu-g++)
+	$(PYTHON) benchmarks/neon_model.py
+	export PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/arm/lib):$(SHORT_RUN) OMP_WAIT_POLICY=passive; \
+	for cpu in neoverse-n1 max,sve=off; do \
+		(export QEMU_CPU=$$cpu; build/arm/bin/python -m torch_mkldnn_ext check && build/arm/bin/python test/support/short_run.py) & \
+		jobs="$$jobs $$!"; \
+	done; for job in $$jobs; do wait $$job || exit; done
+
+ARCH ?= $(shell uname -m)
+wheel: $(VENV)/extras-wheel
+	$(PYTHON) compat/build_wheel.py $(ARCH)
+
+test-wheel: wheel
+	$(PYTHON) compat/try_installs.py $(ARGS)
 
 $(VENV)/torch-$(TORCH):
 	python3 -m venv $(VENV)
@@ -98,13 +130,7 @@ $(VENV)/extras-%: $(VENV)/torch-$(TORCH) pyproject.toml constraints.txt
 		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'])")
 	touch $@
 
-# The extension is built in place, so it is rebuilt when any of these settings changes.
-build/settings: always
-	@mkdir -p build
-	@echo '$(VENV) $(TORCH) $(TORCH_MKLDNN_EXT_CXXFLAGS)' | cmp -s - $@ || \
-		echo '$(VENV) $(TORCH) $(TORCH_MKLDNN_EXT_CXXFLAGS)' > $@
-
-build/installed: build/settings setup.py $(NATIVE) $(VENV)/extras-examples
+$(VENV)/editable: $(VENV)/extras-examples setup.py
 	@echo "Compiling the extension, which takes a few minutes"
 	$(PIP) --no-build-isolation --no-deps --editable .
 	touch $@

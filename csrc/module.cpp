@@ -4,7 +4,6 @@
 // clang-format on
 #include <ATen/SavedTensorHooks.h>
 #include <torch/library.h>
-#include <torch/version.h>
 
 #include "diagnostics/report.h"
 #include "dispatch/operator_table.h"
@@ -15,6 +14,7 @@
 #include "mkldnn/forced_view.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
+#include "torch_versions.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -93,9 +93,14 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
       });
   define("watch_updates", watch_updates);
   define("set_flags", +[](bool winograd, bool fusion, bool onednn) { flags = {winograd, fusion, onednn}; });
+  define("make_flags_default", +[] { default_flags = flags; });
   define("empty_cache", pool::empty_cache);
   define("pool_usage", +[] { return std::tuple<int64_t, int64_t>(pool::usage().live, pool::usage().held); });
   define("tier", +[] { return std::string(kernels::table().name); });
+  define(
+      "set_prices", +[](std::string tier, c10::Dict<std::string, double> prices) {
+        kernels::set_prices(tier, [&](const char* kind) { return prices.at(kind); });
+      });
   define("has_native_bf16", kernels::has_native_bf16);
   define("define_operator", define_operator);
   define(
@@ -108,7 +113,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
 }  // namespace
 }  // namespace mkldnn_ext
 
-PyMODINIT_FUNC PyInit__C() {
+PyMODINIT_FUNC C10_CONCATENATE(PyInit_, MKLDNN_EXT_MODULE)() {
   using namespace mkldnn_ext;
   static PyMethodDef methods[] = {
       {"call_routed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_routed)), METH_FASTCALL, nullptr},
@@ -117,11 +122,14 @@ PyMODINIT_FUNC PyInit__C() {
       {"remains_of", remains_of, METH_O, nullptr},
       {"type_modified", type_modified, METH_O, nullptr},
       {}};
-  static PyModuleDef module{PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef module{PyModuleDef_HEAD_INIT,
+                            C10_STRINGIZE(MKLDNN_EXT_MODULE),
+                            nullptr,
+                            -1,
+                            methods,
+                            nullptr,
+                            nullptr,
+                            nullptr,
+                            nullptr};
   return PyModule_Create(&module);
 }
-
-// _native.py looks for this text in the file before it loads it, since loading under another torch could crash.
-extern "C" [[gnu::visibility("default")]] const char mkldnn_ext_build[] =
-    "torch_mkldnn_ext was built against torch " C10_STRINGIZE(TORCH_VERSION_MAJOR) "." C10_STRINGIZE(
-        TORCH_VERSION_MINOR) ";";

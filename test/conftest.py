@@ -1,3 +1,7 @@
+import os
+
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # so that the prices are the built-in ones, whatever `tune` has written
+
 import pytest
 import torch
 import torchvision_schemas  # noqa: F401  (transformers and lightning import torchvision if it is installed)

@@ -3,16 +3,16 @@
 import gc
 import importlib
 import importlib.util
-import re
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from . import _prices
 from ._routing.operator_table import TABLE, native_lines
+from ._versions import library_name, why_unsupported
 
-_MODULE = f"{__package__}._C"
+_MODULE = f"{__package__}.{library_name(torch.__version__)}"
 _KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/lazy/keys.h
 KEYS: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
 _CALLED_BY_NAME = (
@@ -20,24 +20,20 @@ _CALLED_BY_NAME = (
     *("aten::reshape_as", "aten::ravel", "aten::flatten.using_ints"),
     *("mkldnn::_get_mkldnn_serialized_md", "mkldnn::_is_mkldnn_bf16_supported"),
 )
-_REBUILD = "From a checkout of torch_mkldnn_ext, run: pip install --no-build-isolation --no-deps --force-reinstall ."
 
 
 def _check_environment() -> None:
+    if problem := why_unsupported(torch.__version__):
+        raise ImportError(problem)
     if not torch.backends.mkldnn.is_available():
         raise ImportError(
             f"torch_mkldnn_ext needs a torch with MKLDNN (oneDNN), and torch {torch.__version__} here has none. "
             "Install one of the official Linux builds of torch."
         )
-    spec = importlib.util.find_spec(_MODULE)
-    if spec is None or spec.origin is None:
-        raise ImportError(f"torch_mkldnn_ext has not been compiled. {_REBUILD}")
-    stamp = re.search(rb"torch_mkldnn_ext was built against torch (\d+\.\d+);", Path(spec.origin).read_bytes())
-    built = stamp[1].decode() if stamp else "unknown"
-    if built.split(".") != torch.__version__.split(".")[:2]:
+    if importlib.util.find_spec(_MODULE) is None:
         raise ImportError(
-            f"torch_mkldnn_ext was built against torch {built}, but this is torch {torch.__version__}, "
-            f"so it has to be rebuilt. {_REBUILD}"
+            f"This copy of torch_mkldnn_ext has not been compiled for torch {torch.__version__}. Install its wheel, "
+            "which serves every supported torch, or run in a checkout: pip install --no-deps --force-reinstall ."
         )
     for name, key in zip(_KEY_NAMES, KEYS, strict=True):
         if key is None or torch._C._dispatch_has_backend_fallback(key):
@@ -62,6 +58,7 @@ native = importlib.import_module(_MODULE)
 ops = torch.ops._mkldnn_ext
 for _name, _fields in native_lines():
     ops.define_operator(_name, _fields)
+_prices.load()
 _tag_existing_tensors()
 
 

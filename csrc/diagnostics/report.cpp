@@ -11,11 +11,22 @@ namespace {
 
 struct Totals {
   int64_t calls = 0, nanoseconds = 0, bytes = 0, copy_nanoseconds = 0;
+
+  void operator+=(const Totals& more) {
+    calls += more.calls, nanoseconds += more.nanoseconds, bytes += more.bytes,
+        copy_nanoseconds += more.copy_nanoseconds;
+  }
+};
+
+// Whether a call belongs to a training step is known only later.
+struct Row {
+  Totals undecided, by_place[2];  // outside steps, and in them
 };
 
 std::atomic<bool> enabled{false};
 std::mutex mutex;
-std::map<std::pair<int64_t, std::array<std::string, 5>>, Totals> totals;
+std::map<std::pair<int64_t, std::array<std::string, 5>>, Row> rows;
+std::vector<Row*> undecided_rows;
 thread_local Totals copies;  // that no call has claimed yet
 thread_local std::chrono::nanoseconds recorded{0};
 
@@ -25,16 +36,27 @@ int64_t take_time_since(Clock::time_point start) {
   return elapsed.count();
 }
 
-// Returns and forgets all rows so far, flattened: five strings and five numbers to a row.
+// Says where the calls since the last time belong.
+void place_calls(bool in_step) {
+  const std::lock_guard lock(mutex);
+  for (Row* row : std::exchange(undecided_rows, {})) row->by_place[in_step] += std::exchange(row->undecided, {});
+}
+
+// Returns and forgets all rows so far, flattened: five strings and six numbers to a row.
 std::tuple<std::vector<std::string>, std::vector<int64_t>> drain_report(bool keep_reporting) {
   const std::lock_guard lock(mutex);
   enabled = keep_reporting;
-  copies = {};
+  copies = {}, undecided_rows.clear();
   std::vector<std::string> labels;
   std::vector<int64_t> numbers;
-  for (const auto& [key, row] : std::exchange(totals, {})) {
-    labels.insert(labels.end(), key.second.begin(), key.second.end());
-    numbers.insert(numbers.end(), {key.first, row.calls, row.nanoseconds, row.bytes, row.copy_nanoseconds});
+  for (auto& [key, row] : std::exchange(rows, {})) {
+    row.by_place[false] += row.undecided;
+    for (const bool in_step : {false, true}) {
+      const Totals& own = row.by_place[in_step];
+      if (own.calls == 0) continue;
+      labels.insert(labels.end(), key.second.begin(), key.second.end());
+      numbers.insert(numbers.end(), {key.first, in_step, own.calls, own.nanoseconds, own.bytes, own.copy_nanoseconds});
+    }
   }
   return {labels, numbers};
 }
@@ -50,11 +72,9 @@ void record(const Call& call, Clock::time_point start) {
   const int64_t nanoseconds = take_time_since(start);
   const Totals claimed = std::exchange(copies, {});
   const std::lock_guard lock(mutex);
-  Totals& row = totals[{call.module, {call.name, call.pass, call.shapes, call.implementation, call.reason}}];
-  row.calls++;
-  row.nanoseconds += nanoseconds + claimed.copy_nanoseconds;
-  row.bytes += claimed.bytes;
-  row.copy_nanoseconds += claimed.copy_nanoseconds;
+  Row& row = rows[{call.module, {call.name, call.pass, call.shapes, call.implementation, call.reason}}];
+  if (row.undecided.calls == 0) undecided_rows.push_back(&row);
+  row.undecided += {1, nanoseconds + claimed.copy_nanoseconds, claimed.bytes, claimed.copy_nanoseconds};
 }
 
 LayoutCopy::LayoutCopy(const at::Tensor& copied) {
@@ -97,6 +117,9 @@ Trace::~Trace() {
   if (call_) record(*call_, start_);
 }
 
-TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) { m.def("drain_report", drain_report); }
+TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
+  m.def("place_calls", place_calls);
+  m.def("drain_report", drain_report);
+}
 
 }  // namespace mkldnn_ext

@@ -2,6 +2,9 @@
 // storage type.
 #pragma once
 
+#include <atomic>
+#include <string_view>
+
 #include "kernels/conv/planner/plan.h"
 #include "kernels/pointwise/program.h"
 #include "kernels/pooling/stencil.h"
@@ -117,6 +120,7 @@ struct Table {
   void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.
   void (*softmax_backward)(const void* grad, const void* y, void* out, Dtype, const Extent& shape, bool accumulate);
+  mutable std::atomic<const Prices*> prices = nullptr;
 };
 
 // The best tier that this CPU runs and that ATEN_CPU_CAPABILITY allows.
@@ -132,13 +136,19 @@ Choice choose(const Problem& problem, int64_t threads = thread_count());
 // This CPU as the planner sees it, when it runs that table on so many threads.
 Machine machine_for(const Table& table, int64_t threads = thread_count());
 
+// Gives a tier the planner's price for each kind of work, unless it is another architecture's.
+void set_prices(std::string_view tier, const std::function<double(const char* kind)>& price_of);
+
 // Whether oneDNN multiplies bf16 in hardware here.
 bool has_native_bf16();
 
-// Whether the AVX-512 tier may use these instructions.
-extern const bool kHasAvx512Bf16, kHasAvx512Vnni;
+// Whether the widest tier may use the CPU's instructions for bf16 and for int16.
+extern const bool kHasBf16, kHasVnni;
 
 namespace portable {
+extern const Table kTable;
+}
+namespace neon {
 extern const Table kTable;
 }
 namespace avx2 {

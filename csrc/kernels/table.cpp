@@ -1,11 +1,20 @@
 #include <ATen/Version.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <sys/auxv.h>
 
 #include "kernels/api.h"
 #include "kernels/conv/planner/planner.h"
 
 namespace mkldnn_ext::kernels {
 namespace {
+
+#if defined(__x86_64__)
+const Table* const kTiers[]{&portable::kTable, &avx2::kTable, &avx512::kTable};
+#elif defined(__aarch64__)
+const Table* const kTiers[]{&neon::kTable};
+#else
+const Table* const kTiers[]{&portable::kTable};
+#endif
 
 const Table& choose_tier() {
 #ifdef __x86_64__
@@ -20,16 +29,18 @@ const Table& choose_tier() {
     return avx2::kTable;
   }
 #endif
-  return portable::kTable;
+  return *kTiers[0];
 }
 
 }  // namespace
 
-#ifdef __x86_64__
-const bool kHasAvx512Bf16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
-const bool kHasAvx512Vnni = (__builtin_cpu_init(), __builtin_cpu_supports("avx512vnni"));
+#if defined(__x86_64__)
+const bool kHasBf16 = (__builtin_cpu_init(), __builtin_cpu_supports("avx512bf16"));
+const bool kHasVnni = (__builtin_cpu_init(), __builtin_cpu_supports("avx512vnni"));
+#elif defined(__aarch64__)
+const bool kHasBf16 = getauxval(AT_HWCAP2) & 1 << 14, kHasVnni = false;  // HWCAP2_BF16, which glibc 2.28 does not name
 #else
-const bool kHasAvx512Bf16 = false, kHasAvx512Vnni = false;
+const bool kHasBf16 = false, kHasVnni = false;
 #endif
 
 const Table& table() {
@@ -41,11 +52,26 @@ Machine machine_for(const Table& own, int64_t threads) {
   Machine machine = own.features();
   machine.cache_floats = cache_floats(), machine.shared_cache_floats = shared_cache_floats();
   machine.threads = threads;
-  machine.onednn_bf16 = has_native_bf16();
-#ifdef __x86_64__
-  machine.amx = machine.onednn_bf16 && __builtin_cpu_supports("amx-bf16");
+  machine.prices = own.prices;
+  if (!has_native_bf16()) return machine;
+#ifdef __aarch64__
+  // BFMMLA's peak. The gradients have only oneDNN's reference loops.
+  machine.onednn_bf16_forward = 4, machine.onednn_rounds = true;
+#else
+  // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
+  machine.onednn_rounds = has_amx();
+  machine.onednn_bf16_forward = machine.onednn_bf16_gradients = has_amx() ? 8 : 2;
 #endif
   return machine;
+}
+
+void set_prices(std::string_view tier, const std::function<double(const char*)>& price_of) {
+  for (const Table* own : kTiers) {
+    // Never freed: another thread may be planning, and remembered plans know their prices by the address.
+#define MKLDNN_EXT_PRICE(kind) price_of(#kind),
+    if (own->name == tier) own->prices = new Prices{MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_PRICE)};
+#undef MKLDNN_EXT_PRICE
+  }
 }
 
 bool has_native_bf16() {

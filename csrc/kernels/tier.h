@@ -69,9 +69,7 @@ inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
   return std::visit(Kernels{conv, pass}, plan.method);
 }
 
-inline Machine features() {
-  return {kRegisters, &kPrices, is_fast(Product::bf16), is_fast(Product::int16), kHasStandIns};
-}
+inline Machine features() { return {kRegisters, is_fast(Product::bf16), is_fast(Product::int16), kHasStandIns}; }
 
 const Table kTable{
     .name = TIER_NAME(TIER),

@@ -1,12 +1,11 @@
 #ifdef __x86_64__
 #include "kernels/prelude.h"
 
-#pragma GCC push_options
-#pragma GCC target("avx2,fma,bmi")
+BEGIN_TARGET("avx2,fma,bmi")
 #define TIER avx2
 #define TIER_LANES 8
 #define TIER_REGISTERS 16
 #define TIER_AVX2_INTRINSICS
 #include "kernels/tier.h"
-#pragma GCC pop_options
+END_TARGET
 #endif

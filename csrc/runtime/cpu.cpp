@@ -19,6 +19,8 @@ int64_t bytes_of(const cpuinfo_cache* (*level)(uint32_t), int64_t unknown) {
 
 }  // namespace
 
+bool has_amx() { return kIsKnown && cpuinfo_has_x86_amx_bf16(); }
+
 // The planner's prices were fitted within this range.
 int64_t cache_floats() {
   static const int64_t bytes = bytes_of(cpuinfo_get_l2_cache, 0);

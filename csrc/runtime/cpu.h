@@ -1,4 +1,4 @@
-// The caches of this CPU, declared without torch's headers.
+// The caches and features of this CPU, declared without torch's headers.
 #pragma once
 
 #include <cstdint>
@@ -10,5 +10,7 @@ std::int64_t cache_floats();
 
 // The floats that the current threads can count on keeping in the cache that they share.
 std::int64_t shared_cache_floats();
+
+bool has_amx();
 
 }  // namespace mkldnn_ext

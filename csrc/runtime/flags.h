@@ -10,7 +10,8 @@ struct Flags {
   bool fusion = true;
   bool onednn = false;
 };
-inline thread_local Flags flags;
+inline Flags default_flags;  // of new threads; `run` sets them before there are any
+inline thread_local Flags flags = default_flags;
 
 // Gives a variable another value until the end of the block.
 template <class T>

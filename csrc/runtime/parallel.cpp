@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <atomic>
@@ -52,8 +53,12 @@ class DenormalMode {
   static void set_control(uint64_t value) { __builtin_ia32_ldmxcsr(value); }
 #elif defined(__aarch64__)
   static constexpr uint64_t kBits = 1 << 24;  // FPCR's flush-to-zero
-  static uint64_t control() { return __builtin_aarch64_get_fpcr(); }
-  static void set_control(uint64_t value) { __builtin_aarch64_set_fpcr(value); }
+  static uint64_t control() {
+    uint64_t value;
+    asm volatile("mrs %0, fpcr" : "=r"(value));
+    return value;
+  }
+  static void set_control(uint64_t value) { asm volatile("msr fpcr, %0" : : "r"(value) : "memory"); }
 #else
   static constexpr uint64_t kBits = 0;
   static uint64_t control() { return 0; }
@@ -95,6 +100,28 @@ class Dealer {
   const int64_t threads_, tasks_, first_;
   alignas(64) std::atomic<int64_t> next_;
 };
+
+// at::parallel_for as torch has compiled it. So the threads are torch's own, whichever OpenMP our compiler has.
+template <class F>
+void on_threads(int64_t threads, const F& work) {
+  if (threads == 1) return work(0, 1);
+  struct Region {
+    const F& work;
+    std::atomic<bool> has_failed = false;
+    std::exception_ptr failure = nullptr;  // of which torch would keep only a message
+  } region{work};
+  const auto run = [](int64_t begin, int64_t end, void* context) {
+    Region& own = *static_cast<Region*>(context);
+    try {
+      own.work(begin, end);
+    } catch (...) {
+      if (!own.has_failed.exchange(true)) own.failure = std::current_exception();
+    }
+  };
+  TORCH_CHECK(torch_parallel_for(0, threads, 1, run, &region) == AOTI_TORCH_SUCCESS,
+              "torch could not start its threads");
+  if (region.failure) std::rethrow_exception(region.failure);
+}
 
 thread_local Team* led_team = nullptr;
 thread_local int64_t modelled_threads = 0;
@@ -145,7 +172,7 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, cons
     const Override inside_task(led_team, static_cast<Team*>(nullptr));
     return team->run(threads, [&](int64_t seat) { work(seat, seat + 1); });
   }
-  at::parallel_for(0, threads, 1, work);
+  on_threads(threads, work);
 }
 
 void side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
@@ -154,7 +181,7 @@ void side_by_side(const std::function<void()>& first, const std::function<void()
   Team teams[]{Team(split), Team(threads - split)};
   const uint64_t control = DenormalMode::control();
   // A thread may be given several places. Each team's leader has its first, so no helper waits for its own thread.
-  at::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
+  on_threads(threads, [&](int64_t begin, int64_t end) {
     const DenormalMode mode(control);
     const auto dismiss = c10::make_scope_exit([&] {
       if (begin == 0) teams[0].dismiss();

@@ -11,6 +11,9 @@ from PIL import Image
 from torch import nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._diagnostics.report import steps
+from torch_mkldnn_ext._diagnostics.report.entries import Entry
+from torch_mkldnn_ext._diagnostics.report.summary import summarize
 from torch_mkldnn_ext._native import ops
 
 
@@ -68,17 +71,77 @@ def slow(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-def test_the_summary_names_the_largest_loss():
+def test_the_summary_names_the_largest_fallback():
     model = ext.to_mkldnn(Lambda(lambda m, x: slow(m.conv(x)), conv=nn.Conv2d(16, 16, 3)))
     with ext.report() as report, torch.no_grad():
         model(torch.randn(IMAGE))
     shares, loss, *_ = str(report).splitlines()
     kernels, fallbacks, order, elsewhere = map(int, re.findall(r"(\d+)%", shares))
     assert abs(kernels + fallbacks + order + elsewhere - 100) <= 2 and fallbacks > 0
-    assert loss.startswith("The largest loss is slow, a fallback (no kernel of ours)")
+    assert loss.startswith("The largest part that is not accelerated is slow, a fallback (no kernel of ours)")
     times = report.by_module()
     assert times["Lambda"].fallback_seconds >= 0.3 and times["Lambda.conv"].fallback_seconds == 0
     assert times["Lambda"].order_seconds > 0 and times["Lambda.conv"].order_seconds > 0
+
+
+class ManualTime:
+    """Stands in for the step clock's own, and moves only when it is told to."""
+
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+
+@pytest.mark.parametrize(("wait", "optimizes"), [(0, True), (300, True), (300, False)])
+def test_shares_are_of_the_training_steps(wait, optimizes, monkeypatch):
+    monkeypatch.setattr(steps, "time", clock := ManualTime())
+    model, augment = ext.to_mkldnn(nn.Conv2d(16, 16, 3)), ext.to_mkldnn(nn.AvgPool2d(1))
+    optimizer = torch.optim.SGD(model.parameters())
+    with ext.report() as report:
+        for _ in range(2):
+            clock.now += 5000  # start-up, or a checkpoint
+            for step in range(3):
+                x = augment(torch.randn(IMAGE))
+                clock.now += wait * (step > 0)
+                loss = model.train()(x).sum()
+                clock.now += 100
+                loss.backward()
+                if optimizes:
+                    optimizer.step()
+            with torch.no_grad():
+                model.eval()(x)
+        clock.now += 5000
+    assert report.summary().startswith(f"Of {600 + 4 * wait:.3g} s in 6 training steps")
+    assert ("waits for its data: 67%" in report.summary()) == (wait > 0)
+
+    def forward_calls(entries):
+        return sum(e.calls for e in entries if (e.operator, e.direction) == ("convolution", "forward"))
+
+    assert (forward_calls(report.rows), forward_calls(report._entries(of_steps=True))) == (8, 6)
+    assert not hasattr(torch.autograd._engine_run_backward, "__wrapped__")
+
+
+def test_the_table_totals_by_operator_and_names_a_linear_layer():
+    model = ext.to_mkldnn(nn.Sequential(nn.Conv2d(16, 24, 3), nn.Flatten(0, 2), nn.LazyLinear(40)))
+    with ext.report() as report:
+        for height in range(20, 40):
+            model(torch.randn(2, 16, height, 34)).sum().backward()
+    lines = str(report).splitlines()
+    first = next(i for i, line in enumerate(lines) if line.startswith("convolution forward"))
+    assert re.search(r" 20 +\d", lines[first]) and lines[first + 1].startswith("  f32[2, 16, ")
+    assert re.match(r"  17 more +17 ", lines[first + 4])
+    linear = {(row.direction, row.shapes) for row in report.rows if row.operator == "linear"}
+    assert {("forward", "f32[864, 32] f32[40, 32]"), ("weight gradient", "f32[864, 32] f32[864, 40]")} <= linear
+
+
+def test_a_fallback_that_is_as_fast_is_not_something_to_remove():
+    with ext.report() as report:
+        ext.to_mkldnn(nn.Linear(8, 8))(torch.randn(1, 8))
+    (row,) = report.rows
+    entries = [Entry(**vars(row) | {"seconds": 0.9}), Entry("convolution", "forward", "", "direct", "", 1, 0.1)]
+    advice = summarize(entries, steps.Steps(), 1.0, True).splitlines()[1]
+    assert advice.startswith("Fallbacks that are as fast as our kernels take 90%. No fallback")
 
 
 @pytest.mark.parametrize(

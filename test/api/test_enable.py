@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import IMAGE, Lambda, assert_close, mkldnn, rows_of, small_network, step
+from helpers import HAS_TORCHSCRIPT, IMAGE, Lambda, assert_close, mkldnn, rows_of, small_network, step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -44,7 +44,7 @@ USES = {
     "checkpoint": within(lambda inner: lambda x: checkpoint(inner, x, use_reentrant=False)),
     "reentrant checkpoint": within(lambda inner: lambda x: checkpoint(inner, x, use_reentrant=True)),
     "fx": torch.fx.symbolic_trace,
-    "script": torch.jit.script,
+    **({"script": torch.jit.script} if HAS_TORCHSCRIPT else {}),
     "compile": lambda model: torch.compile(model, fullgraph=True),
     "compile in place": lambda model: (model.compile(fullgraph=True), model)[1],
     "compiled child": lambda model: nn.Sequential(torch.compile(model, fullgraph=True)),
@@ -84,11 +84,12 @@ def test_nothing_saved_mentions_the_package():
         y = model(x)
         y.sum().backward()
         assert b"mkldnn" not in pickle.dumps((model, copy.deepcopy(model), y.detach(), model[0].weight.grad))
-        exported, traced = torch.export.export(model, (x,)), torch.jit.trace(model, x)
-        torch.jit.save(traced, program)
-    assert "mkldnn" not in exported.graph_module.code + str(traced.inlined_graph)
-    program.seek(0)
-    for other in (exported.module(), torch.jit.load(program)):
+        programs = [torch.export.export(model, (x,)).module()]
+        if HAS_TORCHSCRIPT:
+            torch.jit.save(torch.jit.trace(model, x), program)
+            programs.append(torch.jit.load(io.BytesIO(program.getvalue())))
+    for other in programs:
+        assert "mkldnn" not in str(getattr(other, "inlined_graph", other.code))
         assert_close(other(x), y.double(), 2e-5)
 
 

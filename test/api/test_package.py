@@ -3,11 +3,14 @@
 import inspect
 import json
 import re
+import tomllib
 
 import pytest
 from helpers import ROOT, command_line, run_python
+from packaging.requirements import Requirement
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._versions import MINORS
 
 SIGNATURES = {
     "bench": "(model, *inputs, loss=None)",
@@ -41,7 +44,8 @@ def test_readme_code_runs():
 @pytest.mark.parametrize(
     ("setup", "message"),
     [
-        ("torch.__version__ = '2.99.0'", "this is torch 2.99.0.*pip install"),
+        ("torch.__version__ = '2.99.0'", "this is torch 2.99.0. Upgrade torch_mkldnn_ext, or run: pip install"),
+        ("torch.__version__ = '2.9.1+cpu'", "this is torch 2.9.1.cpu. Run: pip install"),
         ("torch.backends.mkldnn.is_available = lambda: False", "needs a torch with MKLDNN"),
         ("taken = torch.library.Library('_', 'IMPL'); taken.fallback(print, 'DeferredInit')", "another library"),
     ],
@@ -55,10 +59,16 @@ def test_import_is_refused_with_advice(setup, message):
     """)
 
 
+def test_pip_is_told_the_versions_that_the_import_accepts():
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"][0]
+    allowed = Requirement(required).specifier
+    assert tuple(f"2.{minor}" for minor in range(40) if allowed.contains(f"2.{minor}.1")) == MINORS
+
+
 def test_check():
     result = command_line("check", "--json")
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["environment"]["tier"] in ("portable", "avx2", "avx512")
+    assert json.loads(result.stdout)["environment"]["tier"] in ("portable", "avx2", "avx512", "neon")
 
 
 def test_check_fails_on_wrong_numbers():

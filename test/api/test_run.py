@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -73,6 +74,35 @@ def test_the_report_follows_workers_and_an_exit(tmp_path):
     assert (result.returncode, result.stdout) == (7, "")
     assert result.stderr.count("torch_mkldnn_ext: Of") == 1 and "weight gradient" in result.stderr
     assert "Sequential.0" in result.stderr and "Sequential.0" in (tmp_path / "chart.svg").read_text()
+
+
+CHILDREN = """
+import multiprocessing, threading, torch, torch_mkldnn_ext
+
+def train(_=None):
+    with torch_mkldnn_ext.report() as report:
+        torch.nn.Conv2d(32, 32, 3)(torch.randn(2, 32, 24, 24)).sum().backward()
+    found = {row.implementation for row in report.rows if row.direction == "weight gradient"}
+    print(*found, torch.backends.mkldnn.conv.fp32_precision, torch.get_float32_matmul_precision(), flush=True)
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    train()
+    for kind in (threading.Thread, *(multiprocessing.get_context(name).Process for name in ("fork", "spawn"))):
+        worker = kind(target=train)
+        worker.start()
+        worker.join()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(train, [0])
+"""
+
+
+def test_settings_reach_threads_and_children_and_each_child_reports_its_own_work(tmp_path):
+    (tmp_path / "train.py").write_text(CHILDREN)
+    result = command_line("run", "--report", "--onednn", "--fp32-precision=tf32", "train.py", cwd=tmp_path)
+    assert result.stdout.splitlines() == ["oneDNN tf32 high"] * 5, result.stderr
+    assert re.findall(r"^convolution forward +oneDNN +(\d+)", result.stderr, re.M) == ["1", "1", "1", "2"]
+    assert len(set(re.findall(r"torch_mkldnn_ext, process (\d+):", result.stderr))) == 3
 
 
 # Nothing may hold the group when it is destroyed, or gloo's threads live on and can abort the exit. The model holds it,

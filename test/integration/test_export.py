@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, assert_close, run_python
+from helpers import BF16, F32, HAS_TORCHSCRIPT, assert_close, run_python
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -30,9 +30,10 @@ def export(model, x, path, strict=False):
 EXPORTS = {
     "export": (export, "torch.export.load(path).module()"),
     "strict": (lambda *args: export(*args, strict=True), "torch.export.load(path).module()"),
-    "trace": (lambda model, x, path: torch.jit.trace(model, x).save(path), "torch.jit.load(path)"),
-    "script": (lambda model, x, path: torch.jit.script(model).save(path), "torch.jit.load(path)"),
 }
+if HAS_TORCHSCRIPT:
+    EXPORTS["trace"] = (lambda model, x, path: torch.jit.trace(model, x).save(path), "torch.jit.load(path)")
+    EXPORTS["script"] = (lambda model, x, path: torch.jit.script(model).save(path), "torch.jit.load(path)")
 
 
 def test_programs_run_without_the_package(tmp_path):

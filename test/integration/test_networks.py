@@ -5,8 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from helpers import Lambda, dense64, mkldnn, step
-from monai.networks import nets
+from helpers import HAS_TORCHSCRIPT, Lambda, dense64, mkldnn, step
 from torch import nn
 
 import torch_mkldnn_ext as ext
@@ -25,12 +24,17 @@ NETWORKS = {
     "ConvNeXt": (lambda: classifier("ConvNext", layer_scale_init_value=1.0, **WIDTHS), IMAGES),
     "MobileNetV2": (lambda: classifier("MobileNetV2", depth_multiplier=0.5, classifier_dropout_prob=0.0), IMAGES),
     "RegNet": (lambda: classifier("RegNet", groups_width=8, **WIDTHS), IMAGES),
-    "UNet": (lambda: nets.UNet(3, 1, 3, (16, 32, 64), (2, 2), num_res_units=2), VOLUMES),
-    "BasicUNet": (lambda: nets.BasicUNet(3, 1, 3, (8, 16, 16, 32, 32, 8)), (1, 1, 32, 32, 32)),
-    "SegResNet": (lambda: nets.SegResNet(3, 8, 1, 3), VOLUMES),
-    "DynUNet": (lambda: nets.DynUNet(3, 1, 3, [3] * 3, [1, 2, 2], [2, 2], res_block=True), VOLUMES),
-    "DenseNet121": (lambda: nets.DenseNet121(2, 3, 10), IMAGES),
 }
+if HAS_TORCHSCRIPT:  # MONAI cannot be imported without it
+    from monai.networks import nets
+
+    NETWORKS |= {
+        "UNet": (lambda: nets.UNet(3, 1, 3, (16, 32, 64), (2, 2), num_res_units=2), VOLUMES),
+        "BasicUNet": (lambda: nets.BasicUNet(3, 1, 3, (8, 16, 16, 32, 32, 8)), (1, 1, 32, 32, 32)),
+        "SegResNet": (lambda: nets.SegResNet(3, 8, 1, 3), VOLUMES),
+        "DynUNet": (lambda: nets.DynUNet(3, 1, 3, [3] * 3, [1, 2, 2], [2, 2], res_block=True), VOLUMES),
+        "DenseNet121": (lambda: nets.DenseNet121(2, 3, 10), IMAGES),
+    }
 
 
 def smoothed(model):

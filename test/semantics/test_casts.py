@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, Lambda, run_python
+from helpers import BF16, F32, HAS_TORCHSCRIPT, Lambda, run_python
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -183,8 +183,9 @@ PROGRAMS = {
     "aot_eager": lambda model, inputs: torch.compile(model, fullgraph=True, backend="aot_eager"),
     "export": lambda model, inputs: torch.export.export(model, inputs).module(),
     "strict export": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
-    "script": lambda model, inputs: torch.jit.script(model),
 }
+if HAS_TORCHSCRIPT:
+    PROGRAMS["script"] = lambda model, inputs: torch.jit.script(model)
 
 
 def assert_near(got, expected):
@@ -222,6 +223,7 @@ class Branching(nn.Module):
         return y
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 def test_a_saved_script_keeps_the_casts_in_its_branches_and_methods(tmp_path):
     model, x = ext.to_mkldnn(Branching(), BF16), torch.randn(2, 4)
     torch.jit.script(model).save(tmp_path / "model.pt")
@@ -230,6 +232,7 @@ def test_a_saved_script_keeps_the_casts_in_its_branches_and_methods(tmp_path):
     assert_near(loaded.encode(x), model.encode(x))
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 def test_scripting_leaves_other_models_alone():
     def make():
         return nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)).eval()
@@ -258,7 +261,7 @@ def test_recurrent_and_attention_layers(training):
     stock, x = Recurrent().train(training), torch.randn(5, 2, 3)
     model = ext.to_mkldnn(copy.deepcopy(stock), BF16)
     with torch.set_grad_enabled(training):
-        for network in (model, torch.jit.script(model)):
+        for network in (model, torch.jit.script(model)) if HAS_TORCHSCRIPT else (model,):
             assert_near(network(x).float(), stock(x))
 
 

@@ -29,7 +29,8 @@ _TIERS = {
     "avx512": {},
 }
 # The environment that selects each tier which this process can run.
-TIERS = dict(list(_TIERS.items())[: list(_TIERS).index(ops.tier()) + 1])
+TIERS = dict(list(_TIERS.items())[: list(_TIERS).index(ops.tier()) + 1]) if ops.tier() in _TIERS else {ops.tier(): {}}
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # until torch 2.15
 IMAGE = (2, 16, 24, 28)  # large enough for every kernel to take it
 
 

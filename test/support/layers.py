@@ -17,8 +17,8 @@ SEEDS = int(os.environ.get("PLANS", "40"))
 FEATURES = torch.cpu.get_capabilities()
 HAS = {
     "f32": True,
-    "bf16": ops.tier() != "avx512" or FEATURES["avx512_bf16"],
-    "int16": ops.tier() != "avx512" or FEATURES["avx512_vnni"],
+    "bf16": {"avx512": FEATURES.get("avx512_bf16"), "neon": FEATURES.get("bf16")}.get(ops.tier(), True),
+    "int16": {"avx512": FEATURES.get("avx512_vnni"), "neon": False}.get(ops.tier(), True),
 }
 ENTRIES = [
     *(

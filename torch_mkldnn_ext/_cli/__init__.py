@@ -2,13 +2,13 @@
 
 import argparse
 
-from . import bench, check, run
+from . import bench, check, compare, run, tune
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m torch_mkldnn_ext")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"run": run, "bench": bench, "check": check}
+    modules = {"compare": compare, "run": run, "bench": bench, "check": check, "tune": tune}
     for name, module in modules.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args()

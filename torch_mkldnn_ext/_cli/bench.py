@@ -27,7 +27,7 @@ _F32_LIMIT = 0.05
 _VERIFIED_BATCH = 4  # float64 is slow
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
     return int(text)
@@ -35,7 +35,7 @@ def _positive(text: str) -> int:
 
 def _input(text: str) -> tuple[tuple[int, ...], int | None]:
     sizes, colon, bound = text.partition(":")
-    return tuple(map(_positive, sizes.split(","))), _positive(bound) if colon else None
+    return tuple(map(positive, sizes.split(","))), positive(bound) if colon else None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the size of an argument of the model, once for each; with :K it holds integers below K",
     )
     parser.add_argument("--bf16", action="store_true", help="run both under CPU autocast")
-    parser.add_argument("--rounds", type=_positive, default=5, help="timed steps of each (default: %(default)s)")
+    parser.add_argument("--rounds", type=positive, default=5, help="timed steps of each (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 

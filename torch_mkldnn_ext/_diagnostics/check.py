@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import __version__
+from .. import __version__, _prices
 from .._native import ops
 from .._routing.convert import to_mkldnn
 
@@ -16,7 +16,7 @@ _FEATURES = ("avx2", "fma3", "avx512_f", "avx512_bf16", "amx_bf16", "neon", "sve
 
 
 def environment() -> dict[str, Any]:
-    capabilities = torch.cpu.get_capabilities()
+    capabilities, source = torch.cpu.get_capabilities(), _prices.in_use[ops.tier()].source
     return {
         "torch_mkldnn_ext": __version__,
         "torch": str(torch.__version__),
@@ -24,6 +24,7 @@ def environment() -> dict[str, Any]:
         "cpu": capabilities["cpu_name"],
         "features": [name for name in _FEATURES if capabilities.get(name)],
         "tier": ops.tier(),
+        "prices": f"{source}{'' if 'this CPU' in source else '; `python -m torch_mkldnn_ext tune` fits them here'}",
         "bf16": "in hardware" if ops.has_native_bf16() else "stored as bf16, computed in f32",
         "threads": torch.get_num_threads(),
     }

@@ -9,12 +9,14 @@ import torch
 
 from .._native import native, ops
 
+_defaults = {"winograd": True, "fusion": True, "onednn": False}
+
 
 class _Flags(threading.local):
     """A copy of the extension's flags that torch.compile can read."""
 
     def __init__(self) -> None:
-        self.winograd, self.fusion, self.onednn = True, True, False
+        self.winograd, self.fusion, self.onednn = _defaults["winograd"], _defaults["fusion"], _defaults["onednn"]
 
 
 state = _Flags()
@@ -28,6 +30,13 @@ def is_enabled() -> bool:
 def _set_flags(values: dict[str, bool]) -> None:
     vars(state).update(values)
     ops.set_flags(state.winograd, state.fusion, state.onednn)
+
+
+def set_default_flags(values: dict[str, bool]) -> None:
+    """For this thread, and for those that have not run an operator yet."""
+    _defaults.update(values)
+    _set_flags(values)
+    ops.make_flags_default()
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ namespace mkldnn_ext::kernels::TIER {
 // Exchanges the off-diagonal Step x Step blocks of two rows that are Step apart.
 template <int Step, int... J>
 ALWAYS_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, J...>) {
-  const Vec first = __builtin_shuffle(a, b, Bits{(J & Step ? J - Step + kLanes : J)...});
-  b = __builtin_shuffle(a, b, Bits{(J & Step ? J + kLanes : J + Step)...});
+  const Vec first = __builtin_shufflevector(a, b, (J & Step ? J - Step + kLanes : J)...);
+  b = __builtin_shufflevector(a, b, (J & Step ? J + kLanes : J + Step)...);
   a = first;
 }
 
@@ -25,8 +25,8 @@ ALWAYS_INLINE void transpose_block(Vec* rows) {
 // its two shuffles is a blend, which is cheaper than what `exchange` needs.
 template <int Step, int... J>
 ALWAYS_INLINE Vec pair_sums(Vec a, Vec b, std::integer_sequence<int, J...>) {
-  return __builtin_shuffle(a, b, Bits{(J & Step ? J + kLanes : J)...}) +
-         __builtin_shuffle(a, b, Bits{(J & Step ? J - Step + kLanes : J + Step)...});
+  return __builtin_shufflevector(a, b, (J & Step ? J + kLanes : J)...) +
+         __builtin_shufflevector(a, b, (J & Step ? J - Step + kLanes : J + Step)...);
 }
 
 // Lane i of the result is the sum of the lanes of rows[i].
@@ -73,8 +73,8 @@ ALWAYS_INLINE void shuffle_few(const Vec (&from)[Count], Vec (&to)[Count]) {
     const Bits place = Interleave ? lane_numbers() + j * kLanes : lane_numbers() * Count + j;
     const Bits source = Interleave ? place % Count : place / kLanes,
                index = Interleave ? place / Count : place % kLanes;
-    to[j] = __builtin_shuffle(from[0], index);
-    UNROLL for (int i = 1; i < Count; i++) to[j] = source == i ? __builtin_shuffle(from[i], index) : to[j];
+    to[j] = permute(from[0], index);
+    UNROLL for (int i = 1; i < Count; i++) to[j] = source == i ? permute(from[i], index) : to[j];
   }
 }
 

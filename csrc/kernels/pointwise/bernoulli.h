@@ -28,13 +28,20 @@ ALWAYS_INLINE Bits tempered(Bits y) {
   return y ^ (y >> 18);
 }
 
+// Every other word of two vectors.
+template <int First, int... I>
+ALWAYS_INLINE Bits alternate(Bits a, Bits b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, (First + 2 * I)...);
+}
+
 // The flags of kLanes elements. The low half of a pair matters only on a tie, one time in two million.
 ALWAYS_INLINE unsigned flags_of(const std::uint32_t* pairs, std::uint32_t high, std::uint32_t low) {
-  const Bits first = words_at(pairs), second = words_at(pairs + kLanes), even = lane_numbers() * 2;
-  const Ints upper = Ints(tempered(__builtin_shuffle(first, second, even)) & 0x1fffff);
+  const Bits first = words_at(pairs), second = words_at(pairs + kLanes);
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+  const Ints upper = Ints(tempered(alternate<0>(first, second, kAll)) & 0x1fffff);
   Vec kept = upper < static_cast<int>(high) ? splat(1) : Vec{};
   if (any_zero_lane(Bits(upper) ^ high)) [[unlikely]] {
-    const Vec wins_tie = tempered(__builtin_shuffle(first, second, even + 1)) < low ? splat(1) : Vec{};
+    const Vec wins_tie = tempered(alternate<1>(first, second, kAll)) < low ? splat(1) : Vec{};
     kept = Bits(upper) == high ? wins_tie : kept;
   }
   return nonzero_lanes(kept);

@@ -1,4 +1,5 @@
-// The one vector type of a tier, with loads and stores for f32 and bf16. No other kernel file has intrinsics.
+// The one vector type of a tier, with loads and stores for f32 and bf16. Only this file and gemm/formats.h have
+// intrinsics.
 #pragma once
 
 #define ALWAYS_INLINE [[gnu::always_inline]] inline
@@ -30,6 +31,8 @@ ALWAYS_INLINE bool any_lane(Bits mask) {
   return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
 #elif defined(TIER_AVX2_INTRINSICS)
   return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#elif defined(TIER_NEON_INTRINSICS)
+  return vmaxvq_u32(uint32x4_t(mask));
 #else
   return mask[0] | mask[1] | mask[2] | mask[3];
 #endif
@@ -49,6 +52,8 @@ ALWAYS_INLINE unsigned nonzero_lanes(Vec v) {
   return _mm512_cmp_ps_mask(v, Vec{}, _CMP_NEQ_UQ);
 #elif defined(TIER_AVX2_INTRINSICS)
   return _mm256_movemask_ps(Vec(v != 0.f));
+#elif defined(TIER_NEON_INTRINSICS)
+  return vaddvq_u32(uint32x4_t(Bits(v != 0.f) & Bits{1, 2, 4, 8}));
 #else
   return (v[0] != 0) | (v[1] != 0) << 1 | (v[2] != 0) << 2 | (v[3] != 0) << 3;
 #endif
@@ -74,6 +79,8 @@ ALWAYS_INLINE Vec load(const Bf16* p) {
   return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves))) << 16);
 #elif defined(TIER_AVX2_INTRINSICS)
   return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);
+#elif defined(TIER_NEON_INTRINSICS)
+  return Vec(vshll_n_u16(uint16x4_t(halves), 16));
 #else
   return Vec(__builtin_convertvector(halves, Bits) << 16);
 #endif
@@ -91,9 +98,15 @@ ALWAYS_INLINE Halves narrowed(Bits lanes) {
 // To nearest, ties to even.
 ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
 #ifdef TIER_AVX512_INTRINSICS
-  if (kHasAvx512Bf16) [[likely]] {
+  if (kHasBf16) [[likely]] {
     Halves halves;
     asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(v));  // volatile keeps it behind the test
+    return halves;
+  }
+#elif defined(TIER_NEON_INTRINSICS)
+  if (kHasBf16) [[likely]] {
+    Halves halves;
+    asm volatile(".arch_extension bf16\n\tbfcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(v));
     return halves;
   }
 #endif
@@ -143,6 +156,8 @@ ALWAYS_INLINE Vec sqrt(Vec v) {
   return _mm512_maskz_sqrt_ps(0xffff, v);
 #elif defined(TIER_AVX2_INTRINSICS)
   return _mm256_sqrt_ps(v);
+#elif defined(TIER_NEON_INTRINSICS)
+  return Vec(vsqrtq_f32(float32x4_t(v)));
 #else
   UNROLL for (int i = 0; i < kLanes; i++) v[i] = __builtin_sqrtf(v[i]);
   return v;
@@ -155,53 +170,25 @@ ALWAYS_INLINE Bits lane_numbers() {
   return numbers;
 }
 
+// Lane i of the result is lane index[i] of v.
+ALWAYS_INLINE Vec permute(Vec v, Bits index) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, index);
+#else
+  return __builtin_shuffle(v, index);
+#endif
+}
+
 // The sum of the lanes, in every lane.
 ALWAYS_INLINE Vec total(Vec v) {
-  UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v += __builtin_shuffle(v, lane_numbers() ^ d);
+  UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v += permute(v, lane_numbers() ^ d);
   return v;
 }
 
 ALWAYS_INLINE float largest(Vec v) {
-  UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v = max(v, __builtin_shuffle(v, lane_numbers() ^ d));
+  UNROLL for (int d = kLanes / 2; d > 0; d /= 2) v = max(v, permute(v, lane_numbers() ^ d));
   return v[0];
 }
-
-// sum + a * b. For the 16-bit products a lane holds two factors, whose products are added; with int16 the sum is an
-// int32. Where the tier has no such instruction, plain ones stand in.
-template <Product P>
-ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-  if constexpr (P == Product::f32) return sum + a * b;
-#ifdef TIER_AVX512_INTRINSICS
-  if constexpr (P == Product::bf16) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  if constexpr (P == Product::int16) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-#else
-  if constexpr (P == Product::bf16) {
-    return sum + Vec(Bits(a) << 16) * Vec(Bits(b) << 16) + Vec(Bits(a) & 0xffff0000) * Vec(Bits(b) & 0xffff0000);
-  }
-#ifdef TIER_AVX2_INTRINSICS
-  // Written out, since the compiler would do all the multiplications first and run out of registers.
-  Vec products;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
-  return sum;
-#else
-  const auto low = [](Vec v) { return Ints(Bits(v) << 16) >> 16; };
-  return Vec(Bits(sum) + Bits(low(a) * low(b)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
-#endif
-#endif
-}
-
-// Whether a 16-bit product beats f32 on this CPU, and whether multiply_add works even if the CPU lacks its instruction.
-#if defined(TIER_AVX512_INTRINSICS)
-inline bool is_fast(Product product) { return product == Product::bf16 ? kHasAvx512Bf16 : kHasAvx512Vnni; }
-constexpr bool kHasStandIns = false;
-#elif defined(TIER_AVX2_INTRINSICS)
-inline bool is_fast(Product product) { return product == Product::int16; }
-constexpr bool kHasStandIns = true;
-#else
-inline bool is_fast(Product) { return false; }
-constexpr bool kHasStandIns = true;
-#endif
 
 // A word's bits in every lane.
 ALWAYS_INLINE Vec broadcast(const float* p) {
@@ -314,7 +301,14 @@ ALWAYS_INLINE void with_constant(int64_t value, F body) {
   body(std::integral_constant<int, Max>{});
 }
 
-// The same for an enumerator below `End`, by a jump table.
+// Calls body with each of 0 to Count - 1 as a compile-time constant.
+template <int Count, class F>
+ALWAYS_INLINE void for_constants(F body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      INLINE_LAMBDA { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, Count>{});
+}
+
+// As with_constant, for an enumerator below `End` and by a jump table.
 template <auto End, class F>
 ALWAYS_INLINE void with_enumerator(decltype(End) value, F body) {
   using E = decltype(End);

@@ -186,13 +186,12 @@ std::optional<std::pair<Algorithm, Algorithm>> choose_side_by_side(const Geometr
   // Beyond so many multiply-adds for each thread, all threads are busy anyway, and planning twice would be a waste.
   constexpr double kMostProducts = 4e6;
   const int64_t threads = thread_count();
-  const double products = 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0];
-  if (threads == 1 || products == 0 || products > kMostProducts * threads ||
+  if (threads == 1 || g.products() == 0 || g.products() > kMostProducts * threads ||
       kernels::plan_override != kernels::PlanOverride{} || !Trimmed(g, input_pass.flags).first.empty())
     return std::nullopt;
   const std::pair halves{choose_algorithm(g, input_pass, operands, threads - threads / 2),
                          choose_algorithm(g, weight_pass, operands, threads / 2)};
-  const kernels::Prices& price = *kernels::table().features().prices;
+  const kernels::Prices& price = *kernels::table().prices.load();
   double together = 0, in_turn = 0;
   for (const Algorithm* half : {&halves.first, &halves.second}) {
     if (half->plan.is<kernels::OnednnPlan>()) return std::nullopt;

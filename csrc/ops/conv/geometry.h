@@ -19,6 +19,7 @@ struct Geometry {
                                      int64_t groups);
 
   size_t rank() const { return x.size() - 2; }
+  double products() const { return 1.0 * c10::multiply_integers(y) * c10::multiply_integers(weight) / weight[0]; }
   at::IntArrayRef sizes_of(kernels::Pass pass) const;
   kernels::Window window() const;
 };

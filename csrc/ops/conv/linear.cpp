@@ -41,7 +41,7 @@ bool lies_by_columns(const Tensor& t) { return matrix_strides(t) == Strides{1, t
 class LinearBackward final : public KernelNode {
  public:
   LinearBackward(Geometry geometry, const Layer& layer)
-      : KernelNode("convolution", {layer.input, layer.trained, layer.bias}),
+      : KernelNode("linear", {layer.input, layer.trained, layer.bias}),
         geometry_(std::move(geometry)),
         x_sizes_(layer.input.sizes()),
         weight_pass_(layer.weight_pass(false)),
@@ -62,7 +62,7 @@ class LinearBackward final : public KernelNode {
     if (wanted(1)) {
       result[1] = as_rows(convolve(geometry_, weight_pass_, operands), at::IntArrayRef(geometry_.weight).slice(0, 2));
     }
-    if (wanted(2)) result[2] = bias_gradient(operands.y.expression, bias_dtype_);
+    if (wanted(2)) result[2] = bias_gradient(operands.y.expression, bias_dtype_, "linear");
     if (wanted(0)) {
       Tensor rows = as_rows(
           convolve(geometry_,
@@ -101,10 +101,11 @@ class Linear final : public Route {
     const int64_t rows = x.numel() / w.size(1);
     const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
     const kernels::Machine machine = kernels::machine_for(kernels::table());
-    const bool emulated = bf16 && !machine.onednn_bf16;  // torch's own is then very slow
+    const bool emulated = bf16 && machine.onednn_bf16_forward == 0;  // torch's own is then very slow
     // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
     const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
-    if (flags.onednn || (bf16 && machine.amx) || (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
+    if (flags.onednn || (bf16 && machine.onednn_bf16_forward > 2) ||
+        (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
       return "torch's matrix product is as fast";
     // Whether stock folds these dimensions into a matrix, and so the gradient's strides, differs between its versions.
     if (x.dim() > 2 && !x.is_contiguous() && lies_by_columns(x) && needs_history(x) && !w.requires_grad())

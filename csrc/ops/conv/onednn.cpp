@@ -4,6 +4,7 @@
 #include <ATen/ops/mkldnn_convolution.h>
 
 #include "kernels/conv/planner/planner.h"
+#include "torch_versions.h"
 
 namespace mkldnn_ext {
 
@@ -39,8 +40,8 @@ Tensor onednn_convolution(const Geometry& geometry, kernels::Pass pass, Tensor x
                                     g.dilation, g.groups);
   } else {
     const std::array mask{pass == Pass::input_gradient, pass == Pass::weight_gradient, false};
-    const auto gradients = at::native::mkldnn_convolution_backward_stub(at::kCPU, x, y, weight, g.padding, g.stride,
-                                                                        g.dilation, g.groups, mask);
+    const auto gradients = kernel_of(at::native::mkldnn_convolution_backward_stub)(x, y, weight, g.padding, g.stride,
+                                                                                   g.dilation, g.groups, mask);
     result = mask[0] ? std::get<0>(gradients) : std::get<1>(gradients);
     if (bias.defined()) result.movedim(1, -1).add_(bias);
   }

@@ -48,9 +48,22 @@ Computed conclude(KernelCall& call, Trace& trace) {
   return call.take_result();
 }
 
-Trace trace_of(Pass pass, const Algorithm& algorithm, const ConvolutionOperands& operands) {
-  return {"convolution", kPassNames[static_cast<int>(pass)], algorithm.name(), shapes_read(operands, pass),
-          algorithm.reason};
+Trace trace_of(const ConvolutionPass& pass, const Algorithm& algorithm, const ConvolutionOperands& operands) {
+  const char* const name = kPassNames[static_cast<int>(pass.pass)];
+  const Shapes shapes = shapes_read(operands, pass.pass);
+  if (!pass.is_linear) return {"convolution", name, algorithm.name(), shapes, algorithm.reason};
+  // Its images are [1, features, rows].
+  const auto& [first, second] = shapes.others;
+  const auto matrix = [](at::IntArrayRef image) { return std::array{image[2], image[1]}; };
+  const auto other =
+      pass.pass == Pass::weight_gradient ? matrix(second.first) : std::array{second.first[0], second.first[1]};
+  return {"linear",
+          name,
+          algorithm.name(),
+          {matrix(first.first), first.second, other, second.second},
+          algorithm.plan->product == kernels::Product::f32 && !algorithm.plan.is<kernels::OnednnPlan>()
+              ? ""
+              : algorithm.reason};
 }
 
 Tensor readable_weight(const Tensor& weight) { return is_channels_last(weight) ? weight : as_contiguous(weight); }
@@ -66,7 +79,7 @@ Computed run_pass(const Geometry& whole, const ConvolutionPass& pass, const Conv
   Algorithm algorithm = choose_algorithm(g, pass, operands);
   Computed result;
   while (!result.memory.defined()) {
-    Trace trace = trace_of(pass.pass, algorithm, given);
+    Trace trace = trace_of(pass, algorithm, given);
     trace.backdate(start);
     if (algorithm.plan.is<kernels::OnednnPlan>()) {
       result = {run_onednn(g, pass, algorithm.plan, operands, bias)};
@@ -128,7 +141,7 @@ void verify_pass(const Geometry& g, const ConvolutionPass& call, const Convoluti
   if (bias.defined()) expected.movedim(1, -1).add_(bias);
   if (const Tensor undecided = undecided_results(g, pass, values); undecided.defined())
     expected = result.to(at::kDouble).where(undecided, expected);
-  Terms terms{1, 1.0 * c10::multiply_integers(g.y) * c10::multiply_integers(g.weight) / g.weight[0] / result.numel()};
+  Terms terms{1, g.products() / result.numel()};
   terms.tolerance = std::array{0.0, 5e-4, 1e-2}[static_cast<int>(allowed_precision(call))];
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
   verify("convolution", kPassNames[static_cast<int>(pass)], shapes_read(operands, pass), result, expected, terms);
@@ -173,10 +186,10 @@ std::optional<Gradients> run_side_by_side(const Geometry& g, const ConvolutionPa
   if (!halves) return std::nullopt;
   const auto& [of_input, of_weight] = *halves;
   operands.weight = readable_weight(operands.weight);
-  Trace weight_trace = trace_of(Pass::weight_gradient, of_weight, operands);
+  Trace weight_trace = trace_of(weight_pass, of_weight, operands);
   if (reporting() && *of_weight.reason)
     weight_trace.explain(c10::str(of_weight.reason, "; the two gradients ran side by side").c_str());
-  Trace input_trace = trace_of(input_pass.pass, of_input, operands);
+  Trace input_trace = trace_of(input_pass, of_input, operands);
   const auto start = Clock::now();
   KernelCall input_call(g, input_pass, of_input, operands), weight_call(g, weight_pass, of_weight, operands);
   side_by_side([&] { input_call.run(); }, [&] { weight_call.run(); });
@@ -232,9 +245,9 @@ Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operan
   return mask[0] ? std::get<0>(gradients) : std::get<1>(gradients);
 }
 
-Tensor bias_gradient(const Expression& grad, at::ScalarType dtype) {
+Tensor bias_gradient(const Expression& grad, at::ScalarType dtype, const char* layer) {
   const Shapes shapes(grad->sizes(), grad->dtype);
-  const Trace trace("convolution", "bias gradient", "fused", shapes);
+  const Trace trace(layer, "bias gradient", "fused", shapes);
   const int64_t channels = grad->sizes()[1], numel = grad->grid.numel();
   const auto known = numel ? gradient_sums(grad) : nullptr;
   std::vector<double> sums(channels);

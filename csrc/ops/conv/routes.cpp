@@ -215,9 +215,8 @@ class Convolution final : public Route {
     if (!transposed_ && window.is_pointwise() && x.numel() == g_->x[1] && weight.numel() >= 1 << 19)
       return "torch's product of a matrix and a vector is as fast";
     if (kernels::volume(window.dilation) > 1 && !window.is_pointwise()) return nullptr;
-    const double products = 1.0 * c10::multiply_integers(g_->y) * weight.numel() / weight.size(0);
     if (!transposed_ && g_->rank() == 1 && window.stride[2] == 1 && x.size(1) >= 32 * g_->y[1] &&
-        products <= 24 * x.numel() && x.numel() >= 1 << 19 && may_choose() && !is_lazy(x) && x.is_contiguous())
+        g_->products() <= 24 * x.numel() && x.numel() >= 1 << 19 && may_choose() && !is_lazy(x) && x.is_contiguous())
       return "torch's kernel is as fast as changing the input's order";
     return nullptr;
   }

@@ -10,39 +10,48 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..._native import ops
+from ..training import watching
 from . import modules
-from .display import ModuleTable, draw, row_table
-from .entries import Entry, Row, grouped, splits
+from .display import ModuleTable, draw, operator_table
+from .entries import Entry, Row, rows_of, splits
+from .steps import Steps, clock
 from .summary import summarize
 
 _lock = threading.Lock()
+_watch = contextlib.ExitStack()
 
 
 class _Report:
     """What ran inside `report()`. Print it, or read `rows`."""
 
     def __init__(self) -> None:
-        self._recorded: dict[tuple[object, ...], Entry] = {}
-        self._modules_ran = False
-        self._start, self._end = time.perf_counter(), 0.0
+        self._restart()
 
-    def _entries(self) -> list[Entry]:
+    def _restart(self) -> None:
+        self._recorded: dict[tuple[object, ...], Entry] = {}
+        self._first_call = 0.0  # of a module
+        self._start, self._end = time.perf_counter(), 0.0
+        self._steps_before, self._steps_after = dataclasses.replace(clock.totals), clock.totals
+
+    def _steps(self) -> Steps:
+        return self._steps_after.since(self._steps_before)
+
+    def _entries(self, of_steps: bool = False) -> list[Entry]:
+        """With `of_steps`, those of the training steps if there were any."""
         with _lock:
             _collect(keep_reporting=bool(open_reports))
-            return [dataclasses.replace(entry) for entry in self._recorded.values()]
+            entries = [dataclasses.replace(entry) for entry in self._recorded.values()]
+        return [entry for entry in entries if entry.in_step] if of_steps and self._steps().seconds else entries
 
     @property
     def rows(self) -> list[Row]:
         """One row for each operator, direction, shape and implementation, slowest first."""
-        groups = grouped(self._entries(), lambda e: (e.operator, e.direction, e.shapes, e.implementation, e.reason))
-        return [
-            Row(*key, sum(e.calls for e in group), sum(e.seconds for e in group), sum(e.bytes_copied for e in group))
-            for key, group in groups.items()
-        ]
+        return rows_of(self._entries())
 
     def summary(self) -> str:
-        """The share of time in our kernels, in fallbacks and in changes of order, and what to do about the largest."""
-        return summarize(self._entries(), (self._end or time.perf_counter()) - self._start, self._modules_ran)
+        """The shares of the training steps in our kernels, in fallbacks and in changes of order, and what to do."""
+        seconds = (self._end or time.perf_counter()) - (self._first_call or self._start)
+        return summarize(self._entries(of_steps=True), self._steps(), seconds, bool(self._first_call))
 
     def by_module(self, depth: int | None = None) -> ModuleTable:
         """Each module's own time, forward and backward. Those below `depth` count towards their ancestor there."""
@@ -57,7 +66,7 @@ class _Report:
         draw(self.summary().splitlines()[0], {"By operator": operators, "By module": self.by_module()}, path)
 
     def __str__(self) -> str:
-        return f"{self.summary()}\n\n{row_table(rows)}" if (rows := self.rows) else self.summary()
+        return f"{self.summary()}\n\n{operator_table(entries)}" if (entries := self._entries()) else self.summary()
 
 
 open_reports: list[_Report] = []
@@ -65,11 +74,14 @@ open_reports: list[_Report] = []
 
 def _collect(keep_reporting: bool) -> None:
     labels, numbers = ops.drain_report(keep_reporting)
-    for i in range(0, len(numbers), 5):
-        key, (module, calls, nanoseconds, copied, copy_nanoseconds) = labels[i : i + 5], numbers[i : i + 5]
+    for i in range(len(labels) // 5):
+        key, (module, in_step, calls, nanoseconds, copied, copy_nanoseconds) = (
+            labels[5 * i : 5 * i + 5],
+            numbers[6 * i : 6 * i + 6],
+        )
         for open_report in open_reports:
-            entry = open_report._recorded.setdefault((module, *key), Entry(*key))
-            entry.module = modules.names[module]
+            entry = open_report._recorded.setdefault((module, in_step, *key), Entry(*key))
+            entry.module, entry.in_step = modules.names[module], bool(in_step)
             entry.calls += calls
             entry.seconds += nanoseconds / 1e9
             entry.bytes_copied += copied
@@ -78,8 +90,10 @@ def _collect(keep_reporting: bool) -> None:
 
 def note_module_call(module: nn.Module, outermost: bool) -> int | None:
     """Returns the number under which the extension is to record what the module runs."""
-    for open_report in open_reports:
-        open_report._modules_ran = True
+    if outermost:
+        clock.module_called(module)
+        for open_report in open_reports:
+            open_report._first_call = open_report._first_call or time.perf_counter()
     return modules.number_of(module, outermost)
 
 
@@ -89,13 +103,31 @@ def report() -> Iterator[_Report]:
     result = _Report()
     with _lock:
         _collect(keep_reporting=True)
+        if not open_reports:
+            clock.restart()
+            _watch.enter_context(watching(clock))
         open_reports.append(result)
     try:
         yield result
     finally:
-        result._end = time.perf_counter()
+        result._end, result._steps_after = time.perf_counter(), dataclasses.replace(clock.totals)
         with _lock:
             _collect(keep_reporting=len(open_reports) > 1)
             open_reports.remove(result)
             if not open_reports:
                 modules.forget_modules()
+                _watch.close()
+
+
+def _after_fork() -> None:
+    """A child reports its own work."""
+    global _lock
+    _lock = threading.Lock()
+    if open_reports:
+        ops.drain_report(True)
+        clock.restart()
+    for open_report in open_reports:
+        open_report._restart()
+
+
+os.register_at_fork(after_in_child=_after_fork)

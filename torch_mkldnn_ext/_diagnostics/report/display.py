@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from .entries import Row, Split
+from .entries import Entry, Row, Split, grouped, rows_of
 
 _PARTS = {
     "kernel_seconds": ("our kernels", "#1f6fb5"),
@@ -12,6 +12,7 @@ _PARTS = {
     "order_seconds": ("changes of order", "#b5443c"),
 }
 _BARS = 15
+_SHAPES = 3  # rows under each operator
 
 
 def table(lines: Sequence[Sequence[str]], alignments: str) -> str:
@@ -20,12 +21,22 @@ def table(lines: Sequence[Sequence[str]], alignments: str) -> str:
     return "\n".join(line.format(*cells).rstrip() for cells in lines)
 
 
-def row_table(rows: Sequence[Row]) -> str:
-    lines = [("operator", "direction", "shapes", "implementation", "calls", "ms", "bytes copied", "why not faster")]
-    for r in rows:
-        numbers = str(r.calls), f"{r.seconds * 1e3:.2f}", str(r.bytes_copied)
-        lines.append((r.operator, r.direction, r.shapes, r.implementation, *numbers, r.reason))
-    return table(lines, "<<<<>>><")
+def operator_table(entries: Sequence[Entry], most: int | None = None) -> str:
+    """A total for each operator and direction, and under it the slowest of its shapes."""
+
+    def figures(rows: Sequence[Row]) -> list[str]:
+        milliseconds, copied = sum(r.seconds for r in rows) * 1e3, sum(r.bytes_copied for r in rows)
+        return [str(sum(r.calls for r in rows)), f"{milliseconds:.2f}", str(copied)]
+
+    lines = [["operator", "implementation", "calls", "ms", "bytes copied", "why not faster"]]
+    for name, group in list(grouped(entries, lambda e: f"{e.operator} {e.direction}").items())[:most]:
+        rows = rows_of(group)
+        lines.append([name, ", ".join(grouped(group, lambda e: e.implementation)), *figures(rows), ""])
+        shown = rows if len(rows) <= _SHAPES + 1 else rows[:_SHAPES]
+        lines += [[f"  {row.shapes}", row.implementation, *figures([row]), row.reason] for row in shown]
+        if rest := rows[len(shown) :]:
+            lines.append([f"  {len(rest)} more", "", *figures(rest), ""])
+    return table(lines, "<<>>><")
 
 
 class ModuleTable(dict[str, Split]):
@@ -53,11 +64,12 @@ def draw(title: str, panels: dict[str, dict[str, Split]], path: str | os.PathLik
         starts = [0.0] * len(names)
         for part, (label, colour) in _PARTS.items():
             lengths = [getattr(times[name], part) * 1e3 for name in names]
-            axes.barh(names, lengths, left=starts, color=colour, label=label)
+            axes.barh(range(len(names)), lengths, left=starts, color=colour, label=label)
             starts = [start + length for start, length in zip(starts, lengths, strict=True)]
         axes.set(title=caption, xlabel="ms", xlim=(0, 1.05 * max(starts, default=1)))
+        axes.set_yticks(range(len(names)), names, parse_math=False)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(_PARTS), frameon=False)
-    figure.suptitle(title, wrap=True)
+    figure.suptitle(title.replace("$", r"\$"), wrap=True)
     figure.savefig(path, dpi=110)

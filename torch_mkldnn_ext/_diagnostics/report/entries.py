@@ -27,6 +27,12 @@ class Entry(Row):
 
     module: str = ""
     copy_seconds: float = 0.0  # of `seconds`
+    in_step: bool = False
+
+    @property
+    def is_as_fast(self) -> bool:
+        """Whether the extension chose torch's kernel for its speed."""
+        return "is as fast" in self.reason or "is the fastest" in self.reason
 
 
 @dataclasses.dataclass
@@ -60,6 +66,14 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key
     for entry in entries:
         groups[key(entry)].append(entry)
     return dict(sorted(groups.items(), key=lambda item: -sum(entry.seconds for entry in item[1])))
+
+
+def rows_of(entries: Iterable[Entry]) -> list[Row]:
+    groups = grouped(entries, lambda e: (e.operator, e.direction, e.shapes, e.implementation, e.reason))
+    return [
+        Row(*key, sum(e.calls for e in group), sum(e.seconds for e in group), sum(e.bytes_copied for e in group))
+        for key, group in groups.items()
+    ]
 
 
 def splits(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, Split]:

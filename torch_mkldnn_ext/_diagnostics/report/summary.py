@@ -1,7 +1,8 @@
-"""The opening of a report: where the time went, and what to do about the largest loss."""
+"""The opening of a report: where the time went, and what could be gained."""
 
 from ..._routing.scope import is_enabled
 from .entries import FALLBACKS, Entry, split, splits
+from .steps import Steps
 
 # By the start of a reason that the extension gives.
 _ADVICE = {
@@ -11,11 +12,11 @@ _ADVICE = {
     "the module has a hook": "Use register_full_backward_hook.",
     "saved-tensor hooks": "Checkpointing and offloading prevent this fusion; use them only where memory is short.",
     "the backward pass is itself": "A backward pass with create_graph=True runs on stock's kernels.",
-    "chosen by flags": "Remove flags(onednn=True).",
+    "chosen by flags": "Remove flags(onednn=True), or --onednn.",
     "no kernel of ours": "It runs as on stock; docs/operators.md lists the operators that have kernels.",
 }
 _OTHERWISE = "It runs as on stock, so only a change to the model would help."
-_NEGLIGIBLE = 0.03  # of the time
+_NEGLIGIBLE, _LONG_WAIT = 0.03, 0.2  # of the time
 
 
 def _advice(reason: str) -> str:
@@ -39,34 +40,46 @@ def _why_nothing(entries: list[Entry], modules_ran: bool) -> str:
     )
 
 
-def _largest_loss(entries: list[Entry], total: float) -> str:
-    losses = {
+def _largest_rest(entries: list[Entry], total: float) -> str:
+    """An operator that was left to torch because that is as fast has nothing to gain."""
+    slower = [entry for entry in entries if not entry.is_as_fast]
+    candidates = {
         (f"{operator}, a fallback ({reason})", _advice(reason)): time.fallback_seconds
-        for (operator, reason), time in splits(entries, lambda entry: (entry.operator, entry.reason)).items()
+        for (operator, reason), time in splits(slower, lambda entry: (entry.operator, entry.reason)).items()
     }
     advice = "Something there needs stock's order, such as a reshape, a hook, or a return from the outermost module."
     for module, time in splits(entries, lambda entry: entry.module).items():
-        losses[f"a change of order in {module}", advice] = time.order_seconds
-    (what, advice), seconds = max(losses.items(), key=lambda item: item[1])
+        candidates[f"a change of order in {module}", advice] = time.order_seconds
+    (what, advice), seconds = max(candidates.items(), key=lambda item: item[1])
     if seconds < _NEGLIGIBLE * total:
-        return f"No fallback or change of order takes {_NEGLIGIBLE:.0%} of the time, so none is worth removing."
-    return f"The largest loss is {what}, at {seconds / total:.0%}. {advice}"
+        return f"No fallback or change of order could give back {_NEGLIGIBLE:.0%} of the time."
+    return f"The largest part that is not accelerated is {what}, at {seconds / total:.0%}. {advice}"
 
 
-def summarize(entries: list[Entry], seconds: float, modules_ran: bool) -> str:
+def summarize(entries: list[Entry], steps: Steps, seconds: float, modules_ran: bool) -> str:
+    """`seconds` is the time to go by if there were no steps."""
     time = split(entries)
     if not time.kernel_seconds:
         return f"Nothing was accelerated: {_why_nothing(entries, modules_ran)}"
-    total = max(seconds, time.seconds)  # threads can record more than has passed
-    elsewhere = 1 - time.seconds / total
+    total = max(steps.seconds or seconds, time.seconds)  # threads can record more than has passed
+    count = steps.updates or steps.backward_passes
+    span = f"{total:.3g} s" + (f" in {count} training step{'s' * (count > 1)}" if count else "")
+    elsewhere, waiting = 1 - time.seconds / total, steps.waiting_seconds / total
+    as_fast = split(entry for entry in entries if entry.is_as_fast).fallback_seconds / total
     lines = [
-        f"Of {total:.3g} s, {time.kernel_seconds / total:.0%} went to our kernels, {time.fallback_seconds / total:.0%} "
-        f"to fallbacks, {time.order_seconds / total:.0%} to changes of order, and {elsewhere:.0%} elsewhere.",
-        _largest_loss(entries, total),
+        f"Of {span}, {time.kernel_seconds / total:.0%} went to our kernels, {time.fallback_seconds / total:.0%} to "
+        f"fallbacks, {time.order_seconds / total:.0%} to changes of order, and {elsewhere:.0%} elsewhere."
     ]
-    if elsewhere > 0.5:
+    explained = f"Fallbacks that are as fast as our kernels take {as_fast:.0%}. " if as_fast >= 0.005 else ""
+    lines.append(explained + _largest_rest(entries, total))
+    if waiting > _LONG_WAIT:
         lines.append(
-            "Most of the time is outside what we accelerate: start-up, data loading, the optimizer, compiled code, or "
-            "a model that is not converted. torch.profiler shows which."
+            f"The run waits for its data: {waiting:.0%} of the time passes between one step and the next call of the "
+            "model. Give the DataLoader more workers, make its transforms cheaper, or log less often."
+        )
+    elif elsewhere > 0.5:
+        lines.append(
+            "Most of the time is outside what we accelerate: the loss, the optimizer, Python, compiled code, or a "
+            "model that is not converted. torch.profiler shows which."
         )
     return "\n".join(lines)

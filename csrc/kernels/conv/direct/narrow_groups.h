@@ -6,7 +6,7 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-ALWAYS_INLINE Vec exchange_lanes(Vec v, int d) { return __builtin_shuffle(v, lane_numbers() ^ d); }
+ALWAYS_INLINE Vec exchange_lanes(Vec v, int d) { return permute(v, lane_numbers() ^ d); }
 
 // Rewrites a panel of weights from [tap][c][k] to [tap][d][j], the weight from input lane j to output lane j ^ d; or
 // back. With `backward`, from output lane j to input lane j ^ d.

@@ -32,12 +32,12 @@ void search_onednn(const Costs& c, Search& search) {
     if (room < 0 || room / w.stride[d] + 1 != p.y_size[d]) return;
     if (w.padding[d] > p.x_size[d] && !p.onednn) return;  // such padding can corrupt the heap, in any order
   }
-  const bool is_safe = is_safe_in_bf16(p), bf16 = p.bf16 && m.onednn_bf16 && is_safe;
-  // With AMX, oneDNN itself rounds f32 operands if fp32_precision asks for that.
-  const bool rounds = m.amx && p.onednn_precision == Precision::bf16;
+  const bool forward = p.pass == Pass::forward;
+  const double bf16_speed = forward ? m.onednn_bf16_forward : m.onednn_bf16_gradients;
+  const bool is_safe = is_safe_in_bf16(p), bf16 = p.bf16 && bf16_speed > 0 && is_safe;
+  const bool rounds = m.onednn_rounds && bf16_speed > 0 && p.onednn_precision == Precision::bf16;
   if (rounds && !is_safe) return;
-  // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
-  const double speed = rounds || (bf16 && m.amx) ? 8 : bf16 ? 2 : 1;
+  const double fma = (forward ? c.price.onednn_fma : c.price.onednn_gradient_fma) / (rounds || bf16 ? bf16_speed : 1);
   const double width = std::max(p.inputs() * m.vectors(p.outputs()), p.outputs() * m.vectors(p.inputs()));
   const double vectors = (c.x.pixels * m.vectors(p.x_channels) + c.y.pixels * m.vectors(p.y_channels)) / (1 + bf16);
   // Its operands are reordered or widened, and a neighbouring norm needs passes of its own.
@@ -49,8 +49,8 @@ void search_onednn(const Costs& c, Search& search) {
   search.explore({}, {}, [&](const Search::Point&) {
     OnednnPlan plan{{bf16 ? Product::bf16 : Product::f32}};
     Estimate e(c, plan);
-    e.main_region(16 * m.threads, c.price.onednn_fma * c.y.pixels * weights / speed +
-                                      c.price.onednn_memory * vectors * passes + c.pack(2 * weights));
+    e.main_region(16 * m.threads,
+                  fma * c.y.pixels * weights + c.price.onednn_memory * vectors * passes + c.pack(2 * weights));
     e.serial(c.price.onednn_calls);
     return e.finish(/*handicap=*/1.3), std::optional(plan);  // its time is the hardest to foresee
   });

@@ -15,15 +15,15 @@ namespace mkldnn_ext::kernels {
   X(calls) X(regions) X(tasks) X(memory) X(far) X(spilled) X(staged) X(staged_rows) X(normalized)         \
   X(written) X(written_rows) X(packed) X(copied) X(reduced)                                               \
   X(fma) X(dot_bf16) X(broadcasts) X(columns) X(far_columns) X(sums) X(segments) X(gemm_calls)            \
-  X(crowded) X(table_rows) X(listed_taps) X(paired) X(narrow_fma) X(scattered)                                       \
+  X(crowded) X(table_rows) X(listed_taps) X(paired) X(narrow_fma) X(scattered)                            \
   X(planar_fma) X(planar_loads) X(planar_calls) X(transposed) X(planar_dots) X(sparse_fma) X(sparse_rows) \
   X(depthwise_fma) X(slides) X(depthwise_rows)                                                            \
   X(plane_fma) X(plane_dot) X(plane_broadcasts) X(plane_columns) X(plane_sums) X(plane_calls)             \
   X(transformed) X(transform_fma) X(transform_calls) X(filtered) X(quantized) X(measured) X(tilings)      \
-  X(onednn_calls) X(onednn_fma) X(onednn_memory)
+  X(onednn_calls) X(onednn_fma) X(onednn_gradient_fma) X(onednn_memory)
 // clang-format on
 
-// Cycles for each unit.
+// Cycles for each unit. Python sets them; see torch_mkldnn_ext/_prices.
 struct Prices {
 #define MKLDNN_EXT_FIELD(name) double name = 0;
   MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_FIELD)
@@ -33,7 +33,7 @@ struct Prices {
 const char* name_of(Product product);
 std::string describe(const Plan& plan);
 
-// Tests and benchmarks/fit_planner.py ask for plans that are not the cheapest. An empty name matches all. A product
+// Tests and the `tune` command ask for plans that are not the cheapest. An empty name matches all. A product
 // that is named runs on a plain stand-in if the machine lacks it. Where nothing matches, the cheapest plan runs.
 struct PlanOverride {
   std::string method, product;

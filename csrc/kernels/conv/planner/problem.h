@@ -29,10 +29,12 @@ struct Registers {
 struct Prices;
 
 struct Machine : Registers {
-  const Prices* prices;
   // Whether these multiply faster than f32 does, and whether plain instructions stand in for them if they are missing.
   bool bf16_products = false, int16_products = false, has_stand_ins = false;
-  bool onednn_bf16 = false, amx = false;
+  const Prices* prices = nullptr;
+  // How many times faster than in f32 oneDNN multiplies in bf16, or 0 if it has no such kernel.
+  double onednn_bf16_forward = 0, onednn_bf16_gradients = 0;
+  bool onednn_rounds = false;                         // f32 operands to bf16, if fp32_precision asks for that
   int64_t cache_floats = 0, shared_cache_floats = 0;  // see runtime/cpu.h
   int64_t threads = 1;
 

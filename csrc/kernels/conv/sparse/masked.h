@@ -23,9 +23,9 @@ class MaskedGradient {
   }
 
  private:
-  static constexpr int64_t kStrip = kMaskedStrip, kChunkFloats = kStrip * kSparseWidth;
+  static constexpr int64_t kChunkFloats = kMaskedStrip * kSparseWidth;
 
-  Range strip(int64_t i) const { return piece(conv_.x.channels, kStrip, i); }
+  Range strip(int64_t i) const { return piece(conv_.x.channels, kMaskedStrip, i); }
 
   // One bit for each of a pixel's channels `c` that the derivative lets through.
   void find_masks(const Box& box, int64_t base, Range c, std::uint64_t* masks) const {
@@ -49,7 +49,7 @@ class MaskedGradient {
   template <bool Accumulates>
   [[gnu::noinline]] float* multiply(const float* grad, const float* weights, std::span<const std::uint64_t> masks,
                                     float* sums, Lookahead& ahead) const {
-    const int lines = ahead.lines_during(kSparseVectors * kStrip);
+    const int lines = ahead.lines_during(kSparseVectors * kMaskedStrip);
     const int64_t pitch = layout_.pitch;
     for (std::uint64_t mask : masks) {
       ahead.fetch(lines);
@@ -75,7 +75,7 @@ class MaskedGradient {
       store(to, totals(vectors));
     }
     const std::uint64_t panel = masks.size() * kPanel;
-    fill(values, 0, kStrip * masks.size());
+    fill(values, 0, kMaskedStrip * masks.size());
     for (std::uint64_t mask : masks) {
       for (; mask; mask &= mask - 1) {
         const std::uint64_t c = __builtin_ctzll(mask);
@@ -92,7 +92,7 @@ class MaskedGradient {
     const int64_t index = task / blocks_;
     const Box box = boxes_[index];
     const int64_t base = (box.samples.first * conv_.x.size[2] + box.axis[2].first) * conv_.x.pitch;
-    const Range own = piece(strips_, plan_.results / kStrip, task % blocks_);
+    const Range own = piece(strips_, plan_.results / kMaskedStrip, task % blocks_);
     boxes_.stage(conv_.y, box, {0, conv_.y.channels}, grad);
     thread_local std::vector<std::uint64_t> masks;
     thread_local Lookahead ahead;
@@ -106,19 +106,12 @@ class MaskedGradient {
       const bool last = s + 1 == own.end();
       epilogue_.look_ahead(boxes_, last ? (task + 1) / blocks_ : index, strip((s + 1) % strips_), ahead);
       if (last) boxes_.look_ahead(conv_.y, (task + 1) / blocks_, {0, conv_.y.channels}, ahead);
-      ahead.pace(1.0 * box.points() * chunks_ * kSparseVectors * kStrip);
+      ahead.pace(1.0 * box.points() * chunks_ * kSparseVectors * kMaskedStrip);
       float* const end = multiply<false>(grad, weights, masks, sums, ahead);
       for (int64_t i = 1; i < chunks_; i++)
         multiply<true>(grad + i * kSparseWidth, weights + i * kChunkFloats, masks, sums, ahead);
       spread(sums, end, masks, values);
-      for_blocks(c, kPanel, [&](Range k) {
-        PanelWriter writer(epilogue_, index, box.samples.first, k);
-        for_blocks({0, box.points()}, 32, [&](Range run) {
-          writer.take(values + (k.first - c.first) * box.points() + run.first * kPanel, base, &rows_[run.first],
-                      run.count);
-        });
-        writer.finish();
-      });
+      write_panels(epilogue_, index, box, c, values, box.points() * kPanel, base, rows_);
     }
   }
 
@@ -127,7 +120,7 @@ class MaskedGradient {
   const MaskedScratch layout_{plan_, kRegisters, conv_.y.channels};
   const Boxes boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, layout_.pitch};
   const Epilogue epilogue_{conv_, conv_.x, boxes_.count(), plan_.box.samples == 1};
-  const int64_t strips_ = ceil_div(conv_.x.channels, kStrip), blocks_ = ceil_div(conv_.x.channels, plan_.results);
+  const int64_t strips_ = ceil_div(conv_.x.channels, kMaskedStrip), blocks_ = ceil_div(conv_.x.channels, plan_.results);
   const int64_t chunks_ = conv_.y.channels / kSparseWidth, strip_floats_ = chunks_ * kChunkFloats;
   const Scratch packed_{strips_ * strip_floats_};  // [strip][chunk][channel of x][channel of y]
   const std::vector<int64_t> rows_ = multiples(boxes_.most_points(), conv_.x.pitch);

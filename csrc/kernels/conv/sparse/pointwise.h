@@ -45,13 +45,7 @@ inline void sparse_forward(const Convolution& conv, const SparsePlan& plan) {
                   box.points(), c.count, finite[p * chunks + i] != 0, i > 0},
                  ahead);
       }
-      for (int64_t k = 0; k < kSparseWidth; k += kPanel) {
-        PanelWriter writer(epilogue, task / blocks, box.samples.first, {p * kSparseWidth + k, kPanel});
-        for_blocks({0, box.points()}, 32, [&](Range run) {
-          writer.take(sums + k / kPanel * c_panel + run.first * kPanel, base, &rows[run.first], run.count);
-        });
-        writer.finish();
-      }
+      write_panels(epilogue, task / blocks, box, {p * kSparseWidth, kSparseWidth}, sums, c_panel, base, rows);
     }
   });
   epilogue.finish();

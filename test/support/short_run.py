@@ -1,8 +1,7 @@
-"""A short run of the kernels on small inputs, for `make sanitize-kernels`. The sanitizer aborts at a bad access."""
+"""A short run of the kernels on small inputs, against float64: for a sanitizer or an emulator, which are slow."""
 
 import math
 import random
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +12,8 @@ from test_expressions import derivatives, random_inputs
 from torch import nn
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._native import native
 
-MOST_PRODUCTS = 3e6  # the instrumented kernels are not optimised
+MOST_PRODUCTS = 3e6
 
 
 def small_layer(rng, method):
@@ -25,7 +23,6 @@ def small_layer(rng, method):
 
 
 def main():
-    assert b"__asan_report_load" in Path(native.__file__).read_bytes(), "this build has no sanitizer"
     rng = random.Random(0)
     torch.manual_seed(0)
     for method, product in ENTRIES:
@@ -52,7 +49,7 @@ def main():
     with threads(3), ext.verify(), ext.report() as report:
         routed(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.2))(*heads).sum().backward()
     assert ("backward", "fused") in rows_of(report, "attention")
-    print("AddressSanitizer found nothing")
+    print(f"{len(ENTRIES)} methods and products, and the operators between them, match float64")
 
 
 if __name__ == "__main__":

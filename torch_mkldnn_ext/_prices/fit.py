@@ -1,28 +1,20 @@
-"""Fits the planner's prices, the cycles for each unit of work, and writes them to csrc/kernels/conv/planner/prices.h.
+"""Fits the planner's prices to the times of random layers, under plans of every method."""
 
-It times random layers under plans of every implementation, on the instruction set that is in use. For the other
-tiers, set `ATEN_CPU_CAPABILITY` and `ONEDNN_MAX_CPU_ISA` to `avx2` and `AVX2`, or to `default` and `SSE41`. The plans
-that are tried are those which look good at the current prices, so after a large change: fit, rebuild and fit again.
-"""
-
-import argparse
 import collections
-import json
+import itertools
 import math
 import random
-import re
 import statistics
+import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from contest import keep_pages
 
-from torch_mkldnn_ext._native import ops
+from .._native import ops
+from . import Prices, in_use, use
 
-PRICES = Path(__file__).parents[1] / "csrc" / "kernels" / "conv" / "planner" / "prices.h"
 CYCLES_PER_SECOND = 3e9  # only sets the unit
 METHODS = ("direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN")
 Sample = dict[str, Any]
@@ -80,7 +72,7 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
     plans: dict[str, tuple[tuple[str, str, int], dict[str, float]]] = {}
     cheapest = math.inf
     wishes = [(m, p, rank) for rank in (0, 3, 10, 30) for m in METHODS for p in products]
-    for method, product, rank in [("", "", 0), *wishes]:
+    for method, product, rank in [("", "", 0), *wishes]:  # the first only finds the cheapest
         if rank and not any(plan.startswith(f"{method} {product}") for plan in plans):
             continue
         override = method, product, rng.randint(rank // 3, rank)
@@ -88,7 +80,7 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
         plan = ops.plan(which, *layer, dtype)
         cost = float(plan.rpartition("=")[2])
         cheapest = min(cheapest, cost)
-        matches = not method or plan.startswith(f"{method} {product}")
+        matches = method and plan.startswith(f"{method} {product}")
         if matches and plan not in plans and cost < (1.6 if rank else 3) * cheapest:
             plans[plan] = override, dict(ops.planned_work(which, *layer, dtype))
     times = {plan: math.inf for plan in plans}
@@ -130,31 +122,20 @@ def summary(samples: list[Sample], prices: dict[str, float]) -> str:
     errors = [abs(math.log(estimate / cycles)) for plans in layers.values() for estimate, cycles in plans]
     losses = sorted(min(plans)[1] / min(cycles for _, cycles in plans) for plans in layers.values())
     return (
-        f"median error {statistics.median(errors):.1%}; the chosen plan takes {statistics.geometric_mean(losses):.3f} "
-        f"times the fastest that was tried, and {losses[len(losses) * 19 // 20]:.2f} at the 95th percentile"
+        f"estimates are off by {statistics.median(errors):.0%} at the median, and the chosen plan takes "
+        f"{statistics.geometric_mean(losses):.3f} times as long as the fastest that was tried"
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600, help="to spend on timing")
-    parser.add_argument("--samples", type=Path, help="a file of timings to add to, and to fit as a whole")
-    args = parser.parse_args()
-    keep_pages()
-    samples = json.loads(args.samples.read_text()) if args.samples and args.samples.exists() else []
-    evict, end, seed = torch.zeros(torch.get_num_threads() << 19), time.monotonic() + args.seconds, len(samples)
-    while time.monotonic() < end:
-        samples.extend(measure(seed := seed + 1, evict))
-    if args.samples:
-        args.samples.write_text(json.dumps(samples))
-
-    text = PRICES.read_text()
-    table = re.findall(rf"::{ops.tier()} {{\nconstexpr[^}}]*", text)[0]
-    old = {name: float(price) for name, price in re.findall(r"\.(\w+) = ([^,]+),", table)}
-    new = fit(samples, old)
-    print(f"{len(samples)} timings\nbefore: {summary(samples, old)}\nafter: {summary(samples, new)}")
-    PRICES.write_text(text.replace(table, re.sub(r"\.(\w+) = [^,]+", lambda m: f".{m[1]} = {new[m[1]]:.3g}", table)))
-
-
-if __name__ == "__main__":
-    main()
+def fitted_prices(seconds: float) -> tuple[dict[str, float], str]:
+    """The plans that are tried are those that look good at the prices in use, so these are renewed on the way."""
+    tier, seeds, start = ops.tier(), itertools.count(), time.monotonic()
+    old, evict = in_use[tier].cycles, torch.zeros(torch.get_num_threads() << 19)
+    samples: list[Sample] = []
+    for share in (0.25, 0.5, 0.75, 1):
+        while not samples or time.monotonic() - start < share * seconds:
+            samples += measure(next(seeds), evict)
+        new = fit(samples, old)
+        use(tier, Prices(new, in_use[tier].source))
+        print(f"{share:.0%}: {len(samples)} timings", file=sys.stderr)
+    return new, f"On the layers that were timed,\nbefore: {summary(samples, old)}\nafter: {summary(samples, new)}"

@@ -1,0 +1,69 @@
+"""The tune command, and the prices that it stores."""
+
+import json
+import math
+
+import pytest
+import torch
+from helpers import ROOT, command_line
+from layers import Layer
+
+from torch_mkldnn_ext import _prices
+from torch_mkldnn_ext._diagnostics.check import environment
+from torch_mkldnn_ext._native import ops
+from torch_mkldnn_ext._prices.fit import fit
+
+LAYER = Layer([8, 64, 32, 32], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
+
+
+@pytest.fixture
+def own_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    yield _prices.own_file(ops.tier())
+    monkeypatch.undo()
+    _prices.load()
+
+
+def test_tuned_prices_apply_until_they_are_reset(own_file):
+    assert "tune" in environment()["prices"]
+    result = command_line("tune", "--seconds", "0.1")
+    assert result.returncode == 0 and str(own_file) in result.stdout, result.stderr
+    _prices.load()
+    assert environment()["prices"] == "measured on this CPU"
+    assert _prices.in_use[ops.tier()].cycles != _prices.built_in(ops.tier()).cycles
+    assert command_line("tune", "--reset").returncode == 0 and not own_file.exists()
+
+
+def test_the_planner_follows_a_stored_file_of_version_1(own_file):
+    assert LAYER.plan(0, torch.float32).startswith("Winograd")
+    own_file.parent.mkdir()
+    own_file.write_bytes((ROOT / "test/fixtures/prices/v1.json").read_bytes())  # in which transforms are very dear
+    _prices.load()
+    assert not LAYER.plan(0, torch.float32).startswith("Winograd")
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        ("{", "JSONDecodeError"),
+        ("[]", "TypeError"),
+        (json.dumps({"version": 2}), "version 2"),
+        (json.dumps({"version": 1, "source": "", "prices": {"fma": math.nan}}), "fma is not a positive number"),
+    ],
+)
+def test_a_damaged_file_is_named_and_left_out(stored, cause, own_file):
+    own_file.parent.mkdir()
+    own_file.write_text(stored)
+    with pytest.warns(UserWarning, match=f"{own_file.name}.*{cause}"):
+        _prices.load()
+    assert _prices.in_use[ops.tier()] == _prices.built_in(ops.tier())
+
+
+def test_a_fit_finds_the_prices_behind_exact_times():
+    work = (torch.rand(300, 2) * 1000).tolist()
+    samples = [{"layer": i // 3, "work": {"a": a, "b": b}, "cycles": 3 * a + b / 2} for i, (a, b) in enumerate(work)]
+    assert fit(samples, {"a": 1, "b": 1, "unseen": 7}) == pytest.approx({"a": 3, "b": 0.5, "unseen": 7}, rel=0.02)
+
+
+def test_check_says_that_the_prices_for_arm_are_a_model():
+    assert "model" in _prices.built_in("neon").source

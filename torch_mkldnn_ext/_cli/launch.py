@@ -1,0 +1,52 @@
+"""What `run` and `compare` share: their options, and how they start a python that loads the package."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_STARTUP = Path(__file__).with_name("startup")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] (script.py | -m module) [ARGS ...]"
+    parser.add_argument(
+        "--fp32-precision", choices=["ieee", "tf32", "bf16"], help="the least precision of products of float32 values"
+    )
+    parser.add_argument("--no-winograd", dest="winograd", action="store_false", help="as flags(winograd=False)")
+    parser.add_argument("--no-fusion", dest="fusion", action="store_false", help="as flags(fusion=False)")
+    parser.add_argument("--onednn", action="store_true", help="as flags(onednn=True)")
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+
+
+def _interpreter_options() -> list[str]:
+    """Those that this python was started with, such as -u."""
+    *options, last = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    switch = options.pop() if last == "torch_mkldnn_ext" else last.removesuffix("torch_mkldnn_ext")
+    return options if switch == "-m" else [*options, switch.removesuffix("m")]
+
+
+def program_of(args: argparse.Namespace) -> list[str]:
+    return list(args.program[args.program[:1] == ["--"] :])
+
+
+def command_of(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
+    if not program_of(args):
+        parser.error("name a script, or a module with -m")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        parser.error("python's options -E, -I and -S prevent this; call torch_mkldnn_ext.enable() in the script")
+    return [sys.executable, *_interpreter_options(), "-m" if args.module else "--", *program_of(args)]
+
+
+def environment_of(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
+    """Each process that inherits it hands the settings to `running.start` once it has imported torch."""
+    flags = {name: getattr(args, name) for name in ("winograd", "fusion", "onednn")}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
+        "_TORCH_MKLDNN_EXT_RUN": json.dumps({"flags": flags, "fp32_precision": args.fp32_precision, **settings}),
+        "_TORCH_MKLDNN_EXT_PYTHON": f"{sys.prefix} {sys.version}",
+    }

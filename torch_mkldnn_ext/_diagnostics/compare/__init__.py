@@ -1,0 +1,1 @@
+"""`compare`: a script run as stock and accelerated."""
