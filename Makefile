@@ -1,13 +1,12 @@
 # Each target first makes the virtual environment, installs torch and builds the extension, as far as needed.
 TORCH ?= 2.13.0
-TORCHVISION ?= 0.28.0
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes bench trainers lint format sanitize \
+.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes bench trainers jobs lint format sanitize \
 	sanitize-kernels check-clang test-torches test-arm wheel test-wheel
 
 build: $(VENV)/editable
@@ -40,9 +39,12 @@ sweep-shapes: build
 bench: build
 	$(PYTHON) benchmarks/steps.py $(ARGS)
 
-# Without their own requirements, which would replace torch; the extra has those that the jobs need.
-trainers: build $(VENV)/extras-test $(VENV)/extras-trainers
-	$(PIP) --no-deps torchvision==$(TORCHVISION) diffusers==0.43.0 ultralytics==8.4.190 ultralytics-thop==2.2.3
+# torchvision's compiled operators need PyPI's own torch, a CUDA build of 5 GB.
+trainers:
+	$(MAKE) jobs TORCH=2.14.1 VENV=.venv-2.14
+
+jobs: build $(VENV)/extras-test $(VENV)/extras-trainers
+	$(PIP) --no-deps ultralytics==8.4.190 ultralytics-thop==2.2.3  # whose own requirements bring an OpenCV that needs a screen
 	$(PYTHON) benchmarks/trainers.py $(ARGS)
 
 lint: $(VENV)/extras-lint $(VENV)/extras-test
@@ -67,14 +69,16 @@ other_build = rm -rf build/$(1)/torch_mkldnn_ext && mkdir -p build/$(1) && cp -r
 	rm -f build/$(1)/torch_mkldnn_ext/*.so && $(3) $(PYTHON) csrc/build.py build/$(1)/torch_mkldnn_ext $(2)
 SHORT_RUN := test/support:test/kernels:test/semantics
 
+# A tier that this CPU cannot run is not instrumented.
 sanitize: $(VENV)/extras-test
-	$(call other_build,sanitize,--flags="-O1 -g1 -fsanitize=address -fsanitize=undefined -fno-sanitize=vptr -fno-sanitize-recover=all")
+	$(call other_build,sanitize,--flags="-O1 -g1 -w -fsanitize=address -fsanitize=undefined -fno-sanitize=vptr -fno-sanitize-recover=all" \
+		--only '$(if $(shell grep -m1 avx512f /proc/cpuinfo),,(?!tier_avx512))')
 	$(SANITIZED) PYTHONPATH=$(abspath build/sanitize) $(PYTEST) --capture=sys -k 'not opcheck and not kept_from' \
 		$(wildcard $(SANITIZED_TESTS:%=test/*/test_%.py)) $(ARGS)
 
 # Only the portable tier and what allocates its memory are compiled again.
 sanitize-kernels: $(VENV)/extras-test
-	$(call other_build,asan,--flags="-O0 -g1 -fsanitize=address" --only tier_portable parallel pool)
+	$(call other_build,asan,--flags="-O0 -g1 -fsanitize=address" --only 'tier_portable|parallel|pool')
 	grep -q __asan_report_load build/asan/torch_mkldnn_ext/*.so
 	$(SANITIZED) PYTHONPATH=$(abspath build/asan):$(SHORT_RUN) ATEN_CPU_CAPABILITY=default $(PYTHON) test/support/short_run.py
 
@@ -99,17 +103,20 @@ build/arm/torch-$(TORCH): compat/prepare_arm.sh
 	compat/prepare_arm.sh build/arm $(TORCH)
 	touch $@
 
+# Checks the build on the CPU $(1), and runs the tests $(2). The whole suite would take hours.
+emulate = (export QEMU_CPU=$(1) PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/arm/lib):$(SHORT_RUN) OMP_WAIT_POLICY=passive; \
+	build/arm/bin/python -m torch_mkldnn_ext check && build/arm/bin/python test/support/short_run.py && \
+	build/arm/bin/python -m pytest -q $(2))
+WITH_BF16 := max,sve=off
+
 test-arm: $(VENV)/torch-$(TORCH) build/arm/torch-$(TORCH)
 	$(call program,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
 	$(call program,qemu-aarch64,qemu-user)
 	$(call program,llvm-mca-19,llvm-19)
 	$(call other_build,arm/lib,--torch build/arm/packages/torch,CXX=aarch64-linux-gnu-g++)
 	$(PYTHON) benchmarks/neon_model.py
-	export PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/arm/lib):$(SHORT_RUN) OMP_WAIT_POLICY=passive; \
-	for cpu in neoverse-n1 max,sve=off; do \
-		(export QEMU_CPU=$$cpu; build/arm/bin/python -m torch_mkldnn_ext check && build/arm/bin/python test/support/short_run.py) & \
-		jobs="$$jobs $$!"; \
-	done; for job in $$jobs; do wait $$job || exit; done
+	$(call emulate,neoverse-n1,test/kernels/test_pointwise.py test/kernels/test_attention.py) & first=$$!; \
+	$(call emulate,$(WITH_BF16),test/api/test_conversion.py); second=$$?; wait $$first && exit $$second
 
 ARCH ?= $(shell uname -m)
 wheel: $(VENV)/extras-wheel

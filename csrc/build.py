@@ -26,8 +26,11 @@ VERSIONS = runpy.run_path(str(SOURCES.parent / "torch_mkldnn_ext" / "_versions.p
 # Most of a small file's compile time goes into torch's headers, so each of these folders is compiled as one file.
 JOINED = ("ops", "dispatch", "lazy", "mkldnn")
 FLAGS = "-std=c++20 -O2 -DNDEBUG -fPIC -fwrapv -ffp-contract=fast -fno-math-errno -fvisibility=hidden -Wall -Wextra"
-# GCC 12 sees an uninitialized read in each growth of a c10::SmallVector.
-GCC_FLAGS = "-ftree-vectorize -fvect-cost-model=dynamic -Wno-psabi -Wno-maybe-uninitialized"
+GCC_FLAGS = (
+    "-ftree-vectorize -fvect-cost-model=dynamic -Wno-psabi "
+    "-Wno-maybe-uninitialized "  # GCC 12 sees such a read in each growth of a c10::SmallVector
+    "--param=avoid-fma-max-bits=0"  # GCC 13 would round a lone sum twice, and equal windows would give unequal results
+)
 # clang reports loops that it could not unroll, and what libstdc++ 12 deprecates within itself.
 CLANG_FLAGS = "-Wno-psabi -Wno-pass-failed -Wno-deprecated-declarations"
 
@@ -79,8 +82,8 @@ def _edge(output: Path, rule: str, inputs: Sequence[Path], flags: Sequence[str])
     return f"build {_escaped(output)}: {rule} {paths}\n  flags = {shlex.join(flags).replace('$', '$$')}\n"
 
 
-def build(torches: Sequence[Path], to: Path, extra: Sequence[str] = (), only: Sequence[str] = ()) -> None:
-    """Puts the libraries into the folder `to`. The `extra` flags are for the files whose stems are `only`, or for all.
+def build(torches: Sequence[Path], to: Path, extra: Sequence[str] = (), only: str = "") -> None:
+    """Puts the libraries into the folder `to`. The `extra` flags are for the files whose stems match `only`.
 
     Objects are kept under their flags, so builds that differ share what they can. The kernels do not include torch.
     """
@@ -105,7 +108,7 @@ def build(torches: Sequence[Path], to: Path, extra: Sequence[str] = (), only: Se
         objects = []
         for unit in _units():
             is_kernel = unit.is_relative_to(SOURCES / "kernels") and unit.stem != "table"
-            flags = [*common, *([] if is_kernel else with_torch), *(extra if not only or unit.stem in only else [])]
+            flags = [*common, *([] if is_kernel else with_torch), *(extra if re.match(only, unit.stem) else [])]
             objects.append(folder / f"{unit.stem}-{_digest(unit, flags)}.o")
             edges[objects[-1]] = _edge(objects[-1], "compile", [unit], flags)
         name = VERSIONS["library_name"](torch_version(torch))
@@ -141,6 +144,6 @@ if __name__ == "__main__":
     parser.add_argument("to", type=Path, help="the folder for the library")
     parser.add_argument("--torch", type=Path, help="its folder, if it is not the installed one")
     parser.add_argument("--flags", type=shlex.split, default=[], help="more of them")
-    parser.add_argument("--only", nargs="+", default=[], metavar="STEM", help="the files that get those flags")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the names of the files that get those flags")
     args = parser.parse_args()
     build([args.torch.resolve() if args.torch else installed_torch()], args.to, args.flags, args.only)

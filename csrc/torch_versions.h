@@ -12,6 +12,9 @@ static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= 13 && TORCH_VER
 
 namespace mkldnn_ext {
 
+// Whether stock's gradient of a mean is a view that repeats a few values. Before, it was written out.
+constexpr bool kExpandsMeanGradient = TORCH_VERSION_MINOR >= 16;
+
 // The kernel behind one of ATen's dispatch stubs that is the same for all CPUs. Calling the stub itself would need the
 // list of instruction sets that torch was built with, which differs between architectures and versions.
 #pragma GCC diagnostic push

@@ -9,8 +9,8 @@ import torchvision_schemas  # noqa: F401
 STEPS = 8
 
 
-def log_step(loss: torch.Tensor) -> None:
-    print(f"\nstep {time.perf_counter()} {loss.detach().sum().item()}", flush=True)
+def log_step(loss: torch.Tensor, updates: int = 1) -> None:
+    print(f"\nstep {time.perf_counter()} {updates} {loss.detach().sum().item()}", flush=True)
 
 
 def blobs(count: int, channels: int, *size: int) -> torch.Tensor:

@@ -49,7 +49,10 @@ class ContiguousStandIns {
     const auto& declared = call.op.schema().arguments();
     const bool fills_out = call.rule.written && declared.back().is_out() &&
                            any_tensor(arguments.last(1), [](const Tensor& t) { return t.numel() > 0; });
-    for (size_t i = 0; (fills_out || call.rule.needs_contiguous) && i < arguments.size(); i++) {
+    // One volume without a batch has as many dimensions as a batch of images, and may have been given their order.
+    const bool needs_contiguous =
+        call.rule.needs_contiguous || (call.mkldnn_input && call.rule.rank == 3 && arguments[0].toTensor().dim() == 4);
+    for (size_t i = 0; (fills_out || needs_contiguous) && i < arguments.size(); i++) {
       visit_tensors(arguments[i], [&](const Tensor& t) {
         if (!is_ordinary(t) || t.is_contiguous()) return t;
         if (declared[i].is_out()) return pairs_.emplace_back(t, t.contiguous()).second;

@@ -3,6 +3,7 @@
 
 #include "dispatch/operator_table.h"
 #include "ops/node.h"
+#include "torch_versions.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -127,7 +128,7 @@ const RegisterCaptures reduction_captures{
     {"linalg_vector_norm", vector_norm},
 };
 
-// torch writes a mean's gradient out, in contiguous order. Here it is a view of the few values that it repeats.
+// A mean's gradient has stock's strides, over a view of the few values that it repeats.
 class MeanBackward final : public KernelNode {
  public:
   MeanBackward(const Tensor& x, at::DimVector kept)
@@ -136,12 +137,14 @@ class MeanBackward final : public KernelNode {
  private:
   int64_t count() const { return c10::multiply_integers(sizes_) / c10::multiply_integers(kept_sizes_); }
 
-  variable_list gradients(Tensor grad, const variable_list&) override {
+  variable_list gradients(Tensor grad, const variable_list& saved) override {
+    if (kExpandsMeanGradient) return dense_gradients(grad, saved);
     const Tensor kept = grad.reshape(kept_sizes_), share = values_of(kept).div(count());
     return {lazy(restrided(share, sizes_, share.expand(sizes_).strides(), 0), pointwise_strides(kept.expand(sizes_)))};
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
+    if (kExpandsMeanGradient) return {grad.div(count()).reshape(kept_sizes_).expand(sizes_)};
     return {grad.reshape(kept_sizes_).expand(sizes_).div(count())};
   }
 

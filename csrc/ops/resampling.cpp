@@ -4,6 +4,7 @@
 #include <ATen/native/UpSample.h>
 
 #include "ops/node.h"
+#include "torch_versions.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -13,6 +14,7 @@ using kernels::Stencil;
 struct Stencils {
   std::array<Stencil, 3> axes = {};
   bool follows_gradient = false;  // stock orders the input's gradient like the result's
+  bool is_mean = false;           // of all pixels, as which stock computes it
 };
 
 class ResamplingBackward final : public KernelNode {
@@ -26,6 +28,8 @@ class ResamplingBackward final : public KernelNode {
 
  private:
   variable_list gradients(Tensor given, const variable_list&) override {
+    if (kExpandsMeanGradient && stencils_.is_mean)
+      return {given.div(c10::multiply_integers(sizes_) / given.numel()).expand(sizes_)};
     const Strides strides = stencils_.follows_gradient ? suggested_strides(sizes_, given) : contiguous_strides(sizes_);
     Tensor result = pooled_channels_last(sizes_, given.scalar_type());
     const kernels::Image image = image_of(result);
@@ -131,7 +135,8 @@ struct AdaptiveAveragePool final : Resampling {
     if (const char* reason = obstacle(rank, rank == 3)) return reason;
     if (std::ssize(results) != rank || std::ranges::min(results) < 1 || std::ranges::max(results) > INT32_MAX)
       return "the size is invalid";
-    if (rank == 2 && std::ranges::max(results) == 1) return "";  // stock takes a mean, which has other strides
+    stencils_.is_mean = std::ranges::max(results) == 1;
+    if (rank == 2 && stencils_.is_mean) return "";  // the result has other strides
     for (int64_t d = 0; d < rank; d++) {
       set(d, results[d], [&](int64_t i, Stencil& stencil) {
         const int64_t first = at::native::start_index(i, results[d], x_.size(d + 2)),

@@ -144,6 +144,7 @@ CHANGES = {
     "append": "open('a', 'a').write('!'); assert read('a') == 'old a!'",
     "through a link": "write('latest', 'new'); assert read('a') == 'new'",
     "through a folder's descriptor": "os.write(os.open('b', os.O_RDWR, dir_fd=os.open('run', 0)), b'N')",
+    "through /proc": "write('/proc/self/cwd/a', 'new'); assert read('a') == 'new'",
     "map": "mmap.mmap(os.open('a', os.O_RDWR), 0)[0] = 78; assert read('a') == 'Nld a'",
     "truncate": "os.truncate('a', 2); assert read('a') == 'ol'",
     "replace": "write('t', 'new'); os.replace('t', 'a'); assert read('a') == 'new' and not os.path.exists('t')",

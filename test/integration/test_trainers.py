@@ -16,7 +16,7 @@ import torch_mkldnn_ext as ext
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Training is slow on the portable tier, whose kernels test_tiers.py covers.
-TRAINED_TIERS = list(TIERS)[-2:]
+TRAINED_TIERS = [tier for tier in TIERS if tier != "portable"] or ["portable"]
 
 
 def colours():

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import BF16, F32, dense64, mkldnn, mkldnn_channels_last, sample_inputs
+import torch.nn.functional as F
+from helpers import BF16, F32, assert_close, dense64, mkldnn, mkldnn_channels_last, sample_inputs
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -134,6 +135,12 @@ def test_bf16(op):
         for got, want, theirs in zip(run(op, sample, to_mkldnn), expected, stock, strict=True):
             compared += assert_as_accurate(*map(dense64, (got, want, theirs)))
     assert compared, "no sample gave a number"
+
+
+@pytest.mark.parametrize("pool", [F.max_pool3d, F.max_pool3d_with_indices, F.avg_pool3d, F.adaptive_max_pool3d])
+def test_one_volume_in_the_order_of_images(pool):
+    x = torch.randn(3, 4, 6, 8)
+    assert_close(tree_leaves(pool(mkldnn_channels_last(x), 2))[0], tree_leaves(pool(x.double(), 2))[0])
 
 
 def assert_as_accurate(got, want, theirs):

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._compile import _Precision
 from torch_mkldnn_ext._routing.operator_table import CASTS
+from torch_mkldnn_ext._versions import TRANSIENT_OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -222,4 +223,5 @@ def test_modules():
 
 def test_the_table_names_real_operators():
     known = {name.split(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    known |= {f"aten::{name}" for name in TRANSIENT_OPERATORS}
     assert not [name for name in CASTS if not {name, name.removesuffix("_"), f"{name}_"} & known]

@@ -29,7 +29,7 @@ def zero_by_numpy(grad):
 
 
 USES = {
-    "clamp in place": lambda grad: grad.clamp_(-0.1, 0.1),
+    "clamp in place": lambda grad: (grad.clone() if 0 in grad.stride() else grad).clamp_(-0.1, 0.1),  # as stock needs
     "assign": lambda grad: grad.__setitem__((slice(None), 1), 0),
     "numpy": zero_by_numpy,
     "view": lambda grad: grad.contiguous().view(2, -1).flip(1).view(grad.shape),

@@ -27,14 +27,15 @@ def main():
     torch.manual_seed(0)
     for method, product in ENTRIES:
         passes = set()
-        for kind in KINDS * (4 if method == "Winograd" else 1) * (method != "oneDNN"):
+        # oneDNN's own kernels get ordinary values.
+        for kind in [lambda *_: None] * 12 if method == "oneDNN" else KINDS * (4 if method == "Winograd" else 1):
             layer = small_layer(rng, method)
             operands = operands_of(kind, rng, layer, rng.choice([F32, BF16]) if product == "f32" else BF16)
             for which in range(3):
                 with planned(method, product, rng.randrange(1000), 3, ()) as granted:
                     assert_within_contract(layer, which, operands, layer.run(which, operands))
                 passes |= granted
-        assert passes or method == "oneDNN", f"{method} {product} never ran"
+        assert passes, f"{method} {product} never ran"
 
     between = [nn.GroupNorm(3, 21), nn.GELU(), nn.Upsample(scale_factor=2, mode="bilinear"), nn.ReflectionPad2d(1)]
     model = nn.Sequential(nn.Conv2d(3, 21, 3), *between, nn.Conv2d(21, 3, 1), small_network(kinks=True))

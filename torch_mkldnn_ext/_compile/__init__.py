@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from .._native import is_foreign_function
 from .._routing.casts import cast_to
 from .._routing.scope import state
+from .._versions import trace_item_assignment_through
 from .backend import claim_convolution
 from .lowering import CONVOLUTIONS, TRANSPOSED
 from .precision import call_with_casts, cast_of
@@ -67,8 +68,12 @@ def _in_higher_order_operator() -> bool:
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
+def _prepare_dynamo() -> None:
+    trace_item_assignment_through(_Precision)
+
+
 # What torch.compiler.assume_constant_result does, without its import of all Dynamo.
-for _function in (_in_higher_order_operator, claim_convolution, is_foreign_function):
+for _function in (_in_higher_order_operator, _prepare_dynamo, claim_convolution, is_foreign_function):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
@@ -98,5 +103,7 @@ def call_traced(
         result = forward(*_rounded(args), **_rounded(kwargs)) if rounds else forward(*args, **kwargs)
         is_stock_layer = isinstance(module, nn.modules.conv._ConvNd) and type(module).__module__ == nn.Conv2d.__module__
         return _claimed(result) if is_stock_layer and not exporting else result
+    if torch.compiler.is_dynamo_compiling():
+        _prepare_dynamo()
     with (_Precision if exporting else _Routing)(bf16_weights):
         return forward(*args, **kwargs)

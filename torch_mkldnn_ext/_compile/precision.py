@@ -24,8 +24,10 @@ def cast_of(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
     name, module = _name_of(func), f"{getattr(func, '__module__', '')}"
     if module.startswith(_OPERATOR_MODULE) and module != f"{_OPERATOR_MODULE}aten":
         return F32 if bf16_weights and is_foreign_function(module[len(_OPERATOR_MODULE) :], name) else None
-    if name == "interpolate" and not (args[6] if len(args) > 6 else kwargs.get("antialias")):
-        return None
+    if name == "interpolate":
+        mode = args[3] if len(args) > 3 else kwargs.get("mode")
+        if mode != "inter-area" and not (args[6] if len(args) > 6 else kwargs.get("antialias")):
+            return None
     if name.endswith("layer_norm") and (args[2] if len(args) > 2 else kwargs.get("weight")) is None:
         return PROMOTE  # its backward refuses an f32 bias without a weight
     if name == "view_copy" and isinstance(args[-1], torch.dtype):

@@ -222,11 +222,12 @@ ALWAYS_INLINE Vec load(const std::uint8_t* p, Single) { return splat(*p != 0); }
 ALWAYS_INLINE Vec first_lanes(Vec value, Whole) { return value; }
 ALWAYS_INLINE Vec first_lanes(Vec value, unsigned lanes) { return lane_numbers() < lanes ? value : Vec{}; }
 
-// Copies fewer than 2 * Step elements in pieces of constant size.
+// Copies up to kLanes elements in pieces of constant size.
 template <int Step, class T>
 ALWAYS_INLINE void copy_few(T* to, const T* from, int count) {
   if (count & Step) {
     std::memcpy(to, from, Step * sizeof(T));
+    if (Step == kLanes) return;
     to += Step;
     from += Step;
   }

@@ -8,7 +8,6 @@ import importlib
 import importlib.util
 import json
 import os
-import random
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
@@ -50,16 +49,22 @@ class _AfterImport:
         return spec
 
 
-def _seed_numpy(module: ModuleType) -> None:
-    module.seed(0)
-    module.bit_generator.randbits = random.Random(0).getrandbits  # for generators that are made without a seed
+def _seed_generators() -> None:
+    """The recorder seeds torch's."""
+    import random  # not under `run`, where a script may have a module of that name
+
+    def seed_numpy(module: ModuleType) -> None:
+        module.seed(0)
+        module.bit_generator.randbits = random.Random(0).getrandbits  # for generators that are made without a seed
+
+    random.seed(0)
+    _AfterImport("numpy.random", seed_numpy)
 
 
 def install() -> None:
     settings = json.loads(os.environ["_TORCH_MKLDNN_EXT_RUN"])
     if "comparison" in settings:
-        random.seed(0)
-        _AfterImport("numpy.random", _seed_numpy)
+        _seed_generators()
     _AfterImport("torch", lambda _: importlib.import_module(_PACKAGE))
     hook = _AfterImport(_PACKAGE, lambda _: importlib.import_module(f"{_PACKAGE}._cli.running").start(settings))
 

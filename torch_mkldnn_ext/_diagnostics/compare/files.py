@@ -8,6 +8,8 @@ import contextlib
 import ctypes
 import errno
 import os
+import platform
+import re
 import shutil
 import stat
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ from .seccomp import Call, system_call
 
 _HERE = -100  # AT_FDCWD
 _NO_FOLLOW, _NO_REPLACE = 0x100, 1  # AT_SYMLINK_NOFOLLOW and RENAME_NOREPLACE
+_STAT_BYTES = 144 if platform.machine() == "x86_64" else 128
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
@@ -33,7 +36,9 @@ class ProtectedFiles:
 
     def __init__(self, private: Path, unprotected: Sequence[str]) -> None:
         self._private = private
-        self._unprotected = tuple(os.path.join(os.path.realpath(path), "") for path in (str(private), *unprotected))
+        self._unprotected = tuple(
+            os.path.join(os.path.realpath(path), "") for path in (str(private), "/proc", "/sys", *unprotected)
+        )
         self._made: set[str] = set()
         self._copies: dict[str, str] = {}
         self._deleted: set[str] = set()
@@ -91,8 +96,9 @@ class ProtectedFiles:
     def _resolved(self, call: Call, folder: int, address: int, follow: bool) -> str:
         """An empty string for what is not an ordinary name, such as /dev/stdout."""
         name = call.text_at(address) if address else ""
-        if not name or (name.startswith(("/proc/", "/sys/", "/dev/")) and not name.startswith("/dev/shm/")):
+        if not name or (name.startswith("/dev/") and not name.startswith("/dev/shm/")):
             return ""
+        name = re.sub(r"^/proc/(thread-)?self/", f"/proc/{call.thread}/", name)
         folder = ctypes.c_int(folder).value
         base = f"/proc/{call.thread}/{'cwd' if folder == _HERE else f'fd/{folder}'}"
         whole = os.path.join(base, name.rstrip("/") or "/")
@@ -127,8 +133,9 @@ class ProtectedFiles:
         if flags & os.O_CREAT and path in self._deleted:
             self._deleted.remove(path)
             flags = flags & ~os.O_EXCL | os.O_TRUNC
-        copy = self._copy_of(path, keep_contents=not flags & os.O_TRUNC) if not flags & os.O_EXCL else path
-        descriptor = os.open(copy, flags | os.O_CREAT * bool(flags & os.O_EXCL))  # which then fails, as it has to
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            raise _error(errno.EEXIST)
+        descriptor = os.open(self._copy_of(path, keep_contents=not flags & os.O_TRUNC), flags)
         try:
             return call.lend(descriptor, flags)
         finally:
@@ -140,7 +147,7 @@ class ProtectedFiles:
             return None
         name, target = {"stat": (0, 1), "lstat": (0, 1), "newfstatat": (1, 2), "statx": (1, 4)}[call.name]
         arguments: list[object] = list(call.arguments)
-        result = ctypes.create_string_buffer(256 if call.name == "statx" else 144 if call.number != 79 else 128)
+        result = ctypes.create_string_buffer(256 if call.name == "statx" else _STAT_BYTES)
         arguments[name], arguments[target] = os.fsencode(self._copies[path]), result
         system_call(call.number, *arguments)
         call.write(call.arguments[target], result.raw)
@@ -162,7 +169,8 @@ class ProtectedFiles:
 
     def _delete(self, path: str) -> int | None:
         if not self._is_protected(path):
-            self._made.discard(path) if not _is_folder(path) else None
+            if not _is_folder(path):  # which may turn out not to be empty
+                self._made.discard(path)
             return None
         self._deleted.add(path)
         return 0
