@@ -89,7 +89,7 @@ CLANG_FLAGS ?= -O0
 check-clang: $(VENV)/torch-$(TORCH)
 	$(call program,clang++-19,clang-19)
 	$(call other_build,clang,--flags="$(CLANG_FLAGS)",CXX=clang++-19)
-	cd build/clang && $(abspath $(PYTHON)) -m torch_mkldnn_ext check
+	export PYTHONSAFEPATH=1 PYTHONPATH=$(abspath build/clang); $(PYTHON) -m torch_mkldnn_ext check
 
 # These are CUDA builds, of 5 GB each.
 test-torches:

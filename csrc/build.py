@@ -93,6 +93,8 @@ def build(torches: Sequence[Path], to: Path, extra: Sequence[str] = (), only: st
     compiler = os.environ.get("CXX", "c++")
     if not shutil.which(shlex.split(compiler)[0]):
         raise SystemExit(f"There is no compiler {compiler}. Install g++ or clang, or a wheel of torch_mkldnn_ext.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise SystemExit("Python's headers are missing. Install them (python3-dev), or a wheel of torch_mkldnn_ext.")
     is_clang = "clang" in subprocess.check_output([*shlex.split(compiler), "--version"], text=True)
     given = shlex.split(os.environ.get("TORCH_MKLDNN_EXT_CXXFLAGS", ""))
     common = [*f"{FLAGS} {CLANG_FLAGS if is_clang else GCC_FLAGS}".split(), f"-I{SOURCES}", *given]
@@ -129,7 +131,7 @@ def build(torches: Sequence[Path], to: Path, extra: Sequence[str] = (), only: st
     )
     manifest = _write(folder / f"{_digest(libraries)}.ninja", rules + "".join(edges.values()))
     jobs = os.environ.get("MAX_JOBS", str(min(len(os.sched_getaffinity(0)), 8)))  # each takes a gigabyte
-    program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"  # another version would compile everything again
     if subprocess.run([program, "-f", manifest, "-j", jobs, "-k", "0"], cwd=folder).returncode:
         raise SystemExit("The extension did not compile. It needs GCC 12 or clang 19, or later.")
     to.mkdir(parents=True, exist_ok=True)

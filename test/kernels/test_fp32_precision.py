@@ -81,7 +81,7 @@ def test_bf16_products_round_their_operands_to_nearest(method, product):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_contract_holds_in_int16(setting, kind):
     passes = set()
-    for seed in range(SEEDS // 4):
+    for seed in range(max(SEEDS // 4, 10)):
         rng = random.Random(f"{kind.__name__} {setting} {seed}")
         method = rng.choice(["direct", "direct", "Winograd"]) if setting == "bf16" else "direct"
         layer = random_layer(rng, rng.choice([method, "joint"]))

@@ -25,5 +25,5 @@ def test_tier(tier):
         "contract",
         "fp32_precision",
         "expressions",
-        **TIERS[tier],
+        **TIERS[tier] | ({"PLANS": "20"} if tier == "portable" else {}),  # it is slow, and `make plans` goes further
     )

@@ -6,7 +6,7 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-using UnalignedBits = std::uint32_t __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef std::uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 ALWAYS_INLINE Bits words_at(const std::uint32_t* p) { return *reinterpret_cast<const UnalignedBits*>(p); }
 

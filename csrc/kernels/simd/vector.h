@@ -14,9 +14,10 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
-// Scratch memory holds floats at one time and pairs of 16-bit numbers at another.
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-using UnalignedHalves = std::uint16_t __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
+// Scratch memory holds floats at one time and pairs of 16-bit numbers at another. clang lowers an alignment only in a
+// typedef.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef std::uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 using Bf16 = std::uint16_t;
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
@@ -117,7 +118,7 @@ ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
 ALWAYS_INLINE void store(Bf16* p, Vec v) { *reinterpret_cast<UnalignedHalves*>(p) = rounded_to_bf16(v); }
 
 // Truth values, which are 0 or 1 in a vector.
-using Bytes = std::uint8_t __attribute__((vector_size(kLanes), aligned(1), may_alias));
+typedef std::uint8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
 ALWAYS_INLINE Vec load(const std::uint8_t* p) {
   return __builtin_convertvector(*reinterpret_cast<const Bytes*>(p), Ints) != 0 ? splat(1) : Vec{};
 }
