@@ -61,8 +61,8 @@ format: $(VENV)/extras-lint
 SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1
 
-SANITIZED_TESTS := kernels pointwise attention plans contract fp32_precision random_programs expressions tiers convolution layout conversion \
-	aliasing gradient_hooks
+SANITIZED_TESTS := kernels pointwise attention roi_align plans contract fp32_precision random_programs expressions tiers convolution \
+	layout conversion aliasing gradient_hooks
 
 # Another build, in a copy of the package under build/$(1). The arguments $(2) go to csrc/build.py.
 other_build = rm -rf build/$(1)/torch_mkldnn_ext && mkdir -p build/$(1) && cp -r torch_mkldnn_ext build/$(1)/ && \
@@ -116,7 +116,7 @@ test-arm: $(VENV)/torch-$(TORCH) build/arm/torch-$(TORCH)
 	$(call other_build,arm/lib,--torch build/arm/packages/torch,CXX=aarch64-linux-gnu-g++)
 	$(PYTHON) benchmarks/neon_model.py
 	$(call emulate,neoverse-n1,test/kernels/test_pointwise.py test/kernels/test_attention.py) & first=$$!; \
-	$(call emulate,$(WITH_BF16),test/api/test_conversion.py); second=$$?; wait $$first && exit $$second
+	$(call emulate,$(WITH_BF16),test/api/test_conversion.py test/kernels/test_roi_align.py); second=$$?; wait $$first && exit $$second
 
 ARCH ?= $(shell uname -m)
 wheel: $(VENV)/extras-wheel

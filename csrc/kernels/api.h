@@ -96,6 +96,16 @@ struct Attention {
   Heads grad_out = {}, grad_query = {}, grad_key = {}, grad_value = {};
 };
 
+// One box of RoIAlign.
+struct Region {
+  struct Axis {
+    Stencil taps;                    // of each bin, as single positions
+    std::vector<bool> leaves_image;  // whether some of the bin's points do
+  };
+  int64_t sample;
+  std::array<Axis, 2> axes;  // down, and across
+};
+
 struct Table {
   const char* name;
   Machine (*features)();  // as far as they are the tier's own
@@ -116,6 +126,9 @@ struct Table {
   // Copies x to position `before` in `out`, and fills the rest.
   void (*pad)(const Input& x, const Extent& before, float fill, const Image& out);
   void (*resample)(const Input& x, const std::array<Stencil, 3>&, const Image& y);
+  // Sample i of `y` and of `grad` has the bins of region i.
+  void (*pool_regions)(const Image& x, std::span<const Region>, const Image& y);
+  void (*pool_regions_backward)(const Image& grad, std::span<const Region>, const Image& out);
   // Transposes each matrix into a dense one.
   void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.

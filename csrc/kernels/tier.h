@@ -19,6 +19,7 @@
 #include "kernels/norm/softmax.h"
 #include "kernels/pointwise/bernoulli.h"
 #include "kernels/pooling/max_pool.h"
+#include "kernels/pooling/regions.h"
 #include "kernels/pooling/resample.h"
 
 #define TIER_QUOTE(name) #name
@@ -87,6 +88,8 @@ const Table kTable{
     .max_pool_backward = max_pool_backward,
     .pad = pad,
     .resample = resample,
+    .pool_regions = pool_regions,
+    .pool_regions_backward = pool_regions_backward,
     .transpose = transpose_batch,
     .softmax_backward = softmax_backward,
 };

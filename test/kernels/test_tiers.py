@@ -21,6 +21,7 @@ def test_tier(tier):
         "kernels",
         "pointwise",
         "attention",
+        "roi_align",
         "plans",
         "contract",
         "fp32_precision",

@@ -38,6 +38,7 @@ CHAINS = {
     "pool": lambda m, x: F.max_pool2d(unit(m, x), 2),
     "pad": lambda m, x: F.pad(unit(m, x), (1, 1)),
     "frozen norm": lambda m, x: m.second(F.relu(m.first(x) * m.norm.bias.view(-1, 1, 1) + 1)),
+    "aliases": lambda m, x: m.second(m.first(x).subtract(1).multiply_(2).negative().true_divide(3).absolute()),
     "cat before a norm": lambda m, x: F.max_pool2d(F.group_norm(torch.cat([m.first(x), m.second(x)], 1), 4), 2),
     "residual": lambda m, x: F.max_pool2d(F.relu(m.norm(m.first(x)) + m.second(x)), 2),
 }

@@ -1,0 +1,156 @@
+// torchvision's roi_align. Its arguments: the images, the boxes as rows of (sample, left, top, right, bottom), the
+// scale of their coordinates, the bins down and across, the points along a bin's side, and whether pixels are aligned.
+#include "ops/node.h"
+
+namespace mkldnn_ext {
+namespace {
+
+// More points along a side of a box are left to torchvision, as are coordinates that are not finite.
+constexpr double kMostPoints = 1 << 20;
+
+// The points along one side of a box. They are placed in f32, as torchvision does, since a point's weight drops to zero
+// at once when it leaves the image.
+struct BoxSide {
+  BoxSide(float from, float to, int64_t bin_count, Arguments a) : bins(bin_count) {
+    const float scale = a[2].toDouble(), shift = a[6].toBool() ? 0.5f : 0.0f;
+    start = from * scale - shift;
+    const float length = to * scale - shift - start;
+    bin_length = (a[6].toBool() ? length : std::max(length, 1.0f)) / bins;
+    points = a[5].toInt() > 0 ? a[5].toInt() : std::max(std::ceil(bin_length), 0.0f);
+  }
+
+  bool is_usual() const { return std::isfinite(start + bin_length) && 1.0 * points * bins <= kMostPoints; }
+
+  kernels::Region::Axis axis(int64_t size) const {
+    kernels::Region::Axis result;
+    std::map<int64_t, double> weights;  // neighbouring points share pixels
+    for (int64_t bin = 0; bin < bins; bin++) {
+      result.leaves_image.push_back(false);
+      for (int point = 0; point < points; point++) {
+        const float place = start + bin * bin_length + (point + 0.5f) * bin_length / points;
+        if (!(place >= -1 && place <= size)) {
+          result.leaves_image.back() = true;
+          continue;
+        }
+        const double inside = std::clamp<double>(place, 0, size - 1);
+        const int64_t before = inside;
+        weights[before] += before + 1 - inside, weights[std::min(before + 1, size - 1)] += inside - before;
+      }
+      for (const auto& [position, weight] : std::exchange(weights, {})) result.taps.add(position, weight / points);
+      result.taps.end_result();
+    }
+    return result;
+  }
+
+  int64_t bins;
+  float start, bin_length, points;
+};
+
+// Nothing if torchvision has to take these boxes.
+std::optional<std::vector<kernels::Region>> regions_of(const Tensor& boxes, at::IntArrayRef sizes, Arguments a) {
+  const std::vector<float> values = channel_values(boxes, boxes.numel());
+  std::vector<kernels::Region> regions;
+  for (int64_t i = 0; i < boxes.size(0); i++) {
+    const float* const box = &values[5 * i];
+    TORCH_CHECK_INDEX(box[0] > -1 && box[0] < sizes[0], "roi_align: box ", i, " names image ", box[0],
+                      ", but the batch has ", sizes[0]);
+    const BoxSide down(box[2], box[4], a[3].toInt(), a), across(box[1], box[3], a[4].toInt(), a);
+    if (!down.is_usual() || !across.is_usual()) return std::nullopt;
+    regions.push_back({static_cast<int64_t>(box[0]), {down.axis(sizes[2]), across.axis(sizes[3])}});
+    // A box without points reads nothing.
+    if (down.points == 0 || across.points == 0) {
+      for (auto& axis : regions.back().axes) axis.leaves_image.assign(axis.leaves_image.size(), false);
+    }
+  }
+  return regions;
+}
+
+// torchvision's own kernel, which has no bf16. In float64 it would place the points differently.
+Tensor stock_roi_align(const c10::OperatorHandle& op, const Tensor& x, const Tensor& boxes, Arguments a) {
+  Stack stack(a.begin(), a.end());
+  stack[0] = x.to(at::kFloat), stack[1] = boxes.detach().to(at::kFloat);
+  op.callBoxed(stack);
+  return stack[0].toTensor().to(x.dtype());
+}
+
+// Saved: the boxes, which get no gradient.
+class RoiAlignBackward final : public KernelNode {
+ public:
+  explicit RoiAlignBackward(const RouteCall& call)
+      : KernelNode("roi_align", call.a[0].toTensor()),
+        op_(call.op),
+        options_(call.a.begin(), call.a.end()),
+        sizes_(call.a[0].toTensor().sizes()) {
+    options_[0] = options_[1] = c10::IValue();
+    save(call.a[1].toTensor());
+  }
+
+ private:
+  variable_list gradients(Tensor grad, const variable_list& saved) override {
+    const auto regions = regions_of(saved[0], sizes_, options_);
+    if (!regions) return dense_gradients(grad, saved);  // the boxes have been written through `.data`
+    Tensor result = pooled_channels_last(sizes_, at::kFloat);
+    if (regions->empty()) {
+      result.zero_();
+    } else {
+      const Tensor values = as_channels_last(values_of(grad));
+      kernels::table().pool_regions_backward(image_of(values), *regions, image_of(result));
+    }
+    return {lazy(result.to(grad.dtype()), contiguous_strides(sizes_))};
+  }
+
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    return differentiate(grad, {pooled(sizes_, at::kFloat).zero_()},
+                         [&](const variable_list& in) { return stock_roi_align(op_, in[0], saved[0], options_); });
+  }
+
+  Terms terms(size_t, int64_t, const Tensor&, const variable_list&) const override { return {}; }
+
+  const c10::OperatorHandle op_;
+  Stack options_;  // the arguments, without the tensors
+  const at::DimVector sizes_;
+};
+
+class RoiAlign final : public Route {
+ public:
+  explicit RoiAlign(const RouteCall& call) : Route(call, "roi_align", Saves::as_stock) {}
+
+  Acceptance accepts() override {
+    if (!is_f32_or_bf16(x_) || !is_f32_or_bf16(boxes_)) return "the dtype is not float32 or bfloat16";
+    if (x_.dim() != 4 || x_.numel() == 0 || boxes_.dim() != 2 || boxes_.size(1) != 5 ||
+        std::min(a[3].toInt(), a[4].toInt()) < 1 || std::max(a[3].toInt(), a[4].toInt()) > kMostPoints)
+      return "the shapes are unusual";
+    if (needs_history(boxes_)) return "the boxes require a gradient";
+    // torchvision would refuse bf16, which a converted model may give it.
+    if (x_.scalar_type() == at::kFloat && boxes_.scalar_type() == at::kFloat &&
+        (x_.size(1) < 8 || !is_reordered_image(x_)))
+      return "not channels-last with 8 channels or more";
+    regions_ = regions_of(boxes_, x_.sizes(), a);
+    return regions_ ? nullptr : "a box is huge or not finite";
+  }
+
+ private:
+  Tensor run() override {
+    const at::DimVector sizes{boxes_.size(0), x_.size(1), a[3].toInt(), a[4].toInt()};
+    Tensor result =
+        regions_->empty() ? boxes_.new_empty(sizes, x_.dtype()) : pooled_channels_last(sizes, x_.scalar_type());
+    if (!regions_->empty()) {
+      const Tensor values = as_channels_last(values_of(x_));
+      kernels::table().pool_regions(image_of(values), *regions_, image_of(result));
+      result = lazy(std::move(result), contiguous_strides(sizes));
+    }
+    if (needs_history(x_)) c10::make_intrusive<RoiAlignBackward>(static_cast<const RouteCall&>(*this))->attach(result);
+    return result;
+  }
+
+  Tensor reference() override { return stock_roi_align(op, exact_values(x_), boxes_, a); }
+  Terms terms() const override { return {root_mean_square(exact_values(x_)) / 8}; }
+
+  const Tensor &x_ = a[0].toTensor(), &boxes_ = a[1].toTensor();
+  std::optional<std::vector<kernels::Region>> regions_;
+};
+
+const RegisterRoute<RoiAlign> roi_align_route("roi_align");
+
+}  // namespace
+}  // namespace mkldnn_ext
