@@ -4,6 +4,7 @@ It needs micromamba. conda-forge's compilers take an old glibc, and they cross-c
 """
 
 import argparse
+import math
 import os
 import platform
 import re
@@ -62,6 +63,20 @@ def link_flags(compiler: Path, machine: str) -> list[str]:
     return [str(missing), f"-Wl,--version-script={exports}", "-s"]
 
 
+def tagged(wheel: Path, machine: str) -> Path:
+    """auditwheel finds the oldest glibc that will do. It accepts no other architecture's tag, so we set ours."""
+    repaired, python = wheel.with_name("repaired"), [sys.executable, "-m"]
+    excluded = [f"--exclude={name}" for name in TORCH_LIBRARIES]  # they are there at the import
+    subprocess.run([*python, "auditwheel", "repair", "--plat=auto", *excluded, "-w", repaired, wheel], check=True)
+    wheel = next(repaired.glob("*.whl"))
+    if min(map(int, re.findall(r"manylinux_2_(\d+)_", wheel.name)), default=math.inf) > 28:
+        sys.exit(f"{wheel.name} needs more of the system than manylinux_2_28 allows")
+    retag = ["wheel", "tags", "--remove", f"--platform-tag=manylinux_2_28_{machine}", str(wheel)]
+    name = subprocess.check_output([*python, *retag], text=True).strip()
+    (ROOT / "dist").mkdir(exist_ok=True)
+    return Path(shutil.copy(repaired / name, ROOT / "dist"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("machine", nargs="?", choices=CONDA_NAMES, default=platform.machine())
@@ -82,10 +97,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         build = [*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, str(ROOT)]
         subprocess.run(build, env=os.environ | settings, check=True)
-        # This fails if a library needs more of the system than the tag allows. torch's own are there at the import.
-        excluded = [f"--exclude={name}" for name in TORCH_LIBRARIES]
-        repair = ["repair", f"--plat=manylinux_2_28_{machine}", "--only-plat", *excluded, "-w", str(ROOT / "dist")]
-        subprocess.run([sys.executable, "-m", "auditwheel", *repair, *Path(folder).glob("*.whl")], check=True)
+        print(tagged(next(Path(folder).glob("*.whl")), machine))
 
 
 if __name__ == "__main__":
