@@ -5,16 +5,13 @@ a noisy machine slows all alike, and each one's fastest step counts.
 """
 
 import contextlib
-import ctypes
 import dataclasses
 import multiprocessing
 import pkgutil
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from torch_mkldnn_ext import to_mkldnn
+from torch_mkldnn_ext._diagnostics.memory import keep_pages, peak_megabytes
 
 STOCK = ("contiguous", "channels_last")
 TUNED = tuple(f"{name}_tuned" for name in STOCK)  # with a malloc that keeps its pages
@@ -88,17 +86,6 @@ def make_step(workload: Workload, contender: str) -> Callable[[], None]:
     return step
 
 
-def keep_pages() -> None:
-    """Make glibc's malloc hold on to freed memory, as tcmalloc does. That spares stock its page faults."""
-    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
-    for parameter, value in ((trim_threshold, -1), (most_mappings, 0)):
-        ctypes.CDLL(None).mallopt(parameter, value)
-
-
-def _peak_megabytes() -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 _prepared: list[tuple[Callable[[], None], float]] = []  # in a contender's process: its step and idle memory
 
 
@@ -106,7 +93,7 @@ def _prepare(workload: Workload, contender: str) -> None:
     sys.stdout = sys.stderr  # what a model prints must not end up in the results
     if contender.endswith("_tuned"):
         keep_pages()
-    _prepared.append((make_step(workload, contender), _peak_megabytes()))
+    _prepared.append((make_step(workload, contender), peak_megabytes()))
 
 
 def _take_turn(repeats: int) -> tuple[float, float]:
@@ -117,7 +104,7 @@ def _take_turn(repeats: int) -> tuple[float, float]:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return min(times), max(_peak_megabytes() - idle, 1)
+    return min(times), max(peak_megabytes() - idle, 1)
 
 
 def compete(workload: Workload, contenders: Sequence[str], rounds: int) -> dict[str, Result]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 import torch
-from contest import keep_pages
 from layers import FAMILIES, Layer, passes
 from timing import fastest
 from torch import Tensor
 
 from torch_mkldnn_ext._diagnostics.check import environment
+from torch_mkldnn_ext._diagnostics.memory import keep_pages
 
 
 def with_stars(image: Tensor, distance: int) -> None:

@@ -8,12 +8,12 @@ import statistics
 from collections.abc import Callable
 
 import torch
-from contest import keep_pages
 from timing import fastest
 from torch import Tensor
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._diagnostics.check import environment
+from torch_mkldnn_ext._diagnostics.memory import keep_pages
 
 Layer = tuple[tuple[int, ...], int, int, int, int]  # input size, output channels, kernel, stride, groups
 FAMILIES: dict[str, list[Layer]] = {

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 
 import torch
-from contest import keep_pages
 from torch import Tensor, nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._diagnostics.memory import keep_pages
 from torch_mkldnn_ext._native import ops
 
 Convolution = nn.Conv1d | nn.Conv2d

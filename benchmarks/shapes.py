@@ -8,11 +8,11 @@ import statistics
 from collections.abc import Callable
 
 import torch
-from contest import keep_pages
 from timing import fastest
 from torch import Tensor, nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._diagnostics.memory import keep_pages
 
 
 def random_layer(rng: random.Random) -> tuple[nn.Module, Tensor]:

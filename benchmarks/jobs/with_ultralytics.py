@@ -27,4 +27,5 @@ Path("boxes.yaml").write_text(f"path: {Path.cwd()}\ntrain: images/train\nval: im
 
 model = ultralytics.YOLO("yolo11n.yaml")
 model.add_callback("on_train_batch_end", lambda trainer: common.log_step(trainer.loss))
-model.train(data="boxes.yaml", epochs=1, imgsz=320, batch=8, nbs=8, device="cpu", plots=False, amp=False)
+options = {"epochs": 1, "imgsz": 320, "batch": 8, "nbs": 8, "device": "cpu", "plots": False, "amp": False}
+model.train(data="boxes.yaml", project=Path.cwd() / "runs", **options)

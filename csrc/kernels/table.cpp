@@ -56,10 +56,10 @@ Machine machine_for(const Table& own, int64_t threads) {
   if (!has_native_bf16()) return machine;
 #ifdef __aarch64__
   // BFMMLA's peak. The gradients have only oneDNN's reference loops.
-  machine.onednn_bf16_forward = 4, machine.onednn_rounds = true;
+  machine.onednn_bf16_forward = 4, machine.bf16_matrix_instructions = true;
 #else
   // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
-  machine.onednn_rounds = has_amx();
+  machine.bf16_matrix_instructions = has_amx();
   machine.onednn_bf16_forward = machine.onednn_bf16_gradients = has_amx() ? 8 : 2;
 #endif
   return machine;

@@ -205,6 +205,7 @@ def recorded(folder, losses=(2.0, 1.0, 0.5), gradient=1.0, seconds=None, kinds=N
         ({"losses": (2.0, 1.0, 0.8)}, {}, "disagree"),
         ({"losses": (2.0, 1.0, math.nan)}, {}, "disagree"),
         ({"losses": (2.3, 1.0, 0.5)}, {"losses": (1.8, 1.0, 0.5)}, "undecided"),
+        ({"losses": (2.0, 1.0, 9.0)}, {"losses": (2.0, 1.0, math.nan)}, "undecided"),
     ],
 )
 def test_the_verdict(ours, again, verdict, tmp_path):

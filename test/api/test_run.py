@@ -211,12 +211,19 @@ def test_signals_reach_the_script(number, tmp_path):
         ([], 2, "name a script"),
         (["absent.py"], 2, "can't open file"),
         (["--chart=absent/chart.png", "empty.py"], 2, "no folder absent"),
+        (["--chart=.", "empty.py"], 2, "is a folder"),
         (["--report", "empty.py"], 0, "Nothing was accelerated: this process never imported torch"),
-        (["--report", "idle.py"], 0, "Nothing was accelerated: no torch.nn.Module was called"),
     ],
 )
 def test_it_says_why_nothing_happened(words, status, message, tmp_path):
     (tmp_path / "empty.py").touch()
-    (tmp_path / "idle.py").write_text("import torch")
     result = command_line("run", *words, cwd=tmp_path)
     assert result.returncode == status and message in result.stderr
+
+
+def test_an_idle_run_says_so_and_replaces_an_earlier_chart(tmp_path):
+    (tmp_path / "idle.py").write_text("import torch")
+    (tmp_path / "chart.svg").write_text("earlier")
+    result = command_line("run", "--report", "--chart=chart.svg", "idle.py", cwd=tmp_path)
+    message = "Nothing was accelerated: no torch.nn.Module was called"
+    assert result.returncode == 0 and message in result.stderr and message in (tmp_path / "chart.svg").read_text()

@@ -54,8 +54,9 @@ def _problem(run: Run, name: str) -> str:
     return ""
 
 
-def _three_runs(args: argparse.Namespace, parser: argparse.ArgumentParser, private: Path) -> dict[str, Any]:
-    command = launch.command_of(args, parser)
+def _three_runs(
+    command: list[str], args: argparse.Namespace, parser: argparse.ArgumentParser, private: Path
+) -> dict[str, Any]:
     runs: list[Run] = []
     for name in ("stock", "accelerated", "stock again"):
         folder = private / str(len(runs))
@@ -73,7 +74,7 @@ def _three_runs(args: argparse.Namespace, parser: argparse.ArgumentParser, priva
 
 
 def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
-    launch.command_of(args, parser)
+    command = launch.command_of(args, parser)
     if not args.module and not os.path.exists(script := launch.program_of(args)[0]):
         parser.error(f"there is no file {script}")
     _say(
@@ -86,11 +87,11 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
             signal.signal(number, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="torch_mkldnn_ext-") as private:
-            result = _three_runs(args, parser, Path(private))
+            result = _three_runs(command, args, parser, Path(private))
     except KeyboardInterrupt:
         parser.exit(130, "\ncompare: interrupted. No file has changed.\n")
     except OSError as error:
-        parser.exit(2, f"compare: {error}. To protect your files it needs Linux 5.9 or later, with seccomp.\n")
+        parser.exit(2, f"compare: {error}\n")
     if args.json:  # which has no word for infinity or NaN
         print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
     else:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,6 +27,12 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> NoRetu
             parser.error(str(error))
         if not args.chart.parent.is_dir():
             parser.error(f"--chart: there is no folder {args.chart.parent}")
+        if args.chart.is_dir():
+            parser.error(f"--chart: {args.chart} is a folder")
     chart = args.chart and str(args.chart.absolute())
     restore_affinity()
-    os.execve(command[0], command, launch.environment_of(args, pid=os.getpid(), report=args.report, chart=chart))
+    os.execve(
+        command[0],
+        command,
+        launch.environment_of(args, pid=os.getpid(), report=args.report, chart=chart, start=time.time()),
+    )

@@ -75,7 +75,8 @@ class _FinalReport(Observer):
             print("\n" + "\n\n".join(parts), file=sys.stderr, flush=True)
         chart = self.settings["chart"]
         # A launcher that has run nothing leaves the chart to the child that has.
-        if chart and (entries or not os.path.exists(chart)) and os.environ.get("RANK", "0") == "0":
+        is_drawn = chart and os.path.exists(chart) and os.path.getmtime(chart) > self.settings["start"]
+        if chart and (entries or not is_drawn) and os.environ.get("RANK", "0") == "0":
             self.recorded.chart(chart)
 
 

@@ -1,11 +1,11 @@
 """Time the convolution kernels on this machine, so that the fastest is chosen for each layer from now on."""
 
 import argparse
-import ctypes
 import math
 from pathlib import Path
 
 from .. import _prices
+from .._diagnostics.memory import keep_pages
 from .._native import ops
 from .._prices.fit import fitted_prices
 
@@ -14,13 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=180, help="to spend on timing (default: %(default)s)")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write here, and leave this machine's file alone")
     parser.add_argument("--reset", action="store_true", help="delete this machine's file")
-
-
-def _keep_freed_memory() -> None:
-    """Otherwise the time of oneDNN would mostly be that of its page faults."""
-    trim_threshold, most_mappings = -1, -4  # glibc's M_TRIM_THRESHOLD and M_MMAP_MAX
-    for parameter, value in ((trim_threshold, -1), (most_mappings, 0)):
-        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
@@ -33,7 +26,7 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
             print("The built-in prices apply.")
             return 0
         path.parent.mkdir(parents=True, exist_ok=True)  # before minutes are spent
-        _keep_freed_memory()
+        keep_pages()
         prices, summary = fitted_prices(args.seconds)
         _prices.write(
             path, _prices.Prices(prices, "measured on another CPU" if args.output else "measured on this CPU")

@@ -62,7 +62,7 @@ class LinearBackward final : public KernelNode {
     if (wanted(1)) {
       result[1] = as_rows(convolve(geometry_, weight_pass_, operands), at::IntArrayRef(geometry_.weight).slice(0, 2));
     }
-    if (wanted(2)) result[2] = bias_gradient(operands.y.expression, bias_dtype_, "linear");
+    if (wanted(2)) result[2] = bias_gradient(operands.y.expression, bias_dtype_, /*is_linear=*/true);
     if (wanted(0)) {
       Tensor rows = as_rows(
           convolve(geometry_,
@@ -104,7 +104,7 @@ class Linear final : public Route {
     const bool emulated = bf16 && machine.onednn_bf16_forward == 0;  // torch's own is then very slow
     // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
     const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
-    if (flags.onednn || (bf16 && machine.onednn_bf16_forward > 2) ||
+    if (flags.onednn || (bf16 && machine.bf16_matrix_instructions) ||
         (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
       return "torch's matrix product is as fast";
     // Whether stock folds these dimensions into a matrix, and so the gradient's strides, differs between its versions.

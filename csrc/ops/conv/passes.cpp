@@ -245,9 +245,10 @@ Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operan
   return mask[0] ? std::get<0>(gradients) : std::get<1>(gradients);
 }
 
-Tensor bias_gradient(const Expression& grad, at::ScalarType dtype, const char* layer) {
-  const Shapes shapes(grad->sizes(), grad->dtype);
-  const Trace trace(layer, "bias gradient", "fused", shapes);
+Tensor bias_gradient(const Expression& grad, at::ScalarType dtype, bool is_linear) {
+  const std::array rows{grad->sizes().back(), grad->sizes()[1]};
+  const Shapes shapes(is_linear ? at::IntArrayRef(rows) : grad->sizes(), grad->dtype);
+  const Trace trace(is_linear ? "linear" : "convolution", "bias gradient", "fused", shapes);
   const int64_t channels = grad->sizes()[1], numel = grad->grid.numel();
   const auto known = numel ? gradient_sums(grad) : nullptr;
   std::vector<double> sums(channels);

@@ -66,7 +66,7 @@ Tensor convolve_with_history(const Geometry& geometry, const ConvolutionPass& pa
 Tensor convolve_dense(const Geometry& geometry, kernels::Pass pass, std::array<Tensor, 3> operands);
 
 // Sums over all dimensions but the channels, unless its maker has done that.
-Tensor bias_gradient(const Expression& grad, at::ScalarType dtype, const char* layer = "convolution");
+Tensor bias_gradient(const Expression& grad, at::ScalarType dtype, bool is_linear = false);
 
 // The weight has to be contiguous or channels-last.
 kernels::Weights weights_of(const Tensor& weight);

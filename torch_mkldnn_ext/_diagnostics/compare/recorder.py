@@ -5,11 +5,10 @@ import functools
 import importlib
 import json
 import os
-import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..memory import peak_megabytes
 from ..training import Gradients, Observer, in_backward, is_model, watching
 
 WARM_UP = 2  # steps
@@ -33,13 +33,16 @@ def _plain(tensor: Tensor) -> Tensor:
     return local.detach().as_subclass(Tensor) if local.layout == torch.strided else local.detach().to_dense()
 
 
+def coarsest(precisions: Collection[str]) -> str:
+    return next((precision for precision in ("bf16", "tf32") if precision in precisions), "f32")
+
+
 def _precision(module: nn.Module) -> str:
     """The coarsest in which the module's products may be formed."""
     own = {parameter.dtype for parameter in module.parameters(recurse=False)}
     if torch.is_autocast_enabled("cpu") or own & {torch.bfloat16, torch.float16}:
         return "bf16"
-    settings = {torch._C._get_fp32_precision_getter("mkldnn", operator) for operator in ("conv", "matmul")}
-    return next((precision for precision in ("bf16", "tf32") if precision in settings), "f32")
+    return coarsest({torch._C._get_fp32_precision_getter("mkldnn", operator) for operator in ("conv", "matmul")})
 
 
 class Recorder(Observer):
@@ -120,7 +123,7 @@ class Recorder(Observer):
                 "seconds": seconds,
                 "model_seconds": self.model_seconds,
                 "losses": self.losses,
-                "megabytes": int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024,
+                "megabytes": peak_megabytes(),
                 "precisions": sorted(self.precisions),
                 "is_last": is_last,
             }

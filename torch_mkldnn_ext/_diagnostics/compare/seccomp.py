@@ -83,7 +83,10 @@ def spawn(command: Sequence[str], environment: Mapping[str, str], streams: Seque
     """
 
     def start() -> tuple[int, int]:
-        listener = _install_filter()
+        try:
+            listener = _install_filter()
+        except OSError as error:
+            raise OSError(f"protecting your files needs Linux 5.9 or later, with seccomp: {error}") from error
         actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
         defaults = [signal.SIGPIPE, signal.SIGXFSZ]
         pid = os.posix_spawn(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..report.display import table
-from .recorder import WARM_UP
+from .recorder import WARM_UP, coarsest
 from .runs import Run
 
 NUDGES = {"f32": 2.0**-20, "tf32": 2.0**-12, "bf16": 2.0**-8}  # relative; about the error of one layer
@@ -25,8 +25,7 @@ _LABELS = {"first_loss": "first loss", "losses": "later losses, at most", "first
 
 
 def coarsest_precision(*runs: Run) -> str:
-    found = {precision for run in runs for precision in run.steps[0]["precisions"]}
-    return next((precision for precision in ("bf16", "tf32") if precision in found), "f32")
+    return coarsest({precision for run in runs for precision in run.steps[0]["precisions"]})
 
 
 def _typical(steps: list[dict[str, Any]], field: str) -> float:
@@ -92,7 +91,8 @@ def judge(stock: Run, accelerated: Run, again: Run) -> dict[str, Any]:
     limits = {name: max(floor, _SLACK * usual[name]) for name, floor in floors.items()}
     agree = all(found[name] <= limit for name, limit in limits.items())
     # Past these, the limits would let nearly anything through.
-    is_blind = usual["first_loss"] > _UNREPEATABLE * floors["first_loss"] or usual["first_gradients"] > 0.9
+    blinding = {"first_loss": _UNREPEATABLE * floors["first_loss"], "losses": 0.9, "first_gradients": 0.9}
+    is_blind = any(usual[name] > most for name, most in blinding.items())
     return {
         "steps": count,
         "warm_up_steps": min(WARM_UP, count - 1),

@@ -35,7 +35,7 @@ void search_onednn(const Costs& c, Search& search) {
   const bool forward = p.pass == Pass::forward;
   const double bf16_speed = forward ? m.onednn_bf16_forward : m.onednn_bf16_gradients;
   const bool is_safe = is_safe_in_bf16(p), bf16 = p.bf16 && bf16_speed > 0 && is_safe;
-  const bool rounds = m.onednn_rounds && bf16_speed > 0 && p.onednn_precision == Precision::bf16;
+  const bool rounds = m.bf16_matrix_instructions && bf16_speed > 0 && p.onednn_precision == Precision::bf16;
   if (rounds && !is_safe) return;
   const double fma = (forward ? c.price.onednn_fma : c.price.onednn_gradient_fma) / (rounds || bf16 ? bf16_speed : 1);
   const double width = std::max(p.inputs() * m.vectors(p.outputs()), p.outputs() * m.vectors(p.inputs()));

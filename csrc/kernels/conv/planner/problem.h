@@ -34,7 +34,8 @@ struct Machine : Registers {
   const Prices* prices = nullptr;
   // How many times faster than in f32 oneDNN multiplies in bf16, or 0 if it has no such kernel.
   double onednn_bf16_forward = 0, onednn_bf16_gradients = 0;
-  bool onednn_rounds = false;                         // f32 operands to bf16, if fp32_precision asks for that
+  // AMX or BFMMLA, which only oneDNN uses. It then also rounds f32 operands to bf16, if fp32_precision asks for that.
+  bool bf16_matrix_instructions = false;
   int64_t cache_floats = 0, shared_cache_floats = 0;  // see runtime/cpu.h
   int64_t threads = 1;
 
