@@ -221,3 +221,9 @@ def test_a_step_is_timed_without_warm_up_or_rare_events(tmp_path):
     ]
     result = judge(*runs)
     assert (result["stock"]["step_seconds"], result["speedup"]) == pytest.approx(((5 * 1 + 2 * 4) / 7, 2))
+
+
+@pytest.mark.parametrize("seconds", [1.1, 1.5])
+def test_it_says_when_the_times_are_unsteady(seconds, tmp_path):
+    result = judge(recorded(tmp_path / "a"), recorded(tmp_path / "b"), recorded(tmp_path / "c", seconds=[seconds] * 3))
+    assert (f"differ by {seconds - 1:.0%} in time" in describe(result)) == (seconds == 1.5)

@@ -21,6 +21,7 @@ _FLOORS = {
     "bf16": {"first_loss": 0.02, "losses": 0.1, "first_gradients": 0.1},
 }
 _UNREPEATABLE = 20  # floors between the first losses of two stock runs
+_NOISY = 1.15  # between the step times of two stock runs
 _LABELS = {"first_loss": "first loss", "losses": "later losses, at most", "first_gradients": "first gradients"}
 
 
@@ -140,6 +141,9 @@ def describe(result: dict[str, Any]) -> str:
     ]
     if result["warm_up_steps"] < WARM_UP:
         lines.append("With so few steps, these times include warm-up.")
+    faster, slower = sorted(result[name]["step_seconds"] for name in ("stock", "stock_again"))
+    if slower > _NOISY * faster:
+        lines.append(f"The stock runs differ by {slower / faster - 1:.0%} in time, so repeat this on an idle machine.")
     if result["accelerated"]["outside_share"] > 0.5:
         lines.append("Most of a step is outside the model: loading data, the loss, the optimizer or logging.")
     verdicts = {
