@@ -97,6 +97,31 @@ if __name__ == "__main__":
 """
 
 
+LEAVING = """
+import multiprocessing, signal, sys, torch
+
+class Interrupting:
+    def write(self, text):
+        signal.raise_signal(signal.SIGTERM)
+        print(text, flush=True)
+
+    def flush(self):
+        pass
+
+def train():
+    torch.nn.Conv2d(32, 32, 3)(torch.randn(2, 32, 24, 24)).sum().backward()
+    sys.stderr = Interrupting()
+
+torch.set_num_threads(1)
+multiprocessing.get_context("fork").Process(target=train).start()
+"""
+
+
+def test_a_child_that_is_terminated_while_it_reports_goes_on(tmp_path):
+    (tmp_path / "train.py").write_text(LEAVING)
+    assert "went to our kernels" in command_line("run", "--report", "train.py", cwd=tmp_path).stdout
+
+
 def test_settings_reach_threads_and_children_and_each_child_reports_its_own_work(tmp_path):
     (tmp_path / "train.py").write_text(CHILDREN)
     result = command_line("run", "--report", "--onednn", "--fp32-precision=tf32", "train.py", cwd=tmp_path)

@@ -30,6 +30,7 @@ class _FinalReport(Observer):
         self.recorded = self.stack.enter_context(report())
         self.stack.enter_context(watching(self))
         self.trained_in = self.finished_in = 0  # processes, since a fork copies this object
+        self.is_finishing = False
         atexit.register(self.finish)
 
     def backward_ends(self) -> None:
@@ -46,6 +47,8 @@ class _FinalReport(Observer):
                 leave(status)
 
         def finish_and_terminate(*_: object) -> None:
+            if self.is_finishing:  # a pool tells its workers to leave, and sends the signal while they do
+                return
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             try:
                 self.finish()
@@ -60,7 +63,13 @@ class _FinalReport(Observer):
         is_child = os.getpid() != self.settings["pid"]
         if self.finished_in == os.getpid() or (is_child and self.trained_in != os.getpid()):
             return  # such as a data loader's worker
-        self.finished_in = os.getpid()
+        self.is_finishing, self.finished_in = True, os.getpid()
+        try:
+            self._show(is_child)
+        finally:
+            self.is_finishing = False
+
+    def _show(self, is_child: bool) -> None:
         self.stack.close()
         entries = self.recorded._entries(of_steps=True)
         if self.settings["report"]:
