@@ -17,6 +17,27 @@ struct RouteCall {
   int64_t rank;  // spatial, if the table gives one
 };
 
+// A call of torch's own operator that a node may repeat on other tensors, which are its first arguments.
+class RepeatableCall {
+ public:
+  RepeatableCall(const RouteCall& call, size_t tensors) : op_(call.op), arguments_(call.a.begin(), call.a.end()) {
+    std::fill_n(arguments_.begin(), tensors, c10::IValue());
+  }
+
+  Arguments arguments() const { return arguments_; }
+
+  Tensor operator()(at::ArrayRef<Tensor> tensors) const {
+    Stack stack = arguments_;
+    std::ranges::copy(tensors, stack.begin());
+    op_.callBoxed(stack);
+    return stack[0].toTensor();
+  }
+
+ private:
+  const c10::OperatorHandle op_;
+  Stack arguments_;
+};
+
 // Yes, or why not. An empty reason leaves it to the operator's other routes to give one.
 struct Acceptance {
   Acceptance(const char* why_not = nullptr) : refusal(why_not) {}

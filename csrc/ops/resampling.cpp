@@ -21,8 +21,7 @@ class ResamplingBackward final : public KernelNode {
  public:
   ResamplingBackward(const char* name, const RouteCall& call, Stencils stencils)
       : KernelNode(name, call.a[0].toTensor()),
-        op_(call.op),
-        options_(call.a.begin() + 1, call.a.end()),
+        stock_(call, 1),
         sizes_(call.a[0].toTensor().sizes()),
         stencils_(std::move(stencils)) {}
 
@@ -39,18 +38,12 @@ class ResamplingBackward final : public KernelNode {
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
-    return differentiate(grad, {pooled(sizes_, at::kFloat).zero_()}, [&](const variable_list& in) {
-      Stack stack{in[0]};
-      stack.insert(stack.end(), options_.begin(), options_.end());
-      op_.callBoxed(stack);
-      return stack[0].toTensor();
-    });
+    return differentiate(grad, {pooled(sizes_, at::kFloat).zero_()}, stock_);
   }
 
   Terms terms(size_t, int64_t, const Tensor&, const variable_list&) const override { return {}; }
 
-  const c10::OperatorHandle op_;
-  const Stack options_;  // its arguments after the first
+  const RepeatableCall stock_;
   const at::DimVector sizes_;
   const Stencils stencils_;
 };

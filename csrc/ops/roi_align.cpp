@@ -66,28 +66,21 @@ std::optional<std::vector<kernels::Region>> regions_of(const Tensor& boxes, at::
 }
 
 // torchvision's own kernel, which has no bf16. In float64 it would place the points differently.
-Tensor stock_roi_align(const c10::OperatorHandle& op, const Tensor& x, const Tensor& boxes, Arguments a) {
-  Stack stack(a.begin(), a.end());
-  stack[0] = x.to(at::kFloat), stack[1] = boxes.detach().to(at::kFloat);
-  op.callBoxed(stack);
-  return stack[0].toTensor().to(x.dtype());
+Tensor stock_roi_align(const RepeatableCall& call, const Tensor& x, const Tensor& boxes) {
+  return call({x.to(at::kFloat), boxes.detach().to(at::kFloat)}).to(x.dtype());
 }
 
 // Saved: the boxes, which get no gradient.
 class RoiAlignBackward final : public KernelNode {
  public:
   explicit RoiAlignBackward(const RouteCall& call)
-      : KernelNode("roi_align", call.a[0].toTensor()),
-        op_(call.op),
-        options_(call.a.begin(), call.a.end()),
-        sizes_(call.a[0].toTensor().sizes()) {
-    options_[0] = options_[1] = c10::IValue();
+      : KernelNode("roi_align", call.a[0].toTensor()), stock_(call, 2), sizes_(call.a[0].toTensor().sizes()) {
     save(call.a[1].toTensor());
   }
 
  private:
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    const auto regions = regions_of(saved[0], sizes_, options_);
+    const auto regions = regions_of(saved[0], sizes_, stock_.arguments());
     if (!regions) return dense_gradients(grad, saved);  // the boxes have been written through `.data`
     Tensor result = pooled_channels_last(sizes_, at::kFloat);
     if (regions->empty()) {
@@ -101,13 +94,12 @@ class RoiAlignBackward final : public KernelNode {
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
     return differentiate(grad, {pooled(sizes_, at::kFloat).zero_()},
-                         [&](const variable_list& in) { return stock_roi_align(op_, in[0], saved[0], options_); });
+                         [&](const variable_list& in) { return stock_roi_align(stock_, in[0], saved[0]); });
   }
 
   Terms terms(size_t, int64_t, const Tensor&, const variable_list&) const override { return {}; }
 
-  const c10::OperatorHandle op_;
-  Stack options_;  // the arguments, without the tensors
+  const RepeatableCall stock_;
   const at::DimVector sizes_;
 };
 
@@ -130,20 +122,21 @@ class RoiAlign final : public Route {
   }
 
  private:
+  Tensor pooled_regions(at::IntArrayRef sizes) const {
+    if (regions_->empty()) return boxes_.new_empty(sizes, x_.dtype());
+    const Tensor values = as_channels_last(values_of(x_));
+    Tensor result = pooled_channels_last(sizes, x_.scalar_type());
+    kernels::table().pool_regions(image_of(values), *regions_, image_of(result));
+    return lazy(std::move(result), contiguous_strides(sizes));
+  }
+
   Tensor run() override {
-    const at::DimVector sizes{boxes_.size(0), x_.size(1), a[3].toInt(), a[4].toInt()};
-    Tensor result =
-        regions_->empty() ? boxes_.new_empty(sizes, x_.dtype()) : pooled_channels_last(sizes, x_.scalar_type());
-    if (!regions_->empty()) {
-      const Tensor values = as_channels_last(values_of(x_));
-      kernels::table().pool_regions(image_of(values), *regions_, image_of(result));
-      result = lazy(std::move(result), contiguous_strides(sizes));
-    }
+    Tensor result = pooled_regions({boxes_.size(0), x_.size(1), a[3].toInt(), a[4].toInt()});
     if (needs_history(x_)) c10::make_intrusive<RoiAlignBackward>(static_cast<const RouteCall&>(*this))->attach(result);
     return result;
   }
 
-  Tensor reference() override { return stock_roi_align(op, exact_values(x_), boxes_, a); }
+  Tensor reference() override { return stock_roi_align({*this, 2}, exact_values(x_), boxes_); }
   Terms terms() const override { return {root_mean_square(exact_values(x_)) / 8}; }
 
   const Tensor &x_ = a[0].toTensor(), &boxes_ = a[1].toTensor();

@@ -244,8 +244,10 @@ def test_a_chain_of_common_layers_changes_order_only_at_its_ends():
     like_stock(trained(), Block(body))
     with ext.report() as report:
         trained()(ext.to_mkldnn(Block(body)))
-    kept = 4 * 2 * 16  # an expression copies the gate, and from torch 2.16 on the values that a mean's gradient repeats
-    copied = sum(row.bytes_copied for row in report.rows if row.bytes_copied != kept)
+    copied = sum(row.bytes_copied for row in report.rows if row.operator != "mul")  # which keeps a copy of its gate
+    copied -= (
+        4 * 2 * 16 * (torch.__version__ >= "2.16")
+    )  # there a mean's gradient is a view of its values for each channel
     assert copied == 4 * (3 * torch.Size(IMAGE).numel() + 2 * 16 * 26 * 30)  # the input twice, and both ends' gradients
 
 

@@ -48,19 +48,20 @@ Computed conclude(KernelCall& call, Trace& trace) {
   return call.take_result();
 }
 
+// A linear layer's images are [1, features, rows], and reports show them as the user's matrices.
+std::array<int64_t, 2> as_matrix(at::IntArrayRef image) { return {image.back(), image[1]}; }
+
 Trace trace_of(const ConvolutionPass& pass, const Algorithm& algorithm, const ConvolutionOperands& operands) {
   const char* const name = kPassNames[static_cast<int>(pass.pass)];
   const Shapes shapes = shapes_read(operands, pass.pass);
   if (!pass.is_linear) return {"convolution", name, algorithm.name(), shapes, algorithm.reason};
-  // Its images are [1, features, rows].
   const auto& [first, second] = shapes.others;
-  const auto matrix = [](at::IntArrayRef image) { return std::array{image[2], image[1]}; };
   const auto other =
-      pass.pass == Pass::weight_gradient ? matrix(second.first) : std::array{second.first[0], second.first[1]};
+      pass.pass == Pass::weight_gradient ? as_matrix(second.first) : std::array{second.first[0], second.first[1]};
   return {"linear",
           name,
           algorithm.name(),
-          {matrix(first.first), first.second, other, second.second},
+          {as_matrix(first.first), first.second, other, second.second},
           algorithm.plan->product == kernels::Product::f32 && !algorithm.plan.is<kernels::OnednnPlan>()
               ? ""
               : algorithm.reason};
@@ -246,7 +247,7 @@ Tensor convolve_dense(const Geometry& g, Pass pass, std::array<Tensor, 3> operan
 }
 
 Tensor bias_gradient(const Expression& grad, at::ScalarType dtype, bool is_linear) {
-  const std::array rows{grad->sizes().back(), grad->sizes()[1]};
+  const auto rows = as_matrix(grad->sizes());
   const Shapes shapes(is_linear ? at::IntArrayRef(rows) : grad->sizes(), grad->dtype);
   const Trace trace(is_linear ? "linear" : "convolution", "bias gradient", "fused", shapes);
   const int64_t channels = grad->sizes()[1], numel = grad->grid.numel();

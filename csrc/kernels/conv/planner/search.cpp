@@ -5,12 +5,20 @@
 namespace mkldnn_ext::kernels {
 namespace {
 
-// On random layers these find a plan that costs 0.3% more than the best in the mean, and 1.5% at the 95th percentile.
-// A walk ends if it costs that many times the best plan so far: at its start, after one turn, and before its last
-// steps.
-constexpr double kHopeless = 1.6, kFarBehind = 1.15, kBehind = 1.02;
-// Rounding makes the costs uneven, so a walk goes on over a hill of this height.
-constexpr double kLowHill = 0.1;
+// When a walk gives up.
+struct Patience {
+  // It ends if it costs that many times the best plan so far: at its start, at a tuned start, after one turn, and
+  // before its last steps.
+  double hopeless, hopeless_if_tuned, far_behind, behind;
+  // Rounding makes the costs uneven, so it goes on over a hill of this height.
+  double low_hill;
+};
+
+// On random layers these find a plan that costs 0.4% more than the best in the mean, and 2% at the 95th percentile.
+constexpr Patience kThorough{1.6, 1.3, 1.15, 1.02, 0.1};
+// These take half the time, which counts beside a pass of less than a millisecond.
+constexpr Patience kQuick{1.3, 1.03, 1.08, 1, 0.02};
+constexpr double kShortPassCycles = 3e6;
 
 }  // namespace
 
@@ -26,18 +34,20 @@ class Search::Walk {
     }
   }
 
-  Point from(const Point& start) {
+  Point from(const Point& start, bool is_tuned) {
     // A point that has no plan overflows the cache, so look among the smaller ones.
     for (int d = 0; d < kMostAxes; d++) here_[d] = std::min(start[d], sizes_[d] - 1);
     for (int d = 0; visit(here_) == HUGE_VAL; d = (d + 1) % kMostAxes) {
       if (here_ == Point{}) return start;
       here_[d] = std::max(here_[d] - 1, 0);
     }
-    if (cost_ > kHopeless * rival_ && plan_->tasks >= search_.threads_) return here_;
+    const Patience& patience = std::min(cost_, rival_) < kShortPassCycles ? kQuick : kThorough;
+    const double hopeless = is_tuned && here_ == start ? patience.hopeless_if_tuned : patience.hopeless;
+    if (cost_ > hopeless * rival_ && plan_->tasks >= search_.threads_) return here_;
     while (true) {
-      const bool moved = turn();
-      if (cost_ > kFarBehind * rival_) break;
-      if (!moved && !(cost_ < kBehind * rival_ && trade())) break;
+      const bool moved = turn(patience.low_hill);
+      if (cost_ > patience.far_behind * rival_) break;
+      if (!moved && !(cost_ < patience.behind * rival_ && trade())) break;
     }
     return here_;
   }
@@ -57,13 +67,13 @@ class Search::Walk {
   }
 
   // Follows each axis downhill. Returns whether it has moved.
-  bool turn() {
+  bool turn(double low_hill) {
     const double before = cost_;
     for (int d = 0; d < kMostAxes; d++) {
       for (const int first = here_[d]; const int step : {1, -1}) {
         if (here_[d] != first) break;
         for (Point at = here_; at[d] += step, at[d] >= 0 && at[d] < sizes_[d];) {
-          if (const double cost = visit(at); cost > cost_ + kLowHill * std::abs(cost_)) break;
+          if (const double cost = visit(at); cost > cost_ + low_hill * std::abs(cost_)) break;
         }
       }
     }
@@ -93,10 +103,10 @@ class Search::Walk {
   Plan plan_{};  // the last one
 };
 
-Search::Point Search::walk(Point sizes, const Point& start, const Estimator& estimate) {
+Search::Point Search::walk(Point sizes, const Point& start, bool is_tuned, const Estimator& estimate) {
   for (int& size : sizes) size = std::max(size, 1);
   Walk walk(*this, sizes, estimate);
-  return list_ ? (walk.list_all(), start) : walk.from(start);
+  return list_ ? (walk.list_all(), start) : walk.from(start, is_tuned);
 }
 
 }  // namespace mkldnn_ext::kernels

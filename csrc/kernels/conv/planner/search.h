@@ -16,10 +16,11 @@ class Search {
   explicit Search(const Machine& machine, std::vector<Plan>* list = nullptr) : threads_(machine.threads), list_(list) {}
 
   // `estimate(point)` returns the point's plan, if it has one. `sizes` may leave out axes. Returns the point at which
-  // the walk has ended.
+  // the walk has ended. A start `is_tuned` if a walk over similar plans has ended there, so that little is left to
+  // gain.
   template <class F>
-  Point explore(const Point& sizes, const Point& start, const F& estimate) {
-    return walk(sizes, start, [&](const Point& at, Plan& plan) {
+  Point explore(const Point& sizes, const Point& start, const F& estimate, bool is_tuned = false) {
+    return walk(sizes, start, is_tuned, [&](const Point& at, Plan& plan) {
       const auto found = estimate(at);
       if (found) plan.method = *found;
       return found.has_value();
@@ -35,7 +36,7 @@ class Search {
   class Walk;
   using Estimator = std::function<bool(const Point&, Plan&)>;
 
-  Point walk(Point sizes, const Point& start, const Estimator& estimate);
+  Point walk(Point sizes, const Point& start, bool is_tuned, const Estimator& estimate);
 
   const int64_t threads_;
   std::vector<Plan>* const list_;

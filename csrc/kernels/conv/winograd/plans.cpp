@@ -240,7 +240,8 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
             : Search::Point{boxes.below(std::max(all_tiles / 4, 2 * room)), chunk,
                             block_sizes.below(results / (2 * m.threads)), 1};
     auto& start = starts[shares_weights];
-    start = search.explore({boxes.size(), chunk_sizes.size(), block_sizes.size(), 2}, start.value_or(likely), estimate);
+    start = search.explore({boxes.size(), chunk_sizes.size(), block_sizes.size(), 2}, start.value_or(likely), estimate,
+                           start.has_value());
   }
 }
 
@@ -314,7 +315,7 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
     const Search::Point likely{shares ? 0 : 2, boxes.below(shares ? 128 : 48), of_x, of_y, 1};
     auto& start = starts[shares];
     start = search.explore({kPartRungs, boxes.size(), x_blocks.size(), y_blocks.size(), shares ? 3 : 1},
-                           start.value_or(likely), estimate);
+                           start.value_or(likely), estimate, start.has_value());
   }
 }
 
