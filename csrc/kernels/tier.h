@@ -48,7 +48,7 @@ struct Kernels {
 
   Verdict operator()(const DirectGradientPlan& plan) const {
     DirectWeightGradient(conv, plan).run();
-    return plan.product == Product::bf16 ? after_filling_y(plan) : Verdict::clean;
+    return is_bf16(plan.product) ? after_filling_y(plan) : Verdict::clean;
   }
   Verdict operator()(const PlanarGradientPlan& plan) const {
     return PlanarWeightGradient(conv, plan).run(), after_filling_y(plan);
@@ -70,7 +70,9 @@ inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
   return std::visit(Kernels{conv, pass}, plan.method);
 }
 
-inline Machine features() { return {kRegisters, is_fast(Product::bf16), is_fast(Product::int16), kHasStandIns}; }
+inline Machine features() {
+  return {kRegisters, is_fast(Product::bf16), is_fast(Product::int16), is_fast(Product::amx), kHasStandIns};
+}
 
 const Table kTable{
     .name = TIER_NAME(TIER),

@@ -1,5 +1,6 @@
 #include "runtime/cpu.h"
 
+#include <ATen/cpu/Utils.h>
 #include <cpuinfo.h>
 
 #include <algorithm>
@@ -19,7 +20,10 @@ int64_t bytes_of(const cpuinfo_cache* (*level)(uint32_t), int64_t unknown) {
 
 }  // namespace
 
-bool has_amx() { return kIsKnown && cpuinfo_has_x86_amx_bf16(); }
+bool has_amx() {
+  static const bool granted = kIsKnown && cpuinfo_has_x86_amx_bf16() && at::cpu::init_amx();
+  return granted;
+}
 
 // The planner's prices were fitted within this range.
 int64_t cache_floats() {

@@ -11,6 +11,7 @@ std::int64_t cache_floats();
 // The floats that the current threads can count on keeping in the cache that they share.
 std::int64_t shared_cache_floats();
 
+// Linux lets a process use it only on request, which this makes.
 bool has_amx();
 
 }  // namespace mkldnn_ext

@@ -66,7 +66,7 @@ def test_both_gradients_at_once_in_bf16_products(method, product):
             assert_close(got[which - 1], layer.exact(which, operands), LIMITS["bf16"], f"pass {which} of {layer}")
 
 
-@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES + JOINT if entry[1] == "bf16"])
+@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES + JOINT if entry[1] in ("bf16", "amx")])
 def test_bf16_products_round_their_operands_to_nearest(method, product):
     layer = Layer([2, 6, 9, 9], [20, 6, *[1 if method == "joint" else 3] * 2], [0, 0], [1, 1], [1, 1], 1)
     operands = random_operands(layer)

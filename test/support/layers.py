@@ -18,6 +18,7 @@ FEATURES = torch.cpu.get_capabilities()
 HAS = {
     "f32": True,
     "bf16": {"avx512": FEATURES.get("avx512_bf16"), "neon": FEATURES.get("bf16")}.get(ops.tier(), True),
+    "amx": {"avx512": FEATURES.get("amx_bf16") and torch.cpu._init_amx(), "neon": False}.get(ops.tier(), True),
     "int16": {"avx512": FEATURES.get("avx512_vnni"), "neon": False}.get(ops.tier(), True),
 }
 ENTRIES = [
@@ -25,15 +26,15 @@ ENTRIES = [
         (method, "f32")
         for method in ("direct", "clipped", "scatter", "sparse", "masked", "planar", "depthwise", "Winograd", "oneDNN")
     ),
-    *((method, "bf16") for method in ("direct", "clipped", "scatter") if HAS["bf16"]),
+    *((method, product) for product in ("bf16", "amx") for method in ("direct", "clipped", "scatter") if HAS[product]),
     *((method, "int16") for method in ("Winograd", "direct") if HAS["int16"]),
 ]
-JOINT = [("joint", product) for product in ("f32", "bf16") if HAS[product]]
+JOINT = [("joint", product) for product in ("f32", "bf16", "amx") if HAS[product]]
 
 
 def passes_of(method, product):
     """Those that a method covers, by the operand that they compute: y, x or the weight."""
-    if (method, product) == ("clipped", "bf16"):
+    if method == "clipped" and product != "f32":
         return {0, 1}
     return {"scatter": {1}, "masked": {1}, "sparse": {0, 2}, "joint": {1, 2}}.get(method, {0, 1, 2})
 

@@ -57,9 +57,80 @@ ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 
 #endif
 
+#ifdef TIER_AVX512_INTRINSICS
+
+// AMX's eight registers, each of kLanes rows of kLanes words. oneDNN configures them too, so what it has set is put
+// back.
+class TileRegisters {
+ public:
+  TileRegisters() {
+    static constexpr Configuration kFull{
+        .palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+    asm volatile("sttilecfg %0\n\tldtilecfg %1" : "=m"(before_) : "m"(kFull));
+  }
+  ~TileRegisters() { asm volatile("ldtilecfg %0" : : "m"(before_)); }
+
+  template <int T>
+  ALWAYS_INLINE void clear() {
+    asm volatile("tilezero %%tmm%c0" : : "i"(T));
+  }
+  template <int T>
+  ALWAYS_INLINE void read(const float* from, int64_t pitch) {
+    asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(pitch), "i"(T) : "memory");
+  }
+  template <int T>
+  ALWAYS_INLINE void write(float* to, int64_t pitch) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(pitch), "i"(T) : "memory");
+  }
+  template <int Sum, int A, int B>
+  ALWAYS_INLINE void add_product() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(A), "i"(B));
+  }
+
+ private:
+  struct alignas(64) Configuration {
+    std::uint8_t palette = 0, reserved[15] = {};
+    std::uint16_t row_bytes[16] = {};
+    std::uint8_t rows[16] = {};
+  } before_;
+};
+
+#elif !defined(TIER_NEON_INTRINSICS)
+
+// Their stand-in.
+class TileRegisters {
+ public:
+  template <int T>
+  void clear() {
+    for (Vec& row : tiles_[T]) row = Vec{};
+  }
+  template <int T>
+  void read(const float* from, int64_t pitch) {
+    for (int i = 0; i < kLanes; i++) tiles_[T][i] = load(from + i * pitch);
+  }
+  template <int T>
+  void write(float* to, int64_t pitch) {
+    for (int i = 0; i < kLanes; i++) store(to + i * pitch, tiles_[T][i]);
+  }
+  template <int Sum, int A, int B>
+  void add_product() {
+    for (int k = 0; k < kLanes; k++) {
+      for (int i = 0; i < kLanes; i++)
+        tiles_[Sum][i] = multiply_add<Product::bf16>(tiles_[Sum][i], Vec(Bits{} + Bits(tiles_[A][i])[k]), tiles_[B][k]);
+    }
+  }
+
+ private:
+  Vec tiles_[8][kLanes];
+};
+
+#endif
+
 // Whether a 16-bit product beats f32 on this CPU, and whether multiply_add works even if the CPU lacks its instruction.
 #if defined(TIER_AVX512_INTRINSICS) || defined(TIER_NEON_INTRINSICS)
-inline bool is_fast(Product product) { return product == Product::bf16 ? kHasBf16 : kHasVnni; }
+inline bool is_fast(Product product) {
+  return product == Product::amx ? has_amx() : product == Product::bf16 ? kHasBf16 : kHasVnni;
+}
 constexpr bool kHasStandIns = false;
 #elif defined(TIER_AVX2_INTRINSICS)
 inline bool is_fast(Product product) { return product == Product::int16; }

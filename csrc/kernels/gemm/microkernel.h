@@ -5,6 +5,7 @@
 #include "kernels/gemm/by_lane.h"
 #else
 #include "kernels/gemm/by_broadcast.h"
+#include "kernels/gemm/by_tiles.h"
 #endif
 
 namespace mkldnn_ext::kernels::TIER {
@@ -98,6 +99,9 @@ template <Layout L, Product P, int Vectors>
 
 template <Layout L = Layout::listed>
 ALWAYS_INLINE void gemm(const Gemm& g) {
+#ifndef TIER_NEON_INTRINSICS
+  if (L == Layout::listed && g.product == Product::amx) return gemm_by_tiles(g);
+#endif
   constexpr Product kNarrow = narrow_product(L);
   with_constant<kPanelVectors>(ceil_div(g.lanes, kLanes), [&](auto vectors) INLINE_LAMBDA {
     g.product == Product::f32 ? gemm_panel<L, Product::f32, vectors()>(g) : gemm_panel<L, kNarrow, vectors()>(g);

@@ -27,7 +27,7 @@ class DirectGather {
     strides_ = boxes_.strides();
     const int64_t origin = plan.clipped ? 0 : boxes_.low_offset();
     if (plan.clipped) {
-      plain_.emplace(from_, plan.product == Product::bf16 ? Dtype::bf16 : Dtype::f32);
+      plain_.emplace(from_, is_bf16(plan.product) ? Dtype::bf16 : Dtype::f32);
       strides_ = strides_of(from_, plain_->word_pitch());
       for (int d = 0; d < 3; d++) gather_.clip(d, from_.size[d]);
     }
@@ -56,7 +56,7 @@ class DirectGather {
     std::vector<int64_t> a, c, starts;
   };
 
-  bool paired() const { return plan_.product == Product::bf16; }
+  bool paired() const { return is_bf16(plan_.product); }
   Range chunk(int64_t i) const { return piece(panels_.reduced, plan_.chunk, i); }
   Range panels_of(int64_t task) const { return piece(panels_.count(), plan_.panels, task % blocks_); }
 

@@ -13,7 +13,7 @@ class StagedBox {
  public:
   StagedBox(const Input& image, const JointPlan& plan, const JointScratch::Operand& layout)
       : boxes(image.batch, window_axes({}, image.size), plan.box, layout.pixel_pitch),
-        paired_(plan.product == Product::bf16),
+        paired_(is_bf16(plan.product)),
         image_(image),
         layout_(layout) {}
 
@@ -65,7 +65,7 @@ class JointGradients {
   }
 
  private:
-  bool paired() const { return plan_.product == Product::bf16; }
+  bool paired() const { return is_bf16(plan_.product); }
   Range inputs_of(int64_t block) const { return piece(inputs_, plan_.channels, block); }
 
   // Of something of x and of y: that of the weight gradient's rows, and that of its lanes.

@@ -15,7 +15,7 @@ void search_joint(const Costs& c, Search& search) {
   const Ladder blocks_of = Ladder::cutting(inputs, m.panel(), 2048, m.panel());
   BoxLadder boxes(p.batch, axes, Ladder::doubling(24, 1536));
   for_products(c, true, [&](Product product) {
-    const double per_word = product == Product::bf16 ? 2 : 1, words = whole(outputs / per_word);
+    const double per_word = is_bf16(product) ? 2 : 1, words = whole(outputs / per_word);
     const auto estimate = [&](const Search::Point& at) -> std::optional<JointPlan> {
       const int64_t block = blocks_of[at[2]], blocks = ceil_div(inputs, block);
       const Cut* const cut = boxes.at(at[1], cache / 2 / (block + outputs));
@@ -37,9 +37,9 @@ void search_joint(const Costs& c, Search& search) {
                               m.vectors(inputs), words * width_of(inputs)};
       const Products of_weights{count * length * all_rows, 1.0 * scratch.rows,   length,
                                 1.0 * count * all_rows,    panels_of(all_lanes), m.vectors(all_lanes),
-                                length * scratch.width};
+                                length * scratch.width,    /*by_columns=*/true};
       double work =
-          of_input.cycles(c.price, product, false) + of_weights.cycles(c.price, product, false) +
+          of_input.cycles(c, product, false) + of_weights.cycles(c, product, false) +
           c.price.table_rows * pixels * blocks + c.stage(c.x, pixels, runs, blocks, block) +
           c.stage(c.y, pixels, runs, blocks, outputs) + 2 * c.move(c.x.bytes) + c.move(c.y.bytes, blocks) +
           c.price.paired * (per_word - 1) * count * length * blocks * (m.vectors(block) + m.vectors(outputs)) +

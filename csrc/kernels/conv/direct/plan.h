@@ -43,8 +43,8 @@ struct DirectGradientScratch : ScratchLayout {
         y_pitch(staged_pitch(y_channels, panels.lanes)),
         x(take(plan.clipped ? 0 : staged_floats(x_pixels, x_pitch))),
         y(take(stages_y ? staged_floats(plan.box.points(), y_pitch) : 0)),
-        x_halves(take(plan.product == Product::bf16 ? x.floats : 0)),
-        y_halves(take(plan.product == Product::bf16 ? y.floats : 0)) {}
+        x_halves(take(is_bf16(plan.product) ? x.floats : 0)),
+        y_halves(take(is_bf16(plan.product) ? y.floats : 0)) {}
 
   const int64_t x_channels, y_channels, x_pitch, y_pitch;
   const ScratchPart x, y, x_halves, y_halves;  // the last two hold a pair of boxes before they are interleaved
@@ -104,7 +104,7 @@ class JointScratch : public ScratchLayout {
     const int64_t pitch = staged_pitch(plan.words(channels), r.lanes), column_pitch = staged_pitch(channels, r.lanes);
     const ScratchPart pixels = take(staged_floats(plan.box.points(), pitch));
     return {pitch, column_pitch, pixels,
-            plan.product == Product::bf16 ? take(plan.words(plan.box.points()) * column_pitch) : pixels};
+            is_bf16(plan.product) ? take(plan.words(plan.box.points()) * column_pitch) : pixels};
   }
 };
 

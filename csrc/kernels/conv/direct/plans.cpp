@@ -52,7 +52,8 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, b
   const int64_t panel_count = panels.count(), taps = p.taps();
   const double vectors = panels.groups * m.vectors(panels.results), cache = m.cache_floats;
   const double weights = vectors * panels.reduced * taps;
-  const int64_t unit = panels.reduced > 16 && taps * width * 16 <= cache / 4 ? 16 : 2;
+  const int64_t line = may_use_amx(c) ? 32 : 16;  // the channels in a cache line
+  const int64_t unit = panels.reduced > line && taps * width * line <= cache / 4 ? line : 2;
   const bool in_one = panels.lanewise || taps * panels.reduced * width <= cache / 4;
   const int64_t chunk = in_one ? panels.reduced : even_size(panels.reduced, cache / 6 / (taps * width), unit);
   const int64_t chunks = ceil_div(panels.reduced, chunk);
@@ -63,7 +64,7 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, b
   BoxLadder boxes(p.batch, gather.axes, Ladder::doubling(3, 6144));
 
   for_products(c, !panels.lanewise && (p.groups == 1 || panels.reduced % 2 == 0), [&](Product product) {
-    const int64_t per_word = product == Product::bf16 ? 2 : 1, words = ceil_div(panels.reduced, per_word);
+    const int64_t per_word = is_bf16(product) ? 2 : 1, words = ceil_div(panels.reduced, per_word);
     const double packed = weights * m.lanes / per_word;
     for (const bool shares : {true, false}) {
       const auto estimate = [&](const Search::Point& at) -> std::optional<DirectPlan> {
@@ -91,7 +92,7 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, b
                                 1.0 * panel_count,
                                 vectors,
                                 walks.listed * words * width / (walks.count * chunks)};
-        double work = moving + products.cycles(c.price, product, panels.lanewise) +
+        double work = moving + products.cycles(c, product, panels.lanewise) +
                       c.price.table_rows * (c.to.pixels + 4 * walks.count * count) * blocks +
                       c.spill(own, input / m.lanes * count * panel_count) +
                       c.read_again(input, count * (panel_count - 1));
@@ -132,7 +133,7 @@ void search_weight_gradient(const Costs& c, const Panels& panels, bool clipped, 
   BoxLadder boxes(p.batch, axes, Ladder::doubling(24, 3072));
 
   for_products(c, !panels.lanewise && !clipped, [&](Product product) {
-    const int64_t per_word = product == Product::bf16 ? 2 : 1;
+    const int64_t per_word = is_bf16(product) ? 2 : 1;
     const bool stages_y = p.bf16 || per_word > 1 || p.y_terms || panels.results % m.lanes || p.y_channels % 128 == 0;
     const auto estimate = [&](const Search::Point& at) -> std::optional<DirectGradientPlan> {
       const int64_t channels = x_blocks[at[2]], block = y_blocks[at[3]];
@@ -158,8 +159,9 @@ void search_weight_gradient(const Costs& c, const Panels& panels, bool clipped, 
                               count * meetings.taps * panels.reduced,
                               1.0 * panel_count,
                               vectors,
-                              cut->points * width};
-      double work = products.cycles(c.price, product, panels.lanewise) +
+                              cut->points * width,
+                              /*by_columns=*/true};
+      double work = products.cycles(c, product, panels.lanewise) +
                     c.price.table_rows * y_rows * blocks * (clipped ? meetings.taps : 1) * 4 +
                     c.move(c.x.bytes, 1.0 * blocks * read / p.x_channels) + c.move(c.y.bytes, x_cuts) +
                     c.spill(own, own / m.lanes * blocks * count);
@@ -190,9 +192,10 @@ void search_direct(const Costs& c, Search& search) {
   const Panels panels(p.reduced() * p.groups, p.results() * p.groups, p.groups, m);
   const double steps =
       Meetings(p, true).count * panels.reduced / (p.precision == Precision::bf16 && m.bf16_products ? 2 : 1);
-  const double least_step =
-      std::min({c.price.fma, c.price.dot_bf16, c.price.narrow_fma}) * panels.groups * m.vectors(panels.results) +
-      !panels.lanewise * c.price.broadcasts * panels.count();
+  const double of_vector = may_use_amx(c) ? c.price.tile_products / (m.lanes * m.lanes) : HUGE_VAL;
+  const double least_step = std::min({c.price.fma, c.price.dot_bf16, c.price.narrow_fma, of_vector}) * panels.groups *
+                                m.vectors(panels.results) +
+                            (!panels.lanewise && !may_use_amx(c)) * c.price.broadcasts * panels.count();
   if (!search.has_room_for(c.price.calls + steps * least_step / m.threads)) return;
   // Narrow groups read whole vectors, which must not pass the end of the image.
   const bool may_clip = !(panels.lanewise && p.x_channels % m.lanes);
@@ -223,7 +226,7 @@ void search_scatter(const Costs& c, Search& search) {
   const double most_staged = m.cache_floats / 2 / p.x_channels;
   BoxLadder boxes(p.batch, gather.axes, Ladder::doubling(32, 1 << 16));
   for_products(c, true, [&](Product product) {
-    const int64_t words = ceil_div(p.y_channels, product == Product::bf16 ? 2 : 1);
+    const int64_t words = ceil_div(p.y_channels, is_bf16(product) ? 2 : 1);
     const auto estimate = [&](const Search::Point& at) -> std::optional<ScatterPlan> {
       const Cut* const cut = boxes.at(at[0], most_staged);
       if (!cut) return {};
@@ -241,16 +244,15 @@ void search_scatter(const Costs& c, Search& search) {
                               1.0 * ceil_div(lanes, width),
                               vectors,
                               walks.listed / walks.count * words * width};
-      if (p.y_terms || p.bf16 != (product == Product::bf16)) e.make_plain(c.y);
+      if (p.y_terms || p.bf16 != is_bf16(product)) e.make_plain(c.y);
       e.region(ceil_div(p.y_channels, 16) * w.kernel[0] * w.kernel[1],
                c.pack(p.x_channels == 1 ? weights / 2 : weights * std::max(1.0, 1.0 * m.lanes / p.x_channels)));
-      e.main_region(count,
-                    products.cycles(c.price, product, false) +
-                        c.price.table_rows * (rows * columns + 4 * walks.count * count) +
-                        c.price.scattered * rows * columns * vectors +
-                        c.price.staged * rows * m.vectors((p.x_size[2] + 2 * cuts * w.kernel[2]) * p.x_channels) +
-                        c.price.staged_rows * rows * cuts + c.move(c.x.bytes) + c.move(c.y.bytes) +
-                        c.move(4 * weights * m.lanes, count) + c.spill(own, own / m.lanes * count));
+      e.main_region(
+          count, products.cycles(c, product, false) + c.price.table_rows * (rows * columns + 4 * walks.count * count) +
+                     c.price.scattered * rows * columns * vectors +
+                     c.price.staged * rows * m.vectors((p.x_size[2] + 2 * cuts * w.kernel[2]) * p.x_channels) +
+                     c.price.staged_rows * rows * cuts + c.move(c.x.bytes) + c.move(c.y.bytes) +
+                     c.move(4 * weights * m.lanes, count) + c.spill(own, own / m.lanes * count));
       e.serial(c.price.listed_taps * (walks.listed + 30 * walks.count));
       return e.finish(), plan;
     };

@@ -12,8 +12,11 @@ struct Products {
   double steps, rows_per_call, length;  // the last is of one segment
   double calls_rows;                    // rows over all calls
   double panels, vectors, panel_floats;
+  bool by_columns = false;  // a's rows lie side by side, and its terms apart
 
-  double cycles(const Prices& price, Product product, bool lanewise) const {
+  double cycles(const Costs& c, Product product, bool lanewise) const {
+    const Prices& price = c.price;
+    if (product == Product::amx) return on_tiles(price, c.machine.lanes);
     const double per_height = whole(rows_per_call / (vectors == panels ? 8 : 6)) / rows_per_call;
     const double busy = std::max(vectors, 6 * per_height * panels);  // few sums wait for each other
     const double multiplying = lanewise                   ? price.narrow_fma * busy
@@ -24,13 +27,29 @@ struct Products {
     return steps * (multiplying + per_height * loading) +
            calls_rows * (price.sums * vectors + price.gemm_calls * per_height * panels);
   }
+
+  // See gemm/by_tiles.h. Where the steps are whole, about half of a's tiles are read in place.
+  double on_tiles(const Prices& price, double side) const {
+    const double calls = calls_rows / rows_per_call, terms = steps / calls_rows, pieces = whole(length / side);
+    const bool has_whole_steps = pieces * side == length;
+    const double copying_row =
+        by_columns ? price.transposed * terms / side : price.copied * terms / length * pieces / (1 + has_whole_steps);
+    const double of_vector = price.tile_products * whole(rows_per_call / side) * whole(terms / side) +
+                             price.copied * terms * !has_whole_steps;
+    return calls * (price.tile_calls * panels + of_vector * vectors) +
+           calls_rows * (copying_row * panels + (price.sums + price.copied) * vectors);
+  }
 };
+
+inline bool may_use_amx(const Costs& c) { return c.problem.precision == Precision::bf16 && c.machine.amx_products; }
 
 // Calls body(product) for each that the direct kernels can use, the likeliest first.
 template <class F>
 void for_products(const Costs& c, bool may_pair, F body) {
-  if (c.problem.precision == Precision::bf16 && c.machine.bf16_products && may_pair && !c.problem.only_direct)
-    body(Product::bf16);
+  if (c.problem.precision == Precision::bf16 && may_pair && !c.problem.only_direct) {
+    if (c.machine.amx_products) body(Product::amx);
+    if (c.machine.bf16_products) body(Product::bf16);
+  }
   body(Product::f32);
 }
 

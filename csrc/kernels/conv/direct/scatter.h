@@ -12,7 +12,7 @@ class Scatter {
   Scatter(const Convolution& conv, const ScatterPlan& plan)
       : conv_(conv),
         plan_(plan),
-        from_(conv.y, plan.product == Product::bf16 ? Dtype::bf16 : Dtype::f32),
+        from_(conv.y, is_bf16(plan.product) ? Dtype::bf16 : Dtype::f32),
         gather_(scatter_gather(conv.window, conv.x.size, conv.y.size)),
         boxes_(conv.x.batch, gather_.axes, plan.box, 1),
         walks_(walks(gather_, {w_.kernel[0], w_.kernel[1], 1}, strides_of(conv.y, from_.word_pitch()), 0,
@@ -49,7 +49,7 @@ class Scatter {
   // Writes [panel][row of the kernel][channel of y, or pair][tap along the row, channel of x].
   void pack(int64_t kernel_row, int64_t chunk, float* rows) const {
     const Weights& w = conv_.weights;
-    const int64_t taps = w_.kernel[2], channels = conv_.x.channels, per_word = plan_.product == Product::bf16 ? 2 : 1;
+    const int64_t taps = w_.kernel[2], channels = conv_.x.channels, per_word = is_bf16(plan_.product) ? 2 : 1;
     const Range own = piece(conv_.y.channels, kChunk, chunk);
     fill(rows, 0, 2 * padded_lanes());
     for (int64_t k = own.first; k < own.end(); k++) {

@@ -28,7 +28,7 @@ class DirectWeightGradient {
   }
 
  private:
-  bool paired() const { return plan_.product == Product::bf16; }
+  bool paired() const { return is_bf16(plan_.product); }
   Range panels_of(int64_t block) const { return piece(panels_.count(), plan_.panels, block / c_blocks_); }
   Range channels_of(int64_t block) const { return piece(panels_.reduced, plan_.channels, block % c_blocks_); }
 

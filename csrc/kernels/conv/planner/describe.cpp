@@ -52,7 +52,7 @@ void add(std::ostream& text, const WinogradGradientPlan& p) {
 
 }  // namespace
 
-const char* name_of(Product product) { return std::array{"f32", "bf16", "int16"}[static_cast<int>(product)]; }
+const char* name_of(Product product) { return std::array{"f32", "bf16", "int16", "amx"}[static_cast<int>(product)]; }
 
 std::string describe(const Plan& plan) {
   std::ostringstream text;

@@ -16,7 +16,8 @@ void search_all(const Problem& problem, const Machine& machine, Search& search) 
 }
 
 std::optional<Plan> overridden(const Problem& problem, Machine machine, const PlanOverride& wanted) {
-  if (machine.has_stand_ins && !wanted.product.empty()) machine.bf16_products = machine.int16_products = true;
+  if (machine.has_stand_ins && !wanted.product.empty())
+    machine.bf16_products = machine.int16_products = machine.amx_products = true;
   std::vector<Plan> plans;
   Search search(machine, &plans);
   search_all(problem, machine, search);

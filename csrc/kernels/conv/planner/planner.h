@@ -16,6 +16,7 @@ namespace mkldnn_ext::kernels {
   X(written) X(written_rows) X(packed) X(copied) X(reduced)                                               \
   X(fma) X(dot_bf16) X(broadcasts) X(columns) X(far_columns) X(sums) X(segments) X(gemm_calls)            \
   X(crowded) X(table_rows) X(listed_taps) X(paired) X(narrow_fma) X(scattered)                            \
+  X(tile_products) X(tile_calls)                                                                          \
   X(planar_fma) X(planar_loads) X(planar_calls) X(transposed) X(planar_dots) X(sparse_fma) X(sparse_rows) \
   X(depthwise_fma) X(slides) X(depthwise_rows)                                                            \
   X(plane_fma) X(plane_dot) X(plane_broadcasts) X(plane_columns) X(plane_sums) X(plane_calls)             \

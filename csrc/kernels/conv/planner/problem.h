@@ -10,8 +10,11 @@ namespace mkldnn_ext::kernels {
 
 enum class Pass { forward, input_gradient, weight_gradient };
 
-// How products are formed. The 16-bit ones take pairs along the sum, and add up in 32 bits.
-enum class Product { f32, bf16, int16 };
+// How products are formed. The 16-bit ones take pairs along the sum, and add up in 32 bits. AMX multiplies
+// whole tiles of bf16.
+enum class Product { f32, bf16, int16, amx };
+
+constexpr bool is_bf16(Product product) { return product == Product::bf16 || product == Product::amx; }
 
 // How accurate the products have to be; see docs/numerics.md.
 enum class Precision { f32, tf32, bf16 };
@@ -30,11 +33,11 @@ struct Prices;
 
 struct Machine : Registers {
   // Whether these multiply faster than f32 does, and whether plain instructions stand in for them if they are missing.
-  bool bf16_products = false, int16_products = false, has_stand_ins = false;
+  bool bf16_products = false, int16_products = false, amx_products = false, has_stand_ins = false;
   const Prices* prices = nullptr;
   // How many times faster than in f32 oneDNN multiplies in bf16, or 0 if it has no such kernel.
   double onednn_bf16_forward = 0, onednn_bf16_gradients = 0;
-  // AMX or BFMMLA, which only oneDNN uses. It then also rounds f32 operands to bf16, if fp32_precision asks for that.
+  // AMX or BFMMLA. oneDNN then also rounds f32 operands to bf16, if fp32_precision asks for that.
   bool bf16_matrix_instructions = false;
   int64_t cache_floats = 0, shared_cache_floats = 0;  // see runtime/cpu.h
   int64_t threads = 1;
