@@ -245,9 +245,8 @@ def test_a_chain_of_common_layers_changes_order_only_at_its_ends():
     with ext.report() as report:
         trained()(ext.to_mkldnn(Block(body)))
     copied = sum(row.bytes_copied for row in report.rows if row.operator != "mul")  # which keeps a copy of its gate
-    copied -= (
-        4 * 2 * 16 * (torch.__version__ >= "2.16")
-    )  # there a mean's gradient is a view of its values for each channel
+    if torch.__version__ >= "2.16":  # where a mean's gradient repeats a value for each channel, which is copied too
+        copied -= 4 * 2 * 16
     assert copied == 4 * (3 * torch.Size(IMAGE).numel() + 2 * 16 * 26 * 30)  # the input twice, and both ends' gradients
 
 
