@@ -11,6 +11,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "runtime/dealer.h"
 #include "runtime/flags.h"
 #include "runtime/model.h"
 #include "runtime/pool.h"
@@ -76,31 +77,6 @@ class DenormalMode {
   const uint64_t changed_;
 };
 
-// Each thread starts on a run of its own, so that consecutive layers find their data in its cache. The rest goes out
-// in ever shorter runs, which takes few atomic operations and ends evenly.
-class Dealer {
- public:
-  Dealer(int64_t threads, int64_t tasks)
-      : threads_(threads),
-        tasks_(tasks),
-        first_(std::max<int64_t>(tasks / (2 * threads), 1)),
-        next_(first_ * threads) {}
-
-  std::pair<int64_t, int64_t> first_run(int64_t thread) const { return {thread * first_, (thread + 1) * first_}; }
-
-  std::pair<int64_t, int64_t> next_run() {
-    const int64_t left = tasks_ - next_.load(std::memory_order_relaxed);
-    if (left <= 0) return {0, 0};
-    const int64_t length = std::max<int64_t>(left / (2 * threads_), 1);
-    const int64_t first = next_.fetch_add(length, std::memory_order_relaxed);
-    return {first, std::min(first + length, tasks_)};
-  }
-
- private:
-  const int64_t threads_, tasks_, first_;
-  alignas(64) std::atomic<int64_t> next_;
-};
-
 // at::parallel_for as torch has compiled it. So the threads are torch's own, whichever OpenMP our compiler has.
 template <class F>
 void on_threads(int64_t threads, const F& work) {
@@ -147,6 +123,7 @@ int64_t thread_count() {
 
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, const Body& body) {
   if (tasks == 0) return;
+  TORCH_INTERNAL_ASSERT(tasks <= Dealer::kMostTasks);
   threads = std::min(threads, tasks);
   const int64_t share = scratch_floats > most_own_floats() ? round_up(scratch_floats, 32) : 0;
   const Scratch large((modelled_threads ? 1 : threads) * share);
@@ -156,13 +133,11 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, cons
   if (modelled_threads) return run_modelled(threads, tasks, scratch_of(0), body);
   Dealer dealer(threads, tasks);
   const uint64_t control = DenormalMode::control();
-  const auto work = [&](int64_t thread, int64_t end) {
+  const auto work = [&](int64_t thread) {
     const DenormalMode mode(control);
     float* const scratch = scratch_of(thread);
-    for (int64_t i = thread;; i++) {
-      const auto [first, last] = i < end ? dealer.first_run(i) : dealer.next_run();
-      if (first >= last) break;
-      for (int64_t task = first; task < last; task++) body(task, scratch);
+    while (const Dealer::Run run = dealer.next_run(thread)) {
+      for (int64_t task = run.first; task < run.end; task++) body(task, scratch);
     }
 #ifdef __x86_64__
     __builtin_ia32_sfence();  // publishes streaming stores
@@ -170,9 +145,9 @@ void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats, cons
   };
   if (Team* const team = led_team) {
     const Override inside_task(led_team, static_cast<Team*>(nullptr));
-    return team->run(threads, [&](int64_t seat) { work(seat, seat + 1); });
+    return team->run(threads, work);
   }
-  on_threads(threads, work);
+  on_threads(threads, [&](int64_t thread, int64_t) { work(thread); });
 }
 
 void side_by_side(const std::function<void()>& first, const std::function<void()>& second) {
@@ -207,11 +182,11 @@ std::vector<TimedRegion> model_threads(int64_t threads) {
 double makespan(const TimedRegion& region) {
   std::vector<double> busy(region.threads);
   Dealer dealer(region.threads, region.seconds.size());
-  for (int64_t i = 0;; i++) {
-    const auto [first, end] = i < region.threads ? dealer.first_run(i) : dealer.next_run();
-    if (first >= end) return std::ranges::max(busy);
-    double& own = i < region.threads ? busy[i] : *std::ranges::min_element(busy);
-    own = std::accumulate(region.seconds.begin() + first, region.seconds.begin() + end, own);
+  while (true) {
+    const auto idle = std::ranges::min_element(busy);
+    const Dealer::Run run = dealer.next_run(idle - busy.begin());
+    if (!run) return std::ranges::max(busy);
+    *idle = std::accumulate(region.seconds.begin() + run.first, region.seconds.begin() + run.end, *idle);
   }
 }
 

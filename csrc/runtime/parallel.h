@@ -24,7 +24,7 @@ inline int64_t threads_for(double cycles, int64_t available = thread_count()) {
   return cycles < kCyclesToWake ? 1 : static_cast<int64_t>(cycles / kCyclesPerThread);
 }
 
-// Calls body(task, scratch) for every task in [0, tasks). Threads claim runs of tasks as they become free, so a result
+// Calls body(task, scratch) for every task in [0, tasks). A thread that runs out of tasks takes another's, so a result
 // must not depend on which thread ran a task. `scratch` is that thread's own 64-byte aligned, uninitialised buffer.
 void parallel_tasks(int64_t threads, int64_t tasks, int64_t scratch_floats,
                     const std::function<void(int64_t, float*)>& body);
