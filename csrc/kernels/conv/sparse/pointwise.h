@@ -9,6 +9,7 @@ namespace mkldnn_ext::kernels::TIER {
 
 // The microkernel's rows are pixels, and its sum runs over the channels of x.
 inline void sparse_forward(const Convolution& conv, const SparsePlan& plan) {
+  constexpr int kWrittenRows = 4;
   const SparseScratch layout(plan, kLanes, conv.x.channels);
   const int64_t inputs = conv.x.channels, pitch = layout.pitch, panel_floats = inputs * kSparseWidth;
   const int64_t panels = conv.y.channels / kSparseWidth, chunks = ceil_div(inputs, kSparseDepth);
@@ -38,14 +39,38 @@ inline void sparse_forward(const Convolution& conv, const SparsePlan& plan) {
               panels * panel_floats > cache_floats() / 2 ? 4 * own.count * panel_floats : 1);
     boxes.look_ahead(conv.x, (task + 1) / blocks, {0, inputs}, ahead);
     ahead.pace(0.8 * box.points() * inputs * own.count * kSparseVectors);
+    thread_local std::vector<std::uint64_t> own_masks;
+    own_masks.resize(chunks * box.points());
+    std::uint64_t* const masks = own_masks.data();
+    for (int64_t i = 0; i < chunks; i++) {
+      const Range c = piece(inputs, kSparseDepth, i);
+      find_nonzeros(staged + c.first, pitch, box.points(), c.count, masks + i * box.points());
+    }
     for (int64_t p = own.first; p < own.end(); p++) {
-      for (int64_t i = 0; i < chunks; i++) {
+      const auto chunk = [&](int64_t i) {
         const Range c = piece(inputs, kSparseDepth, i);
-        multiply({staged + c.first, pitch, packed.data() + p * panel_floats + c.first * kSparseWidth, sums, c_panel,
-                  box.points(), c.count, finite[p * chunks + i] != 0, i > 0},
-                 ahead);
-      }
-      write_panels(epilogue, task / blocks, box, {p * kSparseWidth, kSparseWidth}, sums, c_panel, base, rows);
+        return SparseRows{staged + c.first,
+                          masks + i * box.points(),
+                          pitch,
+                          packed.data() + p * panel_floats + c.first * kSparseWidth,
+                          sums,
+                          c_panel,
+                          c.count,
+                          finite[p * chunks + i] != 0,
+                          i > 0};
+      };
+      for (int64_t i = 0; i + 1 < chunks; i++) multiply(chunk(i), {0, box.points()}, ahead);
+      // A few rows at a time, so that their stores drain while the next are multiplied.
+      std::optional<PanelWriter> writers[kSparseWidth / kPanel];
+      for (int64_t first = p * kSparseWidth; auto& writer : writers)
+        writer.emplace(epilogue, task / blocks, box.samples.first, Range{first, kPanel}), first += kPanel;
+      const SparseRows last = chunk(chunks - 1);
+      for_blocks({0, box.points()}, kWrittenRows, [&](Range run) {
+        multiply(last, run, ahead);
+        for (float* values = sums + run.first * kPanel; auto& writer : writers)
+          writer->take(values, base, &rows[run.first], run.count), values += c_panel;
+      });
+      for (auto& writer : writers) writer->finish();
     }
   });
   epilogue.finish();
@@ -66,18 +91,20 @@ inline void sparse_weight_gradient(const Convolution& conv, const SparseGradient
     const Range c = inputs(block), k = outputs(block);
     fill(transposed, 0, layout.transposed.floats);
     thread_local Lookahead ahead;
+    std::vector<std::uint64_t> masks(c.count);
     for (int64_t index = own.first; index < own.end(); index++) {
       const Box box = x_boxes[index];
       x_boxes.stage(conv.x, box, c, x);
       transpose_matrix(box.points(), c.count, x, pitch, transposed, kSparseDepth);
+      find_nonzeros(transposed, kSparseDepth, c.count, box.points(), masks.data());
       ahead.clear();
       x_boxes.look_ahead(conv.x, index + 1, c, ahead), y_boxes.look_ahead(conv.y, index + 1, k, ahead);
       ahead.pace(1.0 * box.points() * c.count * k.count / kLanes);
       for (int64_t j = 0; j < k.count; j += kSparseWidth) {
         y_boxes.stage(conv.y, box, {k.first + j, kSparseWidth}, grad);
-        multiply({transposed, kSparseDepth, grad, result + j / kPanel * c_panel, c_panel, c.count, box.points(),
+        multiply({transposed, masks.data(), kSparseDepth, grad, result + j / kPanel * c_panel, c_panel, box.points(),
                   all_finite(grad, box.points() * kSparseWidth), index > own.first},
-                 ahead);
+                 {0, c.count}, ahead);
       }
     }
   };

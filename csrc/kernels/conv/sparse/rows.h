@@ -14,35 +14,37 @@ inline bool all_finite(const float* values, int64_t count) {
   return !any_lane(wrong << 1);
 }
 
-// One bit for each of a row's `count` factors that is not zero. The row's last vector is read whole.
-ALWAYS_INLINE std::uint64_t nonzero_mask(const float* row, int64_t count) {
-  std::uint64_t mask = 0;
-  for (int64_t k = 0; k < count; k += kLanes) mask |= std::uint64_t{nonzero_lanes(load(row + k))} << k;
-  return mask & (~std::uint64_t{0} >> (64 - count));
+// For each row, one bit for each of its `length` factors that is not zero. A row's last vector is read whole.
+inline void find_nonzeros(const float* a, int64_t pitch, int64_t rows, int64_t length, std::uint64_t* masks) {
+  for (int64_t i = 0; i < rows; i++, a += pitch) {
+    std::uint64_t mask = 0;
+    for (int64_t k = 0; k < length; k += kLanes) mask |= std::uint64_t{nonzero_lanes(load(a + k))} << k;
+    masks[i] = mask & (~std::uint64_t{0} >> (64 - length));
+  }
 }
 
-// c[j / kPanel * c_panel + i * kPanel + j % kPanel] (+)= sum over k < length of a[i * a_pitch + k] * b[k * kSparseWidth
-// + j] A zero times an infinity is NaN, so nothing is skipped unless b is finite.
+// For each row i and lane j:
+//   c[j / kPanel * c_panel + i * kPanel + j % kPanel] (+)= sum over k < length of a[i * a_pitch + k] * b[k][j]
+// A zero times an infinity is NaN, so nothing is skipped unless b is finite.
 struct SparseRows {
   const float* a;
+  const std::uint64_t* masks;
   int64_t a_pitch;
   const float* b;
   float* c;
-  int64_t c_panel, rows, length;
+  int64_t c_panel, length;
   bool finite, accumulate;
 };
 
-[[gnu::noinline]] inline void multiply(const SparseRows s, Lookahead& ahead) {
-  const std::uint64_t all = ~std::uint64_t{0} >> (64 - s.length);
+[[gnu::noinline]] inline void multiply(const SparseRows& given, Range rows, Lookahead& ahead) {
+  const SparseRows s = given;  // a local copy, which the stores below cannot alias
+  const std::uint64_t forced = s.finite ? 0 : ~std::uint64_t{0} >> (64 - s.length);
   const int lines = ahead.lines_during(kSparseVectors * s.length);
-  std::uint64_t next = nonzero_mask(s.a, s.length);
-  for (int64_t i = 0; i < s.rows; i++) {
+  for (int64_t i = rows.first; i < rows.end(); i++) {
     const float* const a = s.a + i * s.a_pitch;
-    std::uint64_t mask = s.finite ? next : all;
-    if (i + 1 < s.rows) next = nonzero_mask(a + s.a_pitch, s.length);
     ahead.fetch(lines);
     Vec sum[kSparseVectors] = {};
-    for (; mask; mask &= mask - 1) {
+    for (std::uint64_t mask = s.masks[i] | forced; mask; mask &= mask - 1) {
       const std::uint64_t k = __builtin_ctzll(mask);
       const Vec factor = broadcast(a + k);
       const float* b = s.b + k * kSparseWidth;
