@@ -66,11 +66,8 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
         return time.perf_counter() - start
 
     torch.backends.fp32_precision = precision = rng.choice(["ieee", "ieee", "tf32"])  # type: ignore[attr-defined]
-    products = (
-        ["f32", "bf16", "int16"] if dtype == torch.bfloat16 else ["f32", "int16"] if precision == "tf32" else ["f32"]
-    )
-    if dtype == torch.bfloat16 and ops.tier() == "avx512":  # the other tiers would time a stand-in
-        products.append("amx")
+    allowed = {"f32", "int16"} if precision == "tf32" else {"f32"}
+    products = [name for name in ops.fast_products() if name in allowed or dtype == torch.bfloat16]
     plans: dict[str, tuple[tuple[str, str, int], dict[str, float]]] = {}
     cheapest = math.inf
     wishes = [(m, p, rank) for rank in (0, 3, 10, 30) for m in METHODS for p in products]

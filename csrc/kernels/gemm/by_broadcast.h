@@ -39,26 +39,28 @@ ALWAYS_INLINE void add_terms(const Gemm& g, const float* const (&a)[Rows], Fetch
       UNROLL for (int v = 0; v < Vectors; v++) sum[i][v] = multiply_add<P>(sum[i][v], factor, column[v]);
     }
   };
-  const int64_t a_step = g.a_step, b_step = g.b_step;
+  const int64_t a_step = g.a_step, b_step = kBlocks ? Vectors * kLanes : g.b_step;
   const Segment* const last = g.segments + g.segment_count;
   if (kListed && g.length == 1) {
     for (const Segment* s = g.segments; s != last; s++) multiply(term_at(s->a), g.b + s->b);
-  } else {
-    for (const Segment* s = g.segments; s != last; s++) {
-      auto term = term_at(s->a);
-      const float* b = g.b + s->b;
-      const int64_t period = kBlocks ? kRowStride : !kListed || lines.in_period ? kFetchPeriod : g.length;
-      for (int64_t left = g.length; left > 0; left -= period) {
-        if (lines.in_period) g.ahead->fetch(lines.in_period);
-        if (!kListed && lines.also_in_period) g.also_ahead->fetch(lines.also_in_period);
-        const float* const end = b + std::min(left, period) * b_step;
-        do {
-          multiply(term, b);
-          term += kBlocks ? 1 : a_step;
-          b += b_step;
-        } while (b != end);
-        if (kBlocks) term += a_step - period;
-      }
+    return;
+  }
+  for (const Segment* s = g.segments; s != last; s++) {
+    auto term = term_at(s->a);
+    const float* b = g.b + s->b;
+    int64_t left = g.length;
+    for (; kBlocks && left >= kRowStride; left -= kRowStride, term += a_step, b += kRowStride * b_step) {
+      if (lines.in_period) lines.periodic->fetch(lines.in_period);
+      _Pragma("GCC unroll 4") for (int k = 0; k < kRowStride; k++) multiply(term + k, b + k * b_step);
+    }
+    for (const int64_t period = lines.in_period ? kFetchPeriod : g.length; left > 0; left -= period) {
+      if (lines.in_period) lines.periodic->fetch(lines.in_period);
+      const float* const end = b + std::min(left, period) * b_step;
+      do {
+        multiply(term, b);
+        term += kBlocks ? 1 : a_step;
+        b += b_step;
+      } while (b != end);
     }
   }
 }

@@ -48,13 +48,12 @@ ALWAYS_INLINE void add_terms(const Gemm& g, const float* const (&a)[Rows], Fetch
   constexpr bool kListed = L == Layout::listed, kBlocks = L == Layout::blocks;
   const int64_t a_step = g.a_step, b_step = g.b_step;
   const bool by_fours = kBlocks || (kListed && a_step == 1);
-  const int64_t period = !kListed || lines.in_period ? kFetchPeriod : g.length;
+  const int64_t period = lines.in_period ? kFetchPeriod : g.length;
   for (const Segment* s = g.segments; s != g.segments + g.segment_count; s++) {
     int64_t term = s->a;
     const float* b = g.b + s->b;
     for (int64_t left = g.length; left > 0; left -= period) {
-      if (lines.in_period) g.ahead->fetch(lines.in_period);
-      if (!kListed && lines.also_in_period) g.also_ahead->fetch(lines.also_in_period);
+      if (lines.in_period) lines.periodic->fetch(lines.in_period);
       int64_t count = std::min(left, period);
       for (; by_fours && count >= kLanes; count -= kLanes, term += kBlocks ? a_step : kLanes)
         add_four_terms<P>(a, term, b, b_step, sum);

@@ -14,7 +14,7 @@ struct Segment {
 //   listed   a[a_rows[i] + k * a_step]           c[c_rows[i]]   any matrix, window or image
 //   columns  a[i + k * a_step]                   c[i * W]
 //   blocks   a[i * B + k / B * a_step + k % B]   c[i * W]
-// The last two need no pointer for each row, which matters where the sums are short.
+// With blocks, b_step is W. The last two need no pointer for each row, which matters where the sums are short.
 enum class Layout { listed, columns, blocks };
 
 constexpr int row_stride(Layout layout, Product product) { return layout == Layout::blocks ? block_words(product) : 1; }
@@ -42,16 +42,18 @@ struct Gemm {
   bool streams = false;             // c is written past the caches
   RowConsumer* consumer = nullptr;  // gets the results in place of c
   int group = 0;                    // see narrow_groups.h
-  // These are for the other layouts than listed, as the last three are for that one. There `start` is c or null.
-  Lookahead* also_ahead = nullptr;
+  float* copies = nullptr;          // scratch for AMX, of CommonPlan::copied_floats
+  // These are for the other layouts than listed, as the last four are for that one. There `start` is c or null.
+  Lookahead* next_plane = nullptr;  // fetched within the sums, and `ahead` then between them
   const float *row_units = nullptr, *lane_units = nullptr;
 };
 
 constexpr int64_t kFetchPeriod = 16;  // see fetch_period
 
-// The lines that each lookahead fetches in one period, or once for each tile if the sums are short.
+// The lines that a tile fetches from Gemm::ahead at its start, and from `periodic` in each period of its sum.
 struct Fetches {
-  int in_period = 0, also_in_period = 0, at_start = 0;
+  int at_start = 0, in_period = 0;
+  Lookahead* periodic = nullptr;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

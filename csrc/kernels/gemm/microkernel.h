@@ -27,9 +27,9 @@ constexpr int64_t next_rows(int64_t left, int64_t most) {
   return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
 }
 
-// Computes Rows x Vectors results in registers.
+// Computes Rows x Vectors results in registers. If there is a consumer, they go to `values`.
 template <Layout L, Product P, int Rows, int Vectors>
-ALWAYS_INLINE void gemm_tile(const Gemm& g, int64_t row, Fetches lines) {
+ALWAYS_INLINE void gemm_tile(const Gemm& g, int64_t row, Fetches lines, float* values) {
   constexpr bool kListed = L == Layout::listed;
   constexpr int kRowStride = row_stride(L, P), kWidth = Vectors * kLanes;
   const auto for_results = [](auto body) INLINE_LAMBDA {
@@ -47,7 +47,7 @@ ALWAYS_INLINE void gemm_tile(const Gemm& g, int64_t row, Fetches lines) {
     });
   }
 
-  if (kListed && lines.at_start) g.ahead->fetch(lines.at_start);
+  if (lines.at_start) g.ahead->fetch(lines.at_start);
   add_terms<L, P>(g, a, lines, sum);
 
   const auto result = [&](int i, int v) INLINE_LAMBDA {
@@ -61,9 +61,8 @@ ALWAYS_INLINE void gemm_tile(const Gemm& g, int64_t row, Fetches lines) {
     for_results([&](int i, int v) INLINE_LAMBDA { sum[i][v] = result(i, v); });
   }
   if (kListed && g.consumer) {
-    alignas(64) float values[Rows * kPanel];
     for_results([&](int i, int v) INLINE_LAMBDA { store(values + i * kPanel + v * kLanes, sum[i][v]); });
-    return g.consumer->take(values, g.c_rows + row, Rows);
+    return;
   }
   const bool streams = kListed && g.streams;
   UNROLL for (int i = 0; i < Rows; i++) {
@@ -82,18 +81,25 @@ template <Layout L, Product P, int Vectors>
   constexpr bool kListed = L == Layout::listed;
   constexpr int kRows = Vectors == 1 ? (kListed ? 8 : 12) : !kListed && 2 * Vectors <= kPanelVectors ? 8 : 6;
   Fetches lines;
-  if (const int64_t steps = g.segment_count * g.length; !kListed) {
-    const int64_t work = kRows * Vectors * std::min<int64_t>(g.length, fetch_period(L, P));
-    lines = {g.ahead->lines_during(work), g.also_ahead->lines_during(work)};
-  } else if (g.length >= 8 && steps > kFetchPeriod) {
-    lines.in_period = g.ahead->lines_during(kRows * Vectors * (g.length / ceil_div(g.length, kFetchPeriod)));
+  if (const int64_t steps = g.segment_count * g.length; kListed && g.length >= 8 && steps > kFetchPeriod) {
+    lines = {0, g.ahead->lines_during(kRows * Vectors * (g.length / ceil_div(g.length, kFetchPeriod))), g.ahead};
   } else {
-    lines.at_start = g.ahead->lines_during(kRows * Vectors * steps);
+    lines = {g.ahead->lines_during(kRows * Vectors * steps), 0, g.next_plane};
+    if (!kListed && g.next_plane)
+      lines.in_period = g.next_plane->lines_during(kRows * Vectors * std::min(g.length, fetch_period(L, P)));
   }
-  for (int64_t row = 0; row < g.rows;) {
+  // A consumer takes the rows of several tiles at once, since each call has to load and store its sums.
+  constexpr int kMostTaken = 24;
+  alignas(64) float values[kListed ? kMostTaken * kPanel : 1];
+  for (int64_t row = 0, taken = 0; row < g.rows;) {
     const int64_t rows = next_rows(g.rows - row, kRows);
-    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA { gemm_tile<L, P, n(), Vectors>(g, row, lines); });
+    float* const own = kListed && g.consumer ? values + (row - taken) * kPanel : nullptr;
+    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA { gemm_tile<L, P, n(), Vectors>(g, row, lines, own); });
     row += rows;
+    if (own && (row == g.rows || row - taken + kRows > kMostTaken)) {
+      g.consumer->take(values, g.c_rows + taken, row - taken);
+      taken = row;
+    }
   }
 }
 

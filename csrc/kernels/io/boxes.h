@@ -138,12 +138,12 @@ class Boxes {
   template <class T = float>
   [[gnu::noinline]] void stage(const Input& x, const Box& box, Range channels, float* to, float padding = 0) const {
     const int64_t unit = counts_halves_ ? 1 : sizeof(float) / sizeof(T);
-    const int64_t pitch = strides_[2] * unit, length = axes_[2].staged(box.axis[2].count);
-    for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run) INLINE_LAMBDA {
+    const int64_t pitch = strides_[2] * unit;
+    for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run, int64_t right) INLINE_LAMBDA {
       T* const row = reinterpret_cast<T*>(to) + offset * unit;
       fill(row, padding, left * pitch);
       if (run.count) load_pixels(x, run, channels, row + left * pitch, pitch);
-      fill(row + (left + run.count) * pitch, padding, (length - left - run.count) * pitch);
+      fill(row + (left + run.count) * pitch, padding, right * pitch);
     });
   }
 
@@ -155,7 +155,7 @@ class Boxes {
   [[gnu::noinline]] void look_ahead(const Input& x, const Box& box, Range channels, Lookahead& ahead) const {
     if (!is_far(x)) return;
     const int64_t element = bytes_of(x.dtype);
-    for_input_rows(x, box, [&](int64_t, int64_t, const Run& run) INLINE_LAMBDA {
+    for_input_rows(x, box, [&](int64_t, int64_t, const Run& run, int64_t) INLINE_LAMBDA {
       if (!run.count) return;
       if (!x.is_plain()) {
         return for_programs(x.programs, channels, [&](const Program& program, Range own, int64_t) INLINE_LAMBDA {
@@ -169,8 +169,8 @@ class Boxes {
   }
 
  private:
-  // Calls body(offset, left, run) for each row of the staged copy: `left` pixels of padding, the run, and padding
-  // again.
+  // Calls body(offset, left, run, right) for each row of the staged copy: a run between so many pixels of padding. Rows
+  // that follow each other both there and in the image count as one.
   template <class F>
   ALWAYS_INLINE void for_input_rows(const Image& x, const Box& box, F body) const {
     Extent start, count, step;
@@ -183,12 +183,15 @@ class Boxes {
       auto [sample, first] = origin(box.samples.first + n);
       for (int d = 0; d < 3; d++) first[d] += start[d];
       const Range columns = inside(first[2], step[2], count[2], x.size[2]);
+      const bool joins = columns.count == x.size[2] && strides_[1] == x.size[2] * strides_[2] && step[1] * step[2] == 1;
       for (int64_t d = 0; d < count[0]; d++) {
-        for (int64_t h = 0; h < count[1]; h++) {
+        for (int64_t h = 0, rows; h < count[1]; h += rows) {
           const Extent at{first[0] + d * step[0], first[1] + h * step[1], first[2] + columns.first * step[2]};
           const bool real = at[0] >= 0 && at[0] < x.size[0] && at[1] >= 0 && at[1] < x.size[1];
-          body(n * sample_stride_ + d * strides_[0] + h * strides_[1], columns.first,
-               Run{sample, real ? pixel_at(x, at) : 0, real ? columns.count : 0, step[2]});
+          rows = real && joins ? std::min(count[1] - h, x.size[1] - at[1]) : 1;
+          const Run run{sample, real ? pixel_at(x, at) : 0, real ? rows * columns.count : 0, step[2]};
+          body(n * sample_stride_ + d * strides_[0] + h * strides_[1], columns.first, run,
+               rows * count[2] - columns.first - run.count);
         }
       }
     }

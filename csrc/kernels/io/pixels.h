@@ -86,7 +86,7 @@ template <class To>
 [[gnu::noinline]] void load_fast(const FastCase& given, Run run, Range channels, To* to, int64_t pitch, bool roomy) {
   const FastCase x = given;  // a local copy, which the stores below cannot alias
   const int64_t from_pitch = x.pitch * run.step;
-  with_type(x.dtype, [&]<class T>(T) {
+  with_type(x.dtype, [&]<class T>(T) INLINE_LAMBDA {
     const T* from = address<T>(x, run.sample, run.pixel) + channels.first;
     // function_at(channel, lanes) gives a function of a value and its row.
     const auto copy = [&](auto function_at) INLINE_LAMBDA {
@@ -114,7 +114,7 @@ template <class To>
                    INLINE_LAMBDA { return load(addend + row * step + c, lanes) * scale + norm(v); };
       });
     }
-    with_activator(x.act.kind, [&]<class A>(std::type_identity<A>) {
+    with_activator(x.act.kind, [&]<class A>(std::type_identity<A>) INLINE_LAMBDA {
       copy([&](int64_t c, auto) INLINE_LAMBDA {
         return [norm = Normalizer(x, run.sample, c), act = A(x.act, c)](Vec v, int64_t)
                    INLINE_LAMBDA { return act(norm(v)); };

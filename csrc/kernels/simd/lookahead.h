@@ -18,7 +18,8 @@ class Lookahead {
   void add(const void* first, int64_t bytes, int64_t count = 1, int64_t step = 0) {
     if (count > 1 && step - bytes < kLine) bytes += (count - 1) * step, count = 1;
     lines_ += count * ceil_div(bytes, kLine);
-    spans_.push_back({reinterpret_cast<std::uintptr_t>(first), bytes, count, step});
+    Span& span = spans_.emplace_back();  // a copy of a new one would wait for its four stores
+    span.first = reinterpret_cast<std::uintptr_t>(first), span.bytes = bytes, span.count = count, span.step = step;
   }
 
   int64_t lines() const { return lines_; }

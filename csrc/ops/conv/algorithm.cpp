@@ -69,6 +69,15 @@ void define_planner_queries(torch::Library& m, std::pair<kernels::Problem, kerne
 
 TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
   define_planner_queries(m, question);
+  m.def(
+      "fast_products", +[] {
+        const kernels::Machine machine = kernels::table().features();
+        std::vector<std::string> names{"f32"};
+        if (machine.bf16_products) names.push_back("bf16");
+        if (machine.int16_products) names.push_back("int16");
+        if (machine.amx_products) names.push_back("amx");
+        return names;
+      });
   // Returns the passes that were computed under the override before.
   m.def(
       "override_plan", +[](std::string method, std::string product, int64_t rank) {

@@ -145,7 +145,8 @@ class DirectGather {
                  .length = lengths_[own_walks][w],
                  .ahead = ahead,
                  .product = plan_.product,
-                 .group = panels_.lane_group()};
+                 .group = panels_.lane_group(),
+                 .copies = layout_.copies.in(scratch)};
           if (g.rows == 0) continue;
           if (i > 0) g.start = g.c, g.start_pitch = width_;
           if (last) deliver(g, epilogue_, writer, k);

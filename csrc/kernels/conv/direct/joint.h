@@ -102,9 +102,23 @@ class JointGradients {
     const auto [a_step, b_step] = oriented(layout_.x.column_pitch, layout_.y.column_pitch);
     const auto [rows, lanes] = oriented(c.count, outputs_);
     for (int64_t j = 0; j < lanes; j += kPanel, result += rows_ * width_) {
-      gemm({a, channel_rows_.data(), a_step, b + j, b_step, result, sum_rows_.data(), rows,
-            std::min<int64_t>(lanes - j, kPanel), &whole, 1, plan_.words(box.points()), &ahead, plan_.product,
-            accumulate ? result : nullptr, width_});
+      gemm({.a = a,
+            .a_rows = channel_rows_.data(),
+            .a_step = a_step,
+            .b = b + j,
+            .b_step = b_step,
+            .c = result,
+            .c_rows = sum_rows_.data(),
+            .rows = rows,
+            .lanes = std::min<int64_t>(lanes - j, kPanel),
+            .segments = &whole,
+            .segment_count = 1,
+            .length = plan_.words(box.points()),
+            .ahead = &ahead,
+            .product = plan_.product,
+            .start = accumulate ? result : nullptr,
+            .start_pitch = width_,
+            .copies = layout_.copies.in(scratch)});
     }
 
     thread_local std::vector<int64_t> places;
@@ -113,20 +127,21 @@ class JointGradients {
     for (int64_t i = 0; i < box.points(); i++) places[i] = (first + i) * conv_.x.pitch;
     for_blocks(c, kPanel, [&](Range k) {
       PanelWriter writer(epilogue_, index, box.samples.first, k);
-      Gemm g{layout_.y.pixels.in(scratch),
-             pixel_rows_.data(),
-             1,
-             packed_.data() + k.first / kPanel * packed_floats_,
-             x_width_,
-             nullptr,
-             places.data(),
-             box.points(),
-             k.count,
-             &whole,
-             1,
-             plan_.words(outputs_),
-             &ahead,
-             plan_.product};
+      Gemm g{.a = layout_.y.pixels.in(scratch),
+             .a_rows = pixel_rows_.data(),
+             .a_step = 1,
+             .b = packed_.data() + k.first / kPanel * packed_floats_,
+             .b_step = x_width_,
+             .c = nullptr,
+             .c_rows = places.data(),
+             .rows = box.points(),
+             .lanes = k.count,
+             .segments = &whole,
+             .segment_count = 1,
+             .length = plan_.words(outputs_),
+             .ahead = &ahead,
+             .product = plan_.product,
+             .copies = layout_.copies.in(scratch)};
       deliver(g, epilogue_, writer, k);
       gemm(g);
       writer.finish();

@@ -21,10 +21,11 @@ struct DirectScratch : ScratchLayout {
       : pitch(compact_pitch(plan.words(panels.most_read(plan.panels)), panels.lanes, panels.lanewise)),
         staged(take(plan.clipped ? 0 : staged_floats(staged_pixels, pitch))),
         partial(take(plan.chunk < panels.reduced ? plan.box.points() * phases * panels.width : 0)),
-        weights(take(plan.shares_weights ? 0 : taps * plan.chunk * panels.width)) {}
+        weights(take(plan.shares_weights ? 0 : taps * plan.chunk * panels.width)),
+        copies(take(plan.copied_floats(taps * plan.words(plan.chunk), panels.width, panels.lanes))) {}
 
   const int64_t pitch;
-  const ScratchPart staged, partial, weights;
+  const ScratchPart staged, partial, weights, copies;
 };
 
 // For weight_gradient.h.
@@ -38,16 +39,17 @@ struct DirectGradientPlan : WeightPlan {
 struct DirectGradientScratch : ScratchLayout {
   DirectGradientScratch(const DirectGradientPlan& plan, const Panels& panels, int64_t x_pixels, bool stages_y)
       : x_channels(panels.groups > 1 || panels.lanewise ? panels.most_read(plan.panels) : plan.channels),
-        y_channels(std::min(plan.panels * std::min(panels.results, panels.size), panels.groups * panels.results)),
         x_pitch(compact_pitch(x_channels, panels.lanes, panels.lanewise)),
-        y_pitch(staged_pitch(y_channels, panels.lanes)),
+        y_panel(stages_y ? staged_floats(plan.box.points(), panels.width) : 0),
         x(take(plan.clipped ? 0 : staged_floats(x_pixels, x_pitch))),
-        y(take(stages_y ? staged_floats(plan.box.points(), y_pitch) : 0)),
+        y(take(plan.panels * y_panel)),
         x_halves(take(is_bf16(plan.product) ? x.floats : 0)),
-        y_halves(take(is_bf16(plan.product) ? y.floats : 0)) {}
+        y_halves(take(is_bf16(plan.product) ? y_panel : 0)),
+        copies(take(plan.copied_floats(plan.box.points(), panels.width, panels.lanes))) {}
 
-  const int64_t x_channels, y_channels, x_pitch, y_pitch;
-  const ScratchPart x, y, x_halves, y_halves;  // the last two hold a pair of boxes before they are interleaved
+  const int64_t x_channels, x_pitch;
+  const int64_t y_panel;  // y is [panel][pixel][width], so that a panel spreads evenly over the first cache
+  const ScratchPart x, y, x_halves, y_halves, copies;  // the halves hold a pair of boxes before they are interleaved
 };
 
 // For scatter.h.
@@ -57,12 +59,13 @@ struct ScatterPlan : CommonPlan {
 
 struct ScatterScratch : ScratchLayout {
   // A row of sums reaches beyond the box on both sides.
-  ScatterScratch(const ScatterPlan& plan, int64_t lanes, int64_t kernel_width, int64_t channels)
-      : row(round_up((plan.box.size[2] + 2 * (kernel_width - 1)) * channels + lanes, 16)),
-        sums(take(plan.box.points() / plan.box.size[2] * row)) {}
+  ScatterScratch(const ScatterPlan& plan, Registers r, const Extent& kernel, int64_t inputs, int64_t outputs)
+      : row(round_up((plan.box.size[2] + 2 * (kernel[2] - 1)) * inputs + r.lanes, 16)),
+        sums(take(plan.box.points() / plan.box.size[2] * row)),
+        copies(take(plan.copied_floats(kernel[0] * kernel[1] * plan.words(outputs), r.panel(), r.lanes))) {}
 
   const int64_t row;
-  const ScratchPart sums;
+  const ScratchPart sums, copies;
 };
 
 // For joint.h.
@@ -84,6 +87,7 @@ class JointScratch : public ScratchLayout {
   JointScratch(const JointPlan& plan, Registers r, int64_t outputs)
       : y(operand(plan, r, outputs)),
         x(operand(plan, r, plan.channels)),
+        copies(take(plan.copied_floats(plan.words(std::max(plan.box.points(), outputs)), r.panel(), r.lanes))),
         lanes_are_inputs(lane_work(plan.channels, r) <= lane_work(outputs, r)),
         rows(lanes_are_inputs ? outputs : plan.channels),
         lanes(lanes_are_inputs ? plan.channels : outputs),
@@ -91,6 +95,7 @@ class JointScratch : public ScratchLayout {
         block_floats(ceil_div(lanes, r.panel()) * rows * width) {}
 
   const Operand y, x;
+  const ScratchPart copies;
   // A block of the weight gradient is [panel][row][width]. Its lanes are the side with fewer idle ones and broadcasts.
   const bool lanes_are_inputs;
   const int64_t rows, lanes, width, block_floats;

@@ -52,11 +52,7 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, b
   const int64_t panel_count = panels.count(), taps = p.taps();
   const double vectors = panels.groups * m.vectors(panels.results), cache = m.cache_floats;
   const double weights = vectors * panels.reduced * taps;
-  const int64_t line = may_use_amx(c) ? 32 : 16;  // the channels in a cache line
-  const int64_t unit = panels.reduced > line && taps * width * line <= cache / 4 ? line : 2;
   const bool in_one = panels.lanewise || taps * panels.reduced * width <= cache / 4;
-  const int64_t chunk = in_one ? panels.reduced : even_size(panels.reduced, cache / 6 / (taps * width), unit);
-  const int64_t chunks = ceil_div(panels.reduced, chunk);
   const double most_staged = clipped ? HUGE_VAL : cache / panels.most_read(1);
   const bool writes = p.bf16 || panels.results % m.lanes || panels.lanewise;
   const double moving = c.move(c.from.bytes) + c.move(c.to.bytes) + (writes ? c.write(panel_count, width) : 0);
@@ -66,6 +62,10 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, b
   for_products(c, !panels.lanewise && (p.groups == 1 || panels.reduced % 2 == 0), [&](Product product) {
     const int64_t per_word = is_bf16(product) ? 2 : 1, words = ceil_div(panels.reduced, per_word);
     const double packed = weights * m.lanes / per_word;
+    const int64_t line = product == Product::amx ? 32 : 16;  // the channels in a row of a tile, or in a cache line
+    const int64_t unit = panels.reduced > line && taps * width * line <= cache / 4 ? line : 2;
+    const int64_t chunk = in_one ? panels.reduced : even_size(panels.reduced, cache / 6 / (taps * width), unit);
+    const int64_t chunks = ceil_div(panels.reduced, chunk);
     for (const bool shares : {true, false}) {
       const auto estimate = [&](const Search::Point& at) -> std::optional<DirectPlan> {
         const Cut* const cut = boxes.at(at[0], most_staged);
@@ -145,7 +145,7 @@ void search_weight_gradient(const Costs& c, const Panels& panels, bool clipped, 
       DirectGradientPlan plan{
           {{product, cut->box}, parts_for(m, blocks, floats, count, at[0])}, clipped, block, channels};
       const DirectGradientScratch scratch(plan, panels, cut->staged, stages_y);
-      const int64_t read = scratch.x_channels, written = scratch.y_channels;
+      const int64_t read = scratch.x_channels, written = block * std::min(panels.results, panels.size);
       const double own = floats + scratch.floats + cut->points * (clipped * read + !stages_y * written);
       // Pixels a power of two apart share few of the cache's sets.
       const int64_t step = p.x_channels * w.stride[2];
@@ -190,13 +190,10 @@ void search_direct(const Costs& c, Search& search) {
   const Problem& p = c.problem;
   const Machine& m = c.machine;
   const Panels panels(p.reduced() * p.groups, p.results() * p.groups, p.groups, m);
-  const double steps =
-      Meetings(p, true).count * panels.reduced / (p.precision == Precision::bf16 && m.bf16_products ? 2 : 1);
-  const double of_vector = may_use_amx(c) ? c.price.tile_products / (m.lanes * m.lanes) : HUGE_VAL;
-  const double least_step = std::min({c.price.fma, c.price.dot_bf16, c.price.narrow_fma, of_vector}) * panels.groups *
-                                m.vectors(panels.results) +
-                            (!panels.lanewise && !may_use_amx(c)) * c.price.broadcasts * panels.count();
-  if (!search.has_room_for(c.price.calls + steps * least_step / m.threads)) return;
+  double least = HUGE_VAL;
+  for_products(c, !panels.lanewise,
+               [&](Product product) { least = std::min(least, least_cycles(c, panels, product)); });
+  if (!search.has_room_for(c.price.calls + Meetings(p, true).count * panels.reduced * least / m.threads)) return;
   // Narrow groups read whole vectors, which must not pass the end of the image.
   const bool may_clip = !(panels.lanewise && p.x_channels % m.lanes);
   if (p.pass == Pass::weight_gradient) {
@@ -235,7 +232,7 @@ void search_scatter(const Costs& c, Search& search) {
       const double columns = cuts * std::min<double>(p.y_size[2], (size[2] + w.kernel[2] - 1.0) / w.stride[2]);
       const double walks_in_box = std::min<double>(walks.count, size[0] * size[1] * volume(gather.result_step));
       ScatterPlan plan{{product, cut->box}};
-      const double own = ScatterScratch(plan, m.lanes, w.kernel[2], p.x_channels).floats;
+      const double own = ScatterScratch(plan, m, w.kernel, p.x_channels, p.y_channels).floats;
       Estimate e(c, plan);
       const Products products{p.batch * walks.taps * columns * words,
                               std::max(rows * columns / count / walks_in_box, 1.0),

@@ -41,7 +41,15 @@ struct Products {
   }
 };
 
-inline bool may_use_amx(const Costs& c) { return c.problem.precision == Precision::bf16 && c.machine.amx_products; }
+// The least that one term of one row can cost.
+inline double least_cycles(const Costs& c, const Panels& panels, Product product) {
+  const Prices& price = c.price;
+  const double vectors = panels.groups * c.machine.vectors(panels.results),
+               broadcasts = price.broadcasts * panels.count();
+  if (product == Product::amx) return price.tile_products * vectors / (2 * panels.lanes * panels.lanes);
+  if (product == Product::bf16) return (price.dot_bf16 * vectors + broadcasts) / 2;
+  return panels.lanewise ? price.narrow_fma * vectors : price.fma * vectors + broadcasts;
+}
 
 // Calls body(product) for each that the direct kernels can use, the likeliest first.
 template <class F>

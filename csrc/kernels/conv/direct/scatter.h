@@ -24,7 +24,7 @@ class Scatter {
     parallel_tasks(threads_for(1.0 * panels_ * panel_floats_, plan_.threads), chunks * kernel_rows_, 2 * padded_lanes(),
                    [&](int64_t task, float* scratch) { pack(task / chunks, task % chunks, scratch); });
     parallel_tasks(plan_.threads, boxes_.count(), layout_.floats,
-                   [&](int64_t task, float* scratch) { run_box(task, layout_.sums.in(scratch)); });
+                   [&](int64_t task, float* scratch) { run_box(task, scratch); });
   }
 
  private:
@@ -74,7 +74,8 @@ class Scatter {
     }
   }
 
-  void run_box(int64_t index, float* sums) const {
+  void run_box(int64_t index, float* scratch) const {
+    float* const sums = layout_.sums.in(scratch);
     const Image& to = conv_.x;
     const Box box = boxes_[index];
     const int64_t channels = to.channels, stride = w_.stride[2], reach = w_.kernel[2] - 1;
@@ -115,7 +116,8 @@ class Scatter {
               .length = words_,
               .ahead = &nothing,
               .product = plan_.product,
-              .consumer = &adder});
+              .consumer = &adder,
+              .copies = layout_.copies.in(scratch)});
       }
       float* values = sums + reach * channels;
       boxes_.for_rows(part, [&](const Point& row) {
@@ -142,7 +144,7 @@ class Scatter {
   const int64_t width_ = round_up(std::min<int64_t>(lanes_, kPanel), kLanes), panels_ = ceil_div(lanes_, width_);
   const int64_t words_ = plan_.words(conv_.y.channels);
   const int64_t panel_floats_ = kernel_rows_ * words_ * width_;
-  const ScatterScratch layout_{plan_, kLanes, w_.kernel[2], conv_.x.channels};
+  const ScatterScratch layout_{plan_, kRegisters, w_.kernel, conv_.x.channels, conv_.y.channels};
   const Plain from_;
   const Gather gather_;
   const Boxes boxes_;

@@ -51,7 +51,7 @@ class DirectWeightGradient {
     const Range own = panels_of(block), c = channels_of(block);
     const Range x_channels = conv_.groups > 1 ? panels_.reads(own) : c, y_channels = panels_.writes(own);
     float *const staged = layout_.x.in(scratch), *const grads = layout_.y.in(scratch);
-    if (paired() || panels_.results % kLanes) fill(grads, 0, layout_.floats - layout_.y.first);
+    if (paired()) fill(grads, 0, layout_.floats - layout_.y.first);
     if (plain_x_) fill(result, 0, own.count * panel_floats_);
     std::vector<int64_t> a_rows;
     for (int64_t t = 0; t < (plain_x_ ? 1 : taps_); t++) {
@@ -60,8 +60,11 @@ class DirectWeightGradient {
     }
     std::vector<Segment> segments;
     thread_local Lookahead ahead;
-    const int64_t step = paired() ? 2 : 1, y_pitch = reads_y_in_place_ ? y.pitch : layout_.y_pitch;
-    const float* const b = (reads_y_in_place_ ? address<float>(y, 0, 0) : grads - y_channels.first);
+    const int64_t step = paired() ? 2 : 1, y_pitch = reads_y_in_place_ ? y.pitch : width_;
+    const auto y_panel = [&](int64_t p) {
+      return reads_y_in_place_ ? address<float>(y, 0, 0) + panels_.writes(p).first
+                               : grads + (p - own.first) * layout_.y_panel;
+    };
 
     // One GEMM for each panel, into the rows from `first_row` on.
     const auto multiply = [&](const float* a, int64_t a_step, int64_t length, int64_t first_row, bool accumulate) {
@@ -71,7 +74,7 @@ class DirectWeightGradient {
         const Gemm g{.a = a + panels_.reads(p).first + c.first,
                      .a_rows = a_rows.data(),
                      .a_step = a_step,
-                     .b = b + panels_.writes(p).first,
+                     .b = y_panel(p),
                      .b_step = y_pitch,
                      .c = sums,
                      .c_rows = c_rows_.data(),
@@ -84,7 +87,8 @@ class DirectWeightGradient {
                      .product = plan_.product,
                      .start = accumulate ? sums : nullptr,
                      .start_pitch = width_,
-                     .group = panels_.lane_group()};
+                     .group = panels_.lane_group(),
+                     .copies = layout_.copies.in(scratch)};
         g.group ? narrow_gemm<true>(g) : gemm(g);
       }
     };
@@ -93,11 +97,13 @@ class DirectWeightGradient {
       Box box = x_boxes_[index];
       if (paired()) {
         stage_pair(x_boxes_, x, index, x_channels, staged, layout_.x_halves.in(scratch));
-        stage_pair(y_boxes_, y, index, y_channels, grads, layout_.y_halves.in(scratch));
+        for (int64_t p = own.first; p < own.end(); p++)
+          stage_pair(y_boxes_, y, index, panels_.writes(p), y_panel(p), layout_.y_halves.in(scratch));
         box = index + 1 < x_boxes_.count() ? union_of(box, x_boxes_[index + 1]) : box;
       } else {
         if (!plain_x_) x_boxes_.stage(x, box, x_channels, staged);
-        if (!reads_y_in_place_) y_boxes_.stage(y, box, y_channels, grads);
+        for (int64_t p = own.first; p < own.end() && !reads_y_in_place_; p++)
+          y_boxes_.stage(y, box, panels_.writes(p), y_panel(p));
       }
       ahead.clear();
       for (int64_t next = index + step; next < index + 2 * step; next++) {
@@ -109,7 +115,7 @@ class DirectWeightGradient {
         if (reads_y_in_place_) return (row.sample * volume(y.size) + pixel_at(y, row.at)) * y.pitch;
         int64_t pixel = row.sample - box.samples.first;
         for (int d = 0; d < 3; d++) pixel = pixel * plan_.box.size[d] + row.at[d] - box.axis[d].first;
-        return pixel * layout_.y_pitch;
+        return pixel * width_;
       };
       if (!plain_x_) {
         segments.clear();
@@ -165,7 +171,7 @@ class DirectWeightGradient {
   const Axes axes_ = window_axes(conv_.window, conv_.y.size);
   const DirectGradientScratch layout_{plan_, panels_, plan_.box.staged_pixels(axes_), !reads_y_in_place_};
   const Boxes x_boxes_{conv_.y.batch, axes_, plan_.box, layout_.x_pitch};
-  const Boxes y_boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, layout_.y_pitch};
+  const Boxes y_boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, panels_.width};
   const int64_t taps_ = volume(conv_.window.kernel), width_ = panels_.width;
   const int64_t c_blocks_ = ceil_div(panels_.reduced, plan_.channels);
   const int64_t pieces_ = plan_.parts > 1 ? ceil_div(plan_.channels, kPieceChannels) : 1;  // of a panel

@@ -41,8 +41,9 @@ void Estimate::finish(double handicap) {
   if (held_ == 0) return;
   // Memory costs a little, and much more once it is large beside both the caches and the layer's images.
   const double caches = c_.machine.threads * c_.machine.cache_floats;
-  const double ample = std::max(5 * caches, (c_.x.pixels * c_.x.channels + c_.y.pixels * c_.y.channels) / 2);
-  plan_.cost *= 1 + 0.03 * held_ / caches + (held_ > ample ? 0.5 * (held_ / ample - 1) : 0);
+  const double images = c_.x.pixels * c_.x.channels + c_.y.pixels * c_.y.channels,
+               ample = std::max(5 * caches, images / 2);
+  plan_.cost *= 1 + 0.15 * held_ / ample + (held_ > ample ? 0.5 * (held_ / ample - 1) : 0);
 }
 
 double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine) {

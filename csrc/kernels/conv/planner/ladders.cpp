@@ -28,7 +28,9 @@ int64_t parts_for(const Machine& machine, int64_t blocks, double block_floats, i
   const double per_part = 1 / (blocks * block_floats);
   const double cheap = std::max<double>(ceil_div(threads, blocks), threads * machine.cache_floats * per_part);
   const int64_t most = std::min({1.0 * boxes, kMostSharedFloats * per_part, cheap});
-  return std::max<int64_t>(std::min(most, std::max<int64_t>(turns * threads / blocks, turns >= 4 ? 2 : 1)), 1);
+  const int64_t parts = std::min(most, std::max<int64_t>(turns * threads / blocks, turns >= 4 ? 2 : 1));
+  const int64_t even = threads / std::gcd(threads, blocks);  // parts that give all threads as many tasks
+  return std::max<int64_t>(parts > even ? parts - parts % even : parts, 1);
 }
 
 BoxLadder::BoxLadder(int64_t batch, const Axes& axes, const Ladder& points)

@@ -89,6 +89,12 @@ struct CommonPlan {
 
   // The 32-bit words that hold so many values along a sum.
   int64_t words(int64_t values) const { return product == Product::f32 ? values : (values + 1) / 2; }
+
+  // The scratch in which gemm/by_tiles.h copies two tiles' rows of a and a panel of b, for a sum of that many words.
+  int64_t copied_floats(int64_t terms, int64_t width, int64_t lanes) const {
+    const int64_t padded = whole_vectors(terms, lanes);
+    return product == Product::amx ? 2 * lanes * odd_lines(padded) + padded * width : 0;
+  }
 };
 
 // A plan that can give a weight gradient.

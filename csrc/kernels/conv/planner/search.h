@@ -15,16 +15,17 @@ class Search {
   // A search that has somewhere to `list` the plans looks at all of them.
   explicit Search(const Machine& machine, std::vector<Plan>* list = nullptr) : threads_(machine.threads), list_(list) {}
 
-  // `estimate(point)` returns the point's plan, if it has one. `sizes` may leave out axes. Returns the point at which
-  // the walk has ended. A start `is_tuned` if a walk over similar plans has ended there, so that little is left to
-  // gain.
+  // `estimate(point)` returns the point's plan, if it has one. `sizes` may leave out axes. Walks over similar plans can
+  // share an `end`: each starts where the last has ended, and gives up sooner since little is left to gain.
   template <class F>
-  Point explore(const Point& sizes, const Point& start, const F& estimate, bool is_tuned = false) {
-    return walk(sizes, start, is_tuned, [&](const Point& at, Plan& plan) {
+  void explore(const Point& sizes, const Point& start, const F& estimate, std::optional<Point>* end = nullptr) {
+    const bool is_tuned = end && *end;
+    const Point reached = walk(sizes, is_tuned ? **end : start, is_tuned, [&](const Point& at, Plan& plan) {
       const auto found = estimate(at);
       if (found) plan.method = *found;
       return found.has_value();
     });
+    if (end) *end = reached;
   }
 
   // Whether plans that cost this much at the least are worth a look.

@@ -157,6 +157,31 @@ class WinogradGather {
     }
   }
 
+  // Repeats the first plane's GEMM for each plane. A branch of V has that many `vectors`.
+  void multiply_planes(Gemm g, int64_t vectors, bool accumulates, bool v_is_far) const {
+    thread_local std::vector<Segment> own_segments;
+    thread_local Lookahead next_plane;
+    std::vector<Segment>& segments = own_segments;
+    segments.resize(branches_);
+    g.segments = segments.data();
+    if (kPrefetchesPlanes && (u_is_far_ || v_is_far)) g.next_plane = &next_plane;
+    for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
+      if (plane == 0 || branches_ > 1) {
+        g.segment_count = 0;
+        for (const int64_t branch : filters_.branches_of(plane))
+          segments[g.segment_count++] = {branch * vectors * v_vector_, branch * g.length * g.b_step};
+      }
+      if (g.next_plane) {
+        g.next_plane->clear();
+        if (u_is_far_) g.next_plane->add(g.b + u_plane_, u_plane_ * sizeof(float));
+        if (v_is_far) g.next_plane->add(g.a + v_plane_, v_plane_ * sizeof(float));
+        g.next_plane->pace(1.0 * g.rows * g.length * g.segment_count * g.b_step / kLanes);
+      }
+      g.row_units = g.a + v_units_, g.lane_units = g.b + layout_.u_units, g.start = accumulates ? g.c : nullptr;
+      gemm<Layout::blocks>(g);
+    }
+  }
+
   void run_task(int64_t block, int64_t index, const float* shared_u, float* scratch) const {
     float *const own_v = layout_.v.in(scratch), *const own_u = layout_.u.in(scratch);
     float *const m = layout_.products.in(scratch), *const other = layout_.other.in(scratch);
@@ -165,8 +190,8 @@ class WinogradGather {
     float* const sums = rates_ && index % blocks_ == block % blocks_ ? layout_.guard.in(scratch) : nullptr;
     if (sums) fill(sums, 0, layout_.guard.floats);
     const Range written{group * results_ + results_of(block).first, results_of(block).count};
-    thread_local Lookahead later, soon;
-    thread_local std::vector<Segment> segments;
+    thread_local Lookahead own_lookahead;
+    Lookahead& later = own_lookahead;
     for (int64_t i = 0; i < chunks_; i++) {
       const Range c = channels_of(group * chunks_ + i);
       const int64_t next = (i + 1) % chunks_, length = words(c.count);
@@ -196,38 +221,19 @@ class WinogradGather {
           transform_weights(block, i, p, j, other, own_u, index == block % reader_.boxes.count());
         const float* const u = shared_u ? shared_u + (i * panels_ + p) * planes_ * u_plane_ : own_u;
         float* const products = m + (chunks_ > 1 ? p : 0) * planes_ * m_plane_;
-        const int64_t width = round_up(k.count, kLanes);
-        const bool fetches_v = v_is_far_ || (plan_.shares_input && p == 0);
-        soon.clear();
-        Gemm g{.a = v,
-               .a_step = v_vector_,
-               .b = u,
-               .b_step = width,
-               .c = products,
-               .rows = tiles,
-               .lanes = k.count,
-               .segments = nullptr,
-               .segment_count = 0,
-               .length = length,
-               .ahead = &soon,
-               .product = plan_.product,
-               .also_ahead = &later};
-        for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
-          if (plane == 0 || branches_ > 1) {
-            segments.clear();
-            for (const int64_t branch : filters_.branches_of(plane))
-              segments.push_back({branch * vectors(c) * v_vector_, branch * length * width});
-            g.segments = segments.data(), g.segment_count = segments.size();
-          }
-          if (u_is_far_ || fetches_v) {
-            soon.clear();
-            if (u_is_far_) soon.add(g.b + u_plane_, u_plane_ * sizeof(float));
-            if (fetches_v) soon.add(g.a + v_plane_, v_plane_ * sizeof(float));
-            soon.pace(1.0 * tiles * length * segments.size() * width / kLanes);
-          }
-          g.row_units = g.a + v_units_, g.lane_units = g.b + layout_.u_units, g.start = i > 0 ? g.c : nullptr;
-          gemm<Layout::blocks>(g);
-        }
+        multiply_planes({.a = v,
+                         .a_step = v_vector_,
+                         .b = u,
+                         .b_step = round_up(k.count, kLanes),
+                         .c = products,
+                         .rows = tiles,
+                         .lanes = k.count,
+                         .segments = nullptr,
+                         .segment_count = 0,
+                         .length = length,
+                         .ahead = &later,
+                         .product = plan_.product},
+                        vectors(c), i > 0, v_is_far_ || (plan_.shares_input && p == 0));
         if (next) continue;
         PanelWriter output(epilogue_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);
         writer_.write(products, box, k, output, other);

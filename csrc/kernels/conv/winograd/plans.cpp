@@ -239,9 +239,8 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
             ? Search::Point{boxes.below(std::min(room, all_tiles / (4 * m.threads))), chunk, block_sizes.size(), 1}
             : Search::Point{boxes.below(std::max(all_tiles / 4, 2 * room)), chunk,
                             block_sizes.below(results / (2 * m.threads)), 1};
-    auto& start = starts[shares_weights];
-    start = search.explore({boxes.size(), chunk_sizes.size(), block_sizes.size(), 2}, start.value_or(likely), estimate,
-                           start.has_value());
+    search.explore({boxes.size(), chunk_sizes.size(), block_sizes.size(), 2}, likely, estimate,
+                   &starts[shares_weights]);
   }
 }
 
@@ -313,9 +312,8 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
     const double room = cache / (shares ? 2 : 0.7) / (t.planes * t.branches * t.fold);
     const int of_x = x_blocks.below(std::sqrt(room) * 1.4), of_y = y_blocks.below(room / x_blocks[of_x]);
     const Search::Point likely{shares ? 0 : 2, boxes.below(shares ? 128 : 48), of_x, of_y, 1};
-    auto& start = starts[shares];
-    start = search.explore({kPartRungs, boxes.size(), x_blocks.size(), y_blocks.size(), shares ? 3 : 1},
-                           start.value_or(likely), estimate, start.has_value());
+    search.explore({kPartRungs, boxes.size(), x_blocks.size(), y_blocks.size(), shares ? 3 : 1}, likely, estimate,
+                   &starts[shares]);
   }
 }
 

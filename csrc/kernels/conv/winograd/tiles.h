@@ -6,6 +6,10 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
+// Whether planes outside a core's own cache need prefetching. Narrower vectors read them no faster than the hardware's
+// prefetcher follows.
+constexpr bool kPrefetchesPlanes = kLanes >= 16;
+
 // The floats between neighbouring branches, tiles and vectors of channels in a plane.
 struct PlaneLayout {
   int64_t branch, tile, vector;

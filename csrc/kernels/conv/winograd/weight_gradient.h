@@ -243,7 +243,8 @@ class WinogradWeightGradient {
     const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
     const bool far = layout_.floats - layout_.staged.floats > cache_floats();
     const Segment whole{0, 0};
-    thread_local Lookahead later, soon;
+    thread_local Lookahead own_lookaheads[2];
+    auto& [later, soon] = own_lookaheads;
     for (int64_t index = own_boxes.first; index < own_boxes.end(); index++) {
       const int64_t tiles = x_.boxes()[index].points(), length = plan_.words(tiles);
       later.clear();
@@ -251,37 +252,39 @@ class WinogradWeightGradient {
       later.pace(reading + 1.0 * volume(tiling_.each(&TiledAxis::products)) * rows * length * vectors);
       float* v = x_.planes_of(of_x, index, staged, own_v, (index - of_y) % y_.blocks_per_group() == 0, later);
       float* z = y_.planes_of(of_y, index, staged, own_z, (index - of_x) % x_.blocks_per_group() == 0, later);
+      Gemm g{.a = v,
+             .a_step = x_.pitch,
+             .b = z,
+             .b_step = y_.pitch,
+             .c = u,
+             .rows = rows,
+             .lanes = width_,
+             .segments = &whole,
+             .segment_count = 1,
+             .length = length,
+             .ahead = &later,
+             .product = plan_.product,
+             .next_plane = kPrefetchesPlanes ? &soon : nullptr};
       for (int64_t plane = 0; plane < planes_; plane++, v += x_.plane, z += y_.plane) {
         const std::vector<int64_t>& branches = filters_.branches_of(plane);
         float* const sums = u + plane * u_plane_;
         if (index == own_boxes.first && std::ssize(branches) < tiling_.branches()) fill(sums, 0, u_plane_);
-        x_.finish(of_x, tiles, v), y_.finish(of_y, tiles, z);
-        soon.clear();
-        if (far || plan_.shares_x) x_.look_ahead_plane(v + x_.plane, soon);
-        if (far || plan_.shares_y) y_.look_ahead_plane(z + y_.plane, soon);
-        if (far) soon.add(sums + u_plane_, u_plane_ * sizeof(float));
-        soon.pace(1.0 * branches.size() * rows * length * vectors);
-        for (int64_t p = 0; panel(of_y, p).count; p++) {
-          const int64_t width = round_up(panel(of_y, p).count, kLanes);
+        if (plan_.product == Product::int16) x_.finish(of_x, tiles, v), y_.finish(of_y, tiles, z);
+        if (kPrefetchesPlanes) {
+          soon.clear();
+          if (far || plan_.shares_x) x_.look_ahead_plane(v + x_.plane, soon);
+          if (far || plan_.shares_y) y_.look_ahead_plane(z + y_.plane, soon);
+          if (far) soon.add(sums + u_plane_, u_plane_ * sizeof(float));
+          soon.pace(1.0 * branches.size() * rows * length * vectors);
+        }
+        for (int64_t p = 0; p * width_ < vectors * kLanes; p++) {
+          g.lanes = std::min(width_, vectors * kLanes - p * width_);
+          g.b = z + p * width_, g.lane_units = g.b + y_.units;
           for (const int64_t branch : branches) {
-            const float *const a = v + branch * x_.branch, *const b = z + p * width_;
-            float* const c = sums + p * panel_floats_ + branch * rows * width;
-            gemm<Layout::columns>({.a = a,
-                                   .a_step = x_.pitch,
-                                   .b = b,
-                                   .b_step = y_.pitch,
-                                   .c = c,
-                                   .rows = rows,
-                                   .lanes = width,
-                                   .segments = &whole,
-                                   .segment_count = 1,
-                                   .length = length,
-                                   .ahead = &soon,
-                                   .product = plan_.product,
-                                   .start = index != own_boxes.first ? c : nullptr,
-                                   .also_ahead = &later,
-                                   .row_units = a + x_.units,
-                                   .lane_units = b + y_.units});
+            g.a = v + branch * x_.branch, g.row_units = g.a + x_.units;
+            g.c = sums + p * panel_floats_ + branch * rows * g.lanes;
+            g.start = index != own_boxes.first ? g.c : nullptr;
+            gemm<Layout::columns>(g);
           }
         }
       }
