@@ -96,7 +96,7 @@ def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
 
 
 def fit(samples: list[Sample], old: dict[str, float]) -> dict[str, float]:
-    """Least errors of the logarithm, most of all between plans of one layer. Rare work stays near its old price."""
+    """Least errors of the logarithm, most of all between plans of one layer. Rare work keeps its relative price."""
     work = torch.tensor([[s["work"].get(name, 0) for name in old] for s in samples], dtype=torch.float64)
     measured = torch.tensor([s["cycles"] for s in samples], dtype=torch.float64).log()
     numbers = {layer: i for i, layer in enumerate({s["layer"] for s in samples})}
@@ -109,7 +109,7 @@ def fit(samples: list[Sample], old: dict[str, float]) -> dict[str, float]:
         means = errors.new_zeros(len(numbers)).index_add(0, layers, errors) / layers.bincount()
         loss = sum(w * (e.square() + 0.01).sqrt().sum() for w, e in [(1, errors - means[layers]), (0.4, errors)])
         optimizer.zero_grad()
-        (loss + (logs - start).square().sum()).backward()
+        (loss + (logs - start).var() * len(old)).backward()
         optimizer.step()
     return dict(zip(old, logs.exp().tolist(), strict=True))
 

@@ -77,17 +77,21 @@ Plan cached_plan(const Problem& problem, const Machine& machine) {
 
 // The cycles are linear in the prices, so a small rise in one shows how often it is paid.
 std::vector<std::pair<const char*, double>> work_of(const Problem& problem, const Machine& machine) {
-  const double cycles = best_plan(problem, machine, plan_override)->cycles;
-  const auto count_of = [&](double Prices::* kind) {
+#define MKLDNN_EXT_KIND(name) {#name, &Prices::name},
+  static constexpr std::pair<const char*, double Prices::*> kKinds[]{MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_KIND)};
+#undef MKLDNN_EXT_KIND
+  const PlanOverride wanted = plan_override;
+  const double cycles = best_plan(problem, machine, wanted)->cycles;
+  std::vector<std::pair<const char*, double>> counts(std::size(kKinds));
+  parallel_tasks(thread_count(), counts.size(), 0, [&](int64_t i, float*) {
+    const auto [name, kind] = kKinds[i];
     Prices prices = *machine.prices;
     Machine dearer = machine;
     const double rise = 1e-8 * prices.*kind;
     prices.*kind += rise, dearer.prices = &prices;
-    return (best_plan(problem, dearer, plan_override)->cycles - cycles) / rise;
-  };
-#define MKLDNN_EXT_COUNT(name) {#name, count_of(&Prices::name)},
-  return {MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_COUNT)};
-#undef MKLDNN_EXT_COUNT
+    counts[i] = {name, (best_plan(problem, dearer, wanted)->cycles - cycles) / rise};
+  });
+  return counts;
 }
 
 }  // namespace mkldnn_ext::kernels
