@@ -57,10 +57,13 @@ void search_depthwise(const Costs& c, Search& search) {
     e.serial(c.price.listed_taps * p.taps());
     return e.finish(), plan;
   };
-  const int64_t widest = blocks_of[blocks_of.size() - 1];
-  const double points = c.y.pixels * p.groups / widest / (4 * m.threads);
-  search.explore({boxes.size(), blocks_of.size(), weights ? kPartRungs : 1}, {boxes.below(points), blocks_of.size(), 2},
-                 estimate);
+  // The widest block whose ring has room for a short row, and no longer rows than fit.
+  const double room = m.cache_floats / 2.0 / (axes[0].staged(1) * axes[1].staged(1) + 2);
+  const int block = blocks_of.below(room / axes[2].staged(std::min<int64_t>(axes[2].points, 16)));
+  const double longest = room / blocks_of[block] / axes[2].staged_step();
+  const double points = std::min(c.y.pixels * p.groups / blocks_of[block] / (4 * m.threads),
+                                 longest < axes[2].points ? longest : HUGE_VAL);
+  search.explore({boxes.size(), blocks_of.size(), weights ? kPartRungs : 1}, {boxes.below(points), block, 2}, estimate);
 }
 
 }  // namespace mkldnn_ext::kernels

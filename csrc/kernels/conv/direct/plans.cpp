@@ -75,7 +75,9 @@ void search_gather(const Costs& c, const Panels& panels, const Gather& gather, b
         DirectPlan plan{{product, cut->box}, clipped, block, chunk, shares};
         const DirectScratch scratch(plan, panels, cut->staged, phases, taps);
         const double input = (clipped ? std::min(cut->staged, cut->points * taps) : cut->staged) * plan.words(read);
-        const double own = scratch.floats + clipped * input + shares * taps * plan.words(chunk) * width;
+        // A few channels of pixels that are a power of two apart share few of the cache's sets.
+        const double crowding = std::max(1.0, 1.0 * (c.from.channels & -c.from.channels) / read);
+        const double own = scratch.floats + clipped * input * crowding + shares * taps * plan.words(chunk) * width;
         if (own > 2 * cache && at[0] > 0) return {};
         double walks_in_box = 1;
         for (int d = 0; d < 3 && walks.count > 1; d++) {
@@ -166,8 +168,9 @@ void search_weight_gradient(const Costs& c, const Panels& panels, bool clipped, 
                     c.move(c.x.bytes, 1.0 * blocks * read / p.x_channels) + c.move(c.y.bytes, x_cuts) +
                     c.spill(own, own / m.lanes * blocks * count);
       if (!clipped) work += c.stage(c.x, cut->pixels, cut->rows, blocks, read);
-      // A tile's rows use a part of each line of x, and the next tile finds the line again only if the box fits L1.
-      const double footprint = cut->points * (clipped ? std::max<int64_t>(step & -step, 16) : 16);
+      // A tile's rows use a part of one or two lines of each pixel of x, and the next tile finds them again only if the
+      // box fits L1.
+      const double footprint = cut->points * std::max<int64_t>(clipped ? step & -step : 0, 32);
       if (footprint + cut->points * width > kFirstCache) work += c.price.crowded * products.steps / 6 * panel_count;
       if (clipped && (p.x_terms || p.bf16)) e.make_plain(c.x);
       if (stages_y) work += c.stage(c.y, c.y.pixels, y_rows, blocks, written);
@@ -253,7 +256,9 @@ void search_scatter(const Costs& c, Search& search) {
       e.serial(c.price.listed_taps * (walks.listed + 30 * walks.count));
       return e.finish(), plan;
     };
-    search.explore({boxes.size()}, {boxes.below(std::min(most_staged / 2, c.y.pixels / (4 * m.threads)))}, estimate);
+    // A box has to be much longer than the kernel, since it multiplies each pixel of y that reaches it.
+    const double points = std::max(c.x.pixels / volume(gather.result_step) / (4 * m.threads), 8.0 * w.kernel[2]);
+    search.explore({boxes.size()}, {boxes.below(std::min(most_staged / 2, points))}, estimate);
   });
 }
 

@@ -95,7 +95,7 @@ class PlanarCosts {
   }
 
   double most_staged(int64_t groups) const { return m_.cache_floats / 2 / (groups * widest_); }
-  int likely_groups() const { return groups_of_.below(2 * m_.lanes / widest_); }
+  int likely_groups() const { return groups_of_.below(16 * m_.lanes / widest_); }
 
   int likely_box() const {
     const int64_t groups = groups_of_[likely_groups()];

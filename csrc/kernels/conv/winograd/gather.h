@@ -158,13 +158,13 @@ class WinogradGather {
   }
 
   // Repeats the first plane's GEMM for each plane. A branch of V has that many `vectors`.
-  void multiply_planes(Gemm g, int64_t vectors, bool accumulates, bool v_is_far) const {
+  void multiply_planes(Gemm g, int64_t vectors, bool accumulates, bool fetches_v) const {
     thread_local std::vector<Segment> own_segments;
     thread_local Lookahead next_plane;
     std::vector<Segment>& segments = own_segments;
     segments.resize(branches_);
     g.segments = segments.data();
-    if (kPrefetchesPlanes && (u_is_far_ || v_is_far)) g.next_plane = &next_plane;
+    if (fetches_u_ || fetches_v) g.next_plane = &next_plane;
     for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
       if (plane == 0 || branches_ > 1) {
         g.segment_count = 0;
@@ -173,8 +173,8 @@ class WinogradGather {
       }
       if (g.next_plane) {
         g.next_plane->clear();
-        if (u_is_far_) g.next_plane->add(g.b + u_plane_, u_plane_ * sizeof(float));
-        if (v_is_far) g.next_plane->add(g.a + v_plane_, v_plane_ * sizeof(float));
+        if (fetches_u_) g.next_plane->add(g.b + u_plane_, u_plane_ * sizeof(float));
+        if (fetches_v) g.next_plane->add(g.a + v_plane_, v_plane_ * sizeof(float));
         g.next_plane->pace(1.0 * g.rows * g.length * g.segment_count * g.b_step / kLanes);
       }
       g.row_units = g.a + v_units_, g.lane_units = g.b + layout_.u_units, g.start = accumulates ? g.c : nullptr;
@@ -233,7 +233,7 @@ class WinogradGather {
                          .length = length,
                          .ahead = &later,
                          .product = plan_.product},
-                        vectors(c), i > 0, v_is_far_ || (plan_.shares_input && p == 0));
+                        vectors(c), i > 0, fetches_v_ || (plan_.shares_input && p == 0));
         if (next) continue;
         PanelWriter output(epilogue_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);
         writer_.write(products, box, k, output, other);
@@ -282,10 +282,10 @@ class WinogradGather {
   std::optional<WeightProfile::Sums> weight_sums_;
   const int64_t shared_floats_ = planes_ * v_plane_ + layout_.guard.floats;  // of one chunk of one box
 
-  const bool u_is_far_ = plan_.shares_weights &&
-                         chunks_ * panels_ * planes_ * u_plane_ + layout_.v.floats + layout_.products.floats >
-                             cache_floats();
-  const bool v_is_far_ = planes_ * v_plane_ > cache_floats() / 2;
+  const bool fetches_u_ = kPrefetchesAllPlanes && plan_.shares_weights &&
+                          chunks_ * panels_ * planes_ * u_plane_ + layout_.v.floats + layout_.products.floats >
+                              cache_floats();
+  const bool fetches_v_ = (kPrefetchesAllPlanes || plan_.shares_input) && planes_ * v_plane_ > cache_floats() / 2;
 
   Scratch shared_v_, shared_u_, contrasts_;
 };

@@ -199,12 +199,12 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
       Estimate e(c, plan);
       const double reads = p.groups * chunks * (shares_input ? 1 : blocks), filters = shares_weights ? 1 : count;
       const double visits = chunks * count * all_blocks * t.phases, staged = cut.pixels * t.phases;
-      // The guard adds up the lanes of each pixel, which takes as long as reading three vectors.
+      // The guard adds up the lanes of each pixel, which takes as long as reading three vectors, and a window's pixels.
       const double reading =
           c.stage(c.from, staged, cut.rows * t.phases, reads, chunk) +
           reads * (t.transform(c.price, t.inputs, depth) + c.price.quantized * t.quantized() * t.inputs * depth) +
           c.move(c.from.bytes, t.phases * (shares_input ? 1 : blocks)) +
-          c.price.measured * staged * p.groups * chunks * (m.vectors(chunk) + 3);
+          c.price.measured * staged * p.groups * (chunks * (m.vectors(chunk) + 3) + p.window.kernel[2] / m.lanes);
       const double filtering = c.pack(taps, filters * t.phases) + c.price.measured * 2 * taps +
                                weights * filters * (c.price.filtered * t.steps + c.price.quantized * t.quantized());
       const double own = v + sums + scratch.staged + (shares_weights ? std::min(block_u, cache / 2) : u);

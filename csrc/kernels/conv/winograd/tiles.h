@@ -6,9 +6,9 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// Whether planes outside a core's own cache need prefetching. Narrower vectors read them no faster than the hardware's
-// prefetcher follows.
-constexpr bool kPrefetchesPlanes = kLanes >= 16;
+// Planes of an image that threads share are always prefetched. This says whether those of the weights are too, and a
+// task's own that overflow its cache. Narrower vectors read them no faster than the hardware's prefetcher follows.
+constexpr bool kPrefetchesAllPlanes = kLanes >= 16;
 
 // The floats between neighbouring branches, tiles and vectors of channels in a plane.
 struct PlaneLayout {

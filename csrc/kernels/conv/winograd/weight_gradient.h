@@ -241,7 +241,7 @@ class WinogradWeightGradient {
     float *const own_v = layout_.v.in(scratch), *const own_z = layout_.z.in(scratch);
     const int64_t channels = x_.channels(of_x).count, rows = channels * filters_.fold;
     const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
-    const bool far = layout_.floats - layout_.staged.floats > cache_floats();
+    const bool far = kPrefetchesAllPlanes && layout_.floats - layout_.staged.floats > cache_floats();
     const Segment whole{0, 0};
     thread_local Lookahead own_lookaheads[2];
     auto& [later, soon] = own_lookaheads;
@@ -264,13 +264,13 @@ class WinogradWeightGradient {
              .length = length,
              .ahead = &later,
              .product = plan_.product,
-             .next_plane = kPrefetchesPlanes ? &soon : nullptr};
+             .next_plane = far || plan_.shares_x || plan_.shares_y ? &soon : nullptr};
       for (int64_t plane = 0; plane < planes_; plane++, v += x_.plane, z += y_.plane) {
         const std::vector<int64_t>& branches = filters_.branches_of(plane);
         float* const sums = u + plane * u_plane_;
         if (index == own_boxes.first && std::ssize(branches) < tiling_.branches()) fill(sums, 0, u_plane_);
         if (plan_.product == Product::int16) x_.finish(of_x, tiles, v), y_.finish(of_y, tiles, z);
-        if (kPrefetchesPlanes) {
+        if (g.next_plane) {
           soon.clear();
           if (far || plan_.shares_x) x_.look_ahead_plane(v + x_.plane, soon);
           if (far || plan_.shares_y) y_.look_ahead_plane(z + y_.plane, soon);
