@@ -148,7 +148,8 @@ void search_weight_gradient(const Costs& c, const Panels& panels, bool clipped, 
           {{product, cut->box}, parts_for(m, blocks, floats, count, at[0])}, clipped, block, channels};
       const DirectGradientScratch scratch(plan, panels, cut->staged, stages_y);
       const int64_t read = scratch.x_channels, written = block * std::min(panels.results, panels.size);
-      const double own = floats + scratch.floats + cut->points * (clipped * read + !stages_y * written);
+      const double own = floats + scratch.floats + clipped * std::min(cut->staged, cut->points * taps) * read +
+                         !stages_y * cut->points * written;
       // Pixels a power of two apart share few of the cache's sets.
       const int64_t step = p.x_channels * w.stride[2];
       if ((own > 1.5 * cache || (clipped && cut->points * (step & -step) > cache / 2)) && at[1] > 0) return {};

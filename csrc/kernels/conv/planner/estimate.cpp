@@ -43,7 +43,7 @@ void Estimate::finish(double handicap) {
   const double caches = c_.machine.threads * c_.machine.cache_floats;
   const double images = c_.x.pixels * c_.x.channels + c_.y.pixels * c_.y.channels,
                ample = std::max(5 * caches, images / 2);
-  plan_.cost *= 1 + 0.15 * held_ / ample + (held_ > ample ? 0.5 * (held_ / ample - 1) : 0);
+  plan_.cost *= 1 + 0.06 * held_ / ample + (held_ > ample ? 0.5 * (held_ / ample - 1) : 0);
 }
 
 double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine) {

@@ -22,6 +22,7 @@ struct Line {
   double products, inputs, outputs, filters;
   Axis axis;
   bool joins;
+  double transformed = 0;  // of the outputs: those in phases that have a transform
 
   static Line of(const Gather& gather, int d, int64_t m, int64_t r, bool joins) {
     Line line{m, r, 0, 1, 0, 0, 0, 0, 0, {}, joins};
@@ -29,6 +30,7 @@ struct Line {
       const AxisTiles a(gather, d, phase, m, r, joins);
       const double tiles = a.input.points * a.input.residues, points = a.branch_count * a.n();
       line.products += tiles * a.products(), line.inputs += tiles * points, line.outputs += tiles * a.n();
+      line.transformed += tiles * a.n() * (a.n() > 1);
       line.filters += points, line.phases++, line.branches = std::max(line.branches, a.branch_count);
       if (a.n() > line.n) line.axis = a.input, line.n = a.n();
     }
@@ -63,7 +65,8 @@ std::vector<Line> lines_along(const Problem& p, const Gather& gather, int d) {
 struct Tile {
   std::array<const Line*, 3> lines;
   Product product;
-  int64_t planes = 1, branches = 1, phases = 1, steps = 0, points = 0, fold = 1, area = 1;
+  int64_t planes = 1, branches = 1, phases = 1, fold = 1, area = 1;
+  double steps = 0, points = 0;  // of a transform, in the mean over the phases
   double products, inputs, outputs, filters = 1, amplification = 1, rough = 0;
   double longest_sum = HUGE_VAL;  // that is accurate enough
   int64_t padded_taps;
@@ -74,7 +77,7 @@ struct Tile {
       planes *= line->n, branches *= line->branches, phases *= line->phases, area *= line->m;
       products *= line->products, inputs *= line->inputs, outputs *= line->outputs, filters *= line->filters;
       amplification *= kPoints[line->n].amplification;
-      if (line->n > 1) steps++, points += line->n;
+      steps += line->transformed / line->outputs, points += line->transformed / line->outputs * line->n;
     }
     if (joins()) fold = p.window.stride[2];
     padded_taps = kernels::padded_taps(p.window.kernel, fold);
@@ -119,9 +122,9 @@ struct Tile {
   // `terms` of the sums for each vector of lanes.
   double multiply(const Prices& price, double terms, double vectors, double panels, double rows, double sums) const {
     const double per_height = whole(rows / (vectors == panels ? 12 : vectors <= 2 * panels ? 8 : 6)) / rows;
-    const double of_term =
-        (quantized() ? price.plane_dot : price.plane_fma) * std::max(vectors, 6 * per_height * panels) +
-        price.plane_broadcasts * panels + price.plane_columns * vectors * per_height;
+    const double busy = std::max(vectors, 10 * per_height * panels);  // fewer sums wait for each other
+    const double of_term = (quantized() ? price.plane_dot : price.plane_fma) * busy + price.plane_broadcasts * panels +
+                           price.plane_columns * vectors * per_height;
     return terms * words() * of_term +
            sums * (price.plane_sums * vectors * (1 + quantized()) + price.plane_calls * panels * per_height);
   }
