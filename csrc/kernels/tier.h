@@ -36,7 +36,7 @@ struct Kernels {
   Verdict operator()(const DirectPlan& plan) const { return DirectGather(conv, backward, plan).run(), Verdict::clean; }
   Verdict operator()(const ScatterPlan& plan) const { return Scatter(conv, plan).run(), Verdict::clean; }
   Verdict operator()(const JointPlan& plan) const { return JointGradients(conv, plan).run(), Verdict::clean; }
-  Verdict operator()(const SparsePlan& plan) const { return sparse_forward(conv, plan), Verdict::clean; }
+  Verdict operator()(const SparsePlan& plan) const { return SparseForward(conv, plan).run(), Verdict::clean; }
   Verdict operator()(const SparseGradientPlan& plan) const {
     return sparse_weight_gradient(conv, plan), Verdict::clean;
   }

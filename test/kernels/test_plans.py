@@ -252,6 +252,25 @@ def test_the_search_finds_nearly_the_cheapest_of_all_plans():
     assert statistics.geometric_mean(ratios) < 1.01 and max(ratios) < 1.5
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer([2, 1, 50, 256], [80, 1, 4, 256], [0, 0], [1, 1], [1, 1], 1),  # filters over word vectors
+        Layer([2, 1, 20000], [402, 1, 800], [0], [200], [1], 1),  # a short-time Fourier transform
+    ],
+)
+def test_a_very_long_kernel_gets_kernels_that_suit_it(layer):
+    with threads(2):
+        assert layer.plan(1, F32).startswith("scatter") and not layer.plan(0, F32).startswith("Winograd")
+
+
+def test_idle_threads_take_over_the_tasks_of_a_busy_one():
+    assert ops.makespan(4, [1.0] * 40) == 10
+    assert ops.makespan(4, [1.0] * 8 + [0.0] * 24) == 2  # all work lies in the first thread's share
+    for count in range(1, 9):  # the sum shows that each task ran once
+        assert ops.makespan(1, [2.0**i for i in range(count)]) == 2**count - 1
+
+
 def test_the_work_that_a_plan_counts_gives_its_cycles():
     layer = Layer([2, 64, 20, 20], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
     with planned("direct", thread_count=1, passes=()):

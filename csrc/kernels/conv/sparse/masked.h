@@ -85,6 +85,17 @@ class MaskedGradient {
     }
   }
 
+  // Hands channels `c` of a box to the epilogue. Pixel i goes to base + rows_[i].
+  void write(int64_t index, const Box& box, int64_t base, Range c, float* values) const {
+    for_blocks(c, kPanel, [&](Range k) {
+      PanelWriter writer(epilogue_, index, box.samples.first, k);
+      for_blocks({0, box.points()}, 32,
+                 [&](Range run) { writer.take(values + run.first * kPanel, base, &rows_[run.first], run.count); });
+      writer.finish();
+      values += box.points() * kPanel;
+    });
+  }
+
   void run_task(int64_t task, float* scratch) const {
     float *const grad = layout_.staged.in(scratch), *const sums = layout_.sums.in(scratch);
     float* const values = layout_.values.in(scratch);
@@ -111,7 +122,7 @@ class MaskedGradient {
       for (int64_t i = 1; i < chunks_; i++)
         multiply<true>(grad + i * kSparseWidth, weights + i * kChunkFloats, masks, sums, ahead);
       spread(sums, end, masks, values);
-      write_panels(epilogue_, index, box, c, values, box.points() * kPanel, base, rows_);
+      write(index, box, base, c, values);
     }
   }
 

@@ -8,73 +8,90 @@
 namespace mkldnn_ext::kernels::TIER {
 
 // The microkernel's rows are pixels, and its sum runs over the channels of x.
-inline void sparse_forward(const Convolution& conv, const SparsePlan& plan) {
-  constexpr int kWrittenRows = 4;
-  const SparseScratch layout(plan, kLanes, conv.x.channels);
-  const int64_t inputs = conv.x.channels, pitch = layout.pitch, panel_floats = inputs * kSparseWidth;
-  const int64_t panels = conv.y.channels / kSparseWidth, chunks = ceil_div(inputs, kSparseDepth);
-  const Scratch packed(panels * panel_floats);
-  std::vector<char> finite(panels * chunks);
-  parallel_tasks(threads_for(panels * panel_floats, plan.threads), panels * chunks, 0, [&](int64_t task, float*) {
-    const Range c = piece(inputs, kSparseDepth, task % chunks);
-    float* const to = packed.data() + task / chunks * panel_floats + c.first * kSparseWidth;
-    pack_panel(conv.weights, 1, {task / chunks * kSparseWidth, kSparseWidth}, c, to, kSparseWidth);
-    finite[task] = all_finite(to, c.count * kSparseWidth);
-  });
+class SparseForward {
+ public:
+  SparseForward(const Convolution& conv, const SparsePlan& plan) : conv_(conv), plan_(plan) {}
 
-  const Boxes boxes(conv.y.batch, window_axes({}, conv.y.size), plan.box, pitch);
-  const Epilogue epilogue(conv, conv.y, boxes.count(), plan.box.samples == 1);
-  const int64_t blocks = ceil_div(conv.y.channels, plan.results), c_panel = boxes.most_points() * kPanel;
-  const std::vector<int64_t> rows = multiples(boxes.most_points(), conv.y.pitch);
-  parallel_tasks(plan.threads, boxes.count() * blocks, layout.floats, [&](int64_t task, float* scratch) {
-    // A box is part of one sample or several whole ones, so its pixels follow each other.
-    const Box box = boxes[task / blocks];
-    const Range own = piece(panels, plan.results / kSparseWidth, task % blocks);
-    const int64_t base = (box.samples.first * conv.y.size[2] + box.axis[2].first) * conv.y.pitch;
-    float *const staged = layout.staged.in(scratch), *const sums = layout.sums.in(scratch);
-    boxes.stage(conv.x, box, {0, inputs}, staged);
+  void run() {
+    parallel_tasks(threads_for(panels_ * panel_floats_, plan_.threads), panels_ * chunks_, 0,
+                   [&](int64_t task, float*) {
+                     const Range c = chunk(task % chunks_);
+                     float* const to = packed_.data() + task / chunks_ * panel_floats_ + c.first * kSparseWidth;
+                     pack_panel(conv_.weights, 1, {task / chunks_ * kSparseWidth, kSparseWidth}, c, to, kSparseWidth);
+                     finite_[task] = all_finite(to, c.count * kSparseWidth);
+                   });
+    parallel_tasks(plan_.threads, boxes_.count() * blocks_, layout_.floats,
+                   [&](int64_t task, float* scratch) { run_task(task, scratch); });
+    epilogue_.finish();
+  }
+
+ private:
+  // So few rows are written at a time that their stores drain while the next are multiplied.
+  static constexpr int64_t kWrittenRows = 4;
+
+  Range chunk(int64_t i) const { return piece(inputs_, kSparseDepth, i); }
+
+  void run_task(int64_t task, float* scratch) const {
+    const Box box = boxes_[task / blocks_];
+    const Range own = piece(panels_, plan_.results / kSparseWidth, task % blocks_);
+    float *const staged = layout_.staged.in(scratch), *const sums = layout_.sums.in(scratch);
+    boxes_.stage(conv_.x, box, {0, inputs_}, staged);
+    thread_local std::vector<std::uint64_t> masks;
+    masks.resize(chunks_ * box.points());
+    for (int64_t i = 0; i < chunks_; i++)
+      find_nonzeros(staged + chunk(i).first, layout_.pitch, box.points(), chunk(i).count, &masks[i * box.points()]);
+
     thread_local Lookahead ahead;
     ahead.clear();
-    ahead.add(packed.data() + own.first * panel_floats,
-              panels * panel_floats > cache_floats() / 2 ? 4 * own.count * panel_floats : 1);
-    boxes.look_ahead(conv.x, (task + 1) / blocks, {0, inputs}, ahead);
-    ahead.pace(0.8 * box.points() * inputs * own.count * kSparseVectors);
-    thread_local std::vector<std::uint64_t> own_masks;
-    own_masks.resize(chunks * box.points());
-    std::uint64_t* const masks = own_masks.data();
-    for (int64_t i = 0; i < chunks; i++) {
-      const Range c = piece(inputs, kSparseDepth, i);
-      find_nonzeros(staged + c.first, pitch, box.points(), c.count, masks + i * box.points());
-    }
+    ahead.add(packed_.data() + own.first * panel_floats_,
+              panels_ * panel_floats_ > cache_floats() / 2 ? 4 * own.count * panel_floats_ : 1);
+    boxes_.look_ahead(conv_.x, (task + 1) / blocks_, {0, inputs_}, ahead);
+    ahead.pace(0.8 * box.points() * inputs_ * own.count * kSparseVectors);
     for (int64_t p = own.first; p < own.end(); p++) {
-      const auto chunk = [&](int64_t i) {
-        const Range c = piece(inputs, kSparseDepth, i);
-        return SparseRows{staged + c.first,
-                          masks + i * box.points(),
-                          pitch,
-                          packed.data() + p * panel_floats + c.first * kSparseWidth,
-                          sums,
-                          c_panel,
-                          c.count,
-                          finite[p * chunks + i] != 0,
-                          i > 0};
-      };
-      for (int64_t i = 0; i + 1 < chunks; i++) multiply(chunk(i), {0, box.points()}, ahead);
-      // A few rows at a time, so that their stores drain while the next are multiplied.
-      std::optional<PanelWriter> writers[kSparseWidth / kPanel];
-      for (int64_t first = p * kSparseWidth; auto& writer : writers)
-        writer.emplace(epilogue, task / blocks, box.samples.first, Range{first, kPanel}), first += kPanel;
-      const SparseRows last = chunk(chunks - 1);
-      for_blocks({0, box.points()}, kWrittenRows, [&](Range run) {
-        multiply(last, run, ahead);
-        for (float* values = sums + run.first * kPanel; auto& writer : writers)
-          writer->take(values, base, &rows[run.first], run.count), values += c_panel;
-      });
-      for (auto& writer : writers) writer->finish();
+      for (int64_t i = 0; i < chunks_; i++) {
+        const SparseRows rows{.a = staged + chunk(i).first,
+                              .masks = &masks[i * box.points()],
+                              .a_pitch = layout_.pitch,
+                              .b = packed_.data() + p * panel_floats_ + chunk(i).first * kSparseWidth,
+                              .c = sums,
+                              .c_panel = boxes_.most_points() * kPanel,
+                              .length = chunk(i).count,
+                              .finite = finite_[p * chunks_ + i] != 0,
+                              .accumulate = i > 0};
+        i + 1 < chunks_ ? multiply(rows, {0, box.points()}, ahead) : finish_panel(task / blocks_, p, rows, ahead);
+      }
     }
-  });
-  epilogue.finish();
-}
+  }
+
+  // Adds the last chunk, and writes the results.
+  void finish_panel(int64_t index, int64_t p, const SparseRows& last, Lookahead& ahead) const {
+    // A box is part of one sample or several whole ones, so its pixels follow each other.
+    const Box box = boxes_[index];
+    const int64_t base = (box.samples.first * conv_.y.size[2] + box.axis[2].first) * conv_.y.pitch;
+    constexpr int kWriters = kSparseWidth / kPanel;
+    std::optional<PanelWriter> writers[kWriters];
+    for (int j = 0; j < kWriters; j++)
+      writers[j].emplace(epilogue_, index, box.samples.first, Range{p * kSparseWidth + j * kPanel, kPanel});
+    for_blocks({0, box.points()}, kWrittenRows, [&](Range run) {
+      multiply(last, run, ahead);
+      for (int j = 0; j < kWriters; j++)
+        writers[j]->take(last.c + j * last.c_panel + run.first * kPanel, base, &rows_[run.first], run.count);
+    });
+    for (auto& writer : writers) writer->finish();
+  }
+
+  const Convolution& conv_;
+  const SparsePlan& plan_;
+  const int64_t inputs_ = conv_.x.channels, panel_floats_ = inputs_ * kSparseWidth;
+  const int64_t panels_ = conv_.y.channels / kSparseWidth, chunks_ = ceil_div(inputs_, kSparseDepth);
+  const int64_t blocks_ = ceil_div(conv_.y.channels, plan_.results);
+  const SparseScratch layout_{plan_, kLanes, inputs_};
+  const Boxes boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, layout_.pitch};
+  const Epilogue epilogue_{conv_, conv_.y, boxes_.count(), plan_.box.samples == 1};
+  const Scratch packed_{panels_ * panel_floats_};
+  const std::vector<int64_t> rows_ = multiples(boxes_.most_points(), conv_.y.pitch);
+  std::vector<char> finite_ = std::vector<char>(panels_ * chunks_);
+};
 
 // The microkernel's rows are channels of x, and its sum runs over a box of at most kSparseDepth pixels.
 inline void sparse_weight_gradient(const Convolution& conv, const SparseGradientPlan& plan) {

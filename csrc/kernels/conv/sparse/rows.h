@@ -58,17 +58,4 @@ struct SparseRows {
   }
 }
 
-// Hands channels `c` of box number `index` to the epilogue. `values` is [panel][pixel][channel], and pixel i goes to
-// base + rows[i].
-inline void write_panels(const Epilogue& epilogue, int64_t index, const Box& box, Range c, float* values,
-                         int64_t panel_step, int64_t base, std::span<const int64_t> rows) {
-  for_blocks(c, kPanel, [&](Range k) {
-    PanelWriter writer(epilogue, index, box.samples.first, k);
-    for_blocks({0, box.points()}, 32,
-               [&](Range run) { writer.take(values + run.first * kPanel, base, &rows[run.first], run.count); });
-    writer.finish();
-    values += panel_step;
-  });
-}
-
 }  // namespace mkldnn_ext::kernels::TIER

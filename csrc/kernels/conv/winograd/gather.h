@@ -161,7 +161,7 @@ class WinogradGather {
   void multiply_planes(Gemm g, int64_t vectors, bool accumulates, bool fetches_v) const {
     thread_local std::vector<Segment> own_segments;
     thread_local Lookahead next_plane;
-    std::vector<Segment>& segments = own_segments;
+    std::vector<Segment>& segments = own_segments;  // each use of a thread_local is a call
     segments.resize(branches_);
     g.segments = segments.data();
     if (fetches_u_ || fetches_v) g.next_plane = &next_plane;
@@ -190,8 +190,7 @@ class WinogradGather {
     float* const sums = rates_ && index % blocks_ == block % blocks_ ? layout_.guard.in(scratch) : nullptr;
     if (sums) fill(sums, 0, layout_.guard.floats);
     const Range written{group * results_ + results_of(block).first, results_of(block).count};
-    thread_local Lookahead own_lookahead;
-    Lookahead& later = own_lookahead;
+    thread_local Lookahead later;
     for (int64_t i = 0; i < chunks_; i++) {
       const Range c = channels_of(group * chunks_ + i);
       const int64_t next = (i + 1) % chunks_, length = words(c.count);

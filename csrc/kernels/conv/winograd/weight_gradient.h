@@ -243,8 +243,7 @@ class WinogradWeightGradient {
     const int64_t vectors = ceil_div(y_.channels(of_y).count, kLanes);
     const bool far = kPrefetchesAllPlanes && layout_.floats - layout_.staged.floats > cache_floats();
     const Segment whole{0, 0};
-    thread_local Lookahead own_lookaheads[2];
-    auto& [later, soon] = own_lookaheads;
+    thread_local Lookahead later, soon;
     for (int64_t index = own_boxes.first; index < own_boxes.end(); index++) {
       const int64_t tiles = x_.boxes()[index].points(), length = plan_.words(tiles);
       later.clear();
