@@ -62,7 +62,8 @@ def test_a_damaged_file_is_named_and_left_out(stored, cause, own_file):
 def test_a_fit_finds_the_prices_behind_exact_times():
     work = (torch.rand(300, 2) * 1000).tolist()
     samples = [{"layer": i // 3, "work": {"a": a, "b": b}, "cycles": 3 * a + b / 2} for i, (a, b) in enumerate(work)]
-    assert fit(samples, {"a": 1, "b": 1, "unseen": 7}) == pytest.approx({"a": 3, "b": 0.5, "unseen": 7}, rel=0.02)
+    expected = {"a": 3, "b": 0.5, "unseen": 7 * (3 * 0.5) ** 0.5}  # which follows the others' geometric mean
+    assert fit(samples, {"a": 1, "b": 1, "unseen": 7}) == pytest.approx(expected, rel=0.02)
 
 
 def test_check_says_that_the_prices_for_arm_are_a_model():

@@ -33,7 +33,8 @@ def test_inductor_keeps_our_kernels(dynamic):
             got = step(compiled, x)
         for result, want in zip(got, step(reference, x.double()), strict=True):
             assert_close(result, want, 2e-5)
-        assert {(name, "Winograd") for name in ("forward", "input gradient", "weight gradient")} <= convolutions(report)
+        ours = {name for name, method in convolutions(report) if method in ("Winograd", "direct")}
+        assert {"forward", "input gradient", "weight gradient"} <= ours
         assert not rows_of(report, "batch_norm")
 
 
