@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._compile import is_traced_within_model
 from ._native import native
 from ._routing.call import call_converted
 from ._routing.casts import BF16_MARK
@@ -104,7 +105,10 @@ class RoutedForward:
         @functools.wraps(user.__func__)
         def forward(owner: RoutedForward | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             module = owner.module if isinstance(owner, RoutedForward) else owner
-            return _call_forward(module, functools.partial(of_instance or type(module).forward, module), args, kwargs)
+            function = of_instance or type(module).forward
+            if is_traced_within_model(module):
+                return function(module, *args, **kwargs)
+            return _call_forward(module, functools.partial(function, module), args, kwargs)
 
         forward.__name__ = "forward"
         return types.MethodType(forward, self)

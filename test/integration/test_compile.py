@@ -1,6 +1,7 @@
 """torch.compile of converted models."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -36,6 +37,21 @@ def test_inductor_keeps_our_kernels(dynamic):
         ours = {name for name, method in convolutions(report) if method in ("Winograd", "direct")}
         assert {"forward", "input gradient", "weight gradient"} <= ours
         assert not rows_of(report, "batch_norm")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_modules_may_nest_as_deeply_as_in_stock(dtype):
+    model = nn.Conv2d(3, 8, 3)
+    for _ in range(40):
+        model = nn.Sequential(model)
+    ext.to_mkldnn(nn.ReLU())  # from which on all modules are called through our wrapper
+    x, limit = torch.randn(2, 3, 8, 8), sys.getrecursionlimit()
+    expected = torch.compile(model, backend="eager", fullgraph=True)(x)
+    torch.compiler.reset()
+    with ext.report() as report:
+        got = torch.compile(ext.to_mkldnn(model, dtype), backend="eager", fullgraph=True)(x)
+    assert_close(got.to(dtype), expected.double())
+    assert convolutions(report) and sys.getrecursionlimit() == limit
 
 
 def varied():

@@ -5,6 +5,7 @@ the casts that bf16 weights need.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,12 +69,39 @@ def _in_higher_order_operator() -> bool:
     return InstructionTranslator.current_tx().output.current_tracer.parent is not None
 
 
+class _DeeperRecursion:
+    """Dynamo recurses into each call, and with our wrappers a module takes up to four in place of one. So the
+    limit is five times as high until the trace ends, and modules may nest as deeply as in stock."""
+
+    def __init__(self) -> None:
+        self.limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(min(5 * self.limit, 2**31 - 1))
+
+    def __call__(self) -> None:
+        sys.setrecursionlimit(self.limit)
+
+
+def allow_deeper_recursion() -> None:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    graph = InstructionTranslator.current_tx().output
+    if not any(isinstance(hook, _DeeperRecursion) for hook in graph.cleanup_hooks):
+        graph.add_cleanup_hook(_DeeperRecursion())
+
+
 def _prepare_dynamo() -> None:
     trace_item_assignment_through(_Precision)
+    allow_deeper_recursion()
 
 
 # What torch.compiler.assume_constant_result does, without its import of all Dynamo.
-for _function in (_in_higher_order_operator, _prepare_dynamo, claim_convolution, is_foreign_function):
+for _function in (
+    _in_higher_order_operator,
+    _prepare_dynamo,
+    allow_deeper_recursion,
+    claim_convolution,
+    is_foreign_function,
+):
     vars(_function)["_dynamo_marked_constant"] = True
 
 
@@ -87,16 +115,23 @@ def _without_fast_path(forward: Callable[..., Any], *args: Any, **kwargs: Any) -
         torch.backends.mha._is_fastpath_enabled = enabled
 
 
+def _is_mode_active() -> bool:
+    modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+    return any(isinstance(mode, _Precision) for mode in modes)
+
+
+def is_traced_within_model(module: nn.Module) -> bool:
+    """Whether an outer module's trace routes all that this one does, so that it can be called as it is."""
+    return torch.compiler.is_compiling() and not isinstance(module, (nn.RNNBase, *_ATTENTION)) and _is_mode_active()
+
+
 def call_traced(
     module: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], bf16_weights: bool
 ) -> Any:
     if bf16_weights and isinstance(module, _ATTENTION):
         forward = functools.partial(_without_fast_path, forward)
-    modes = [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
     exporting = torch.compiler.is_exporting()
-    if any(isinstance(mode, _Precision) for mode in modes) or (
-        exporting and not any(p.dtype == torch.bfloat16 for p in module.parameters())
-    ):
+    if _is_mode_active() or (exporting and not any(p.dtype == torch.bfloat16 for p in module.parameters())):
         return forward(*args, **kwargs)
     if torch.compiler.is_dynamo_compiling() and _in_higher_order_operator():
         rounds = isinstance(module, WEIGHTED) and module.weight.dtype == torch.bfloat16

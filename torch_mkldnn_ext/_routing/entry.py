@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compile import allow_deeper_recursion, is_traced_within_model
 from .._native import native
 from .call import call_converted, tensors_in
 
@@ -18,9 +19,13 @@ _torch_call = nn.Module._call_impl
 
 def _call_marked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if MARK not in module.__dict__:
+        if torch.compiler.is_dynamo_compiling():
+            allow_deeper_recursion()
         return _torch_call(module, *args, **kwargs)
     if module.__dict__[MARK].module is not module:  # its `__dict__` was copied from another module
         module.__dict__[MARK].attach(module)
+    if is_traced_within_model(module):
+        return _torch_call(module, *args, **kwargs)
     return call_converted(module, functools.partial(_torch_call, module), args, kwargs)
 
 
@@ -34,6 +39,8 @@ def _stays_stock(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 def _call_any(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if MARK in module.__dict__ or (not torch.compiler.is_compiling() and _stays_stock(module, args, kwargs)):
         return _call_marked(module, *args, **kwargs)
+    if is_traced_within_model(module):
+        return _torch_call(module, *args, **kwargs)
     return call_converted(module, functools.partial(_torch_call, module), args, kwargs)
 
 

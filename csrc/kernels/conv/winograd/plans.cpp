@@ -22,7 +22,7 @@ struct Line {
   double products, inputs, outputs, filters;
   Axis axis;
   bool joins;
-  double transformed = 0;  // of the outputs: those in phases that have a transform
+  double transformed = 0;  // the share of the outputs in phases that have a transform
 
   static Line of(const Gather& gather, int d, int64_t m, int64_t r, bool joins) {
     Line line{m, r, 0, 1, 0, 0, 0, 0, 0, {}, joins};
@@ -34,6 +34,7 @@ struct Line {
       line.filters += points, line.phases++, line.branches = std::max(line.branches, a.branch_count);
       if (a.n() > line.n) line.axis = a.input, line.n = a.n();
     }
+    line.transformed /= line.outputs;
     return line;
   }
 };
@@ -77,7 +78,7 @@ struct Tile {
       planes *= line->n, branches *= line->branches, phases *= line->phases, area *= line->m;
       products *= line->products, inputs *= line->inputs, outputs *= line->outputs, filters *= line->filters;
       amplification *= kPoints[line->n].amplification;
-      steps += line->transformed / line->outputs, points += line->transformed / line->outputs * line->n;
+      steps += line->transformed, points += line->transformed * line->n;
     }
     if (joins()) fold = p.window.stride[2];
     padded_taps = kernels::padded_taps(p.window.kernel, fold);
