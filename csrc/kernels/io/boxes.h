@@ -134,15 +134,22 @@ class Boxes {
     body(run);
   }
 
-  // With T = Bf16, an odd channel's partner is zero only if the pitch holds whole vectors.
+  // With T = Bf16, an odd channel's partner is zero only if the pitch holds whole vectors. `ahead` is fetched on the
+  // way, and a vector counts as one unit of its work.
   template <class T = float>
-  [[gnu::noinline]] void stage(const Input& x, const Box& box, Range channels, float* to, float padding = 0) const {
+  [[gnu::noinline]] void stage(const Input& x, const Box& box, Range channels, float* to, float padding = 0,
+                               Lookahead* ahead = nullptr) const {
     const int64_t unit = counts_halves_ ? 1 : sizeof(float) / sizeof(T);
     const int64_t pitch = strides_[2] * unit;
     for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run, int64_t right) INLINE_LAMBDA {
       T* const row = reinterpret_cast<T*>(to) + offset * unit;
       fill(row, padding, left * pitch);
-      if (run.count) load_pixels(x, run, channels, row + left * pitch, pitch);
+      for_blocks({0, run.count}, ahead ? round_up(ceil_div(48 * kLanes, channels.count), 4) : run.count,
+                 [&](Range own) INLINE_LAMBDA {
+                   if (ahead) ahead->fetch(ahead->lines_during(own.count * ceil_div(channels.count, kLanes)));
+                   load_pixels(x, {run.sample, run.pixel + own.first * run.step, own.count, run.step}, channels,
+                               row + (left + own.first) * pitch, pitch);
+                 });
       fill(row + (left + run.count) * pitch, padding, right * pitch);
     });
   }

@@ -58,10 +58,13 @@ class Depthwise {
   }
 
  private:
+  static constexpr int64_t kGroupWork = 12;  // a group of eight pixels takes as long as staging so many vectors
+
   // What a thread keeps while it runs a box.
   struct Progress {
     Lookahead ahead;
-    std::vector<int64_t> staged;  // the number of the input's row in each slot of the ring
+    std::vector<int64_t> staged;                   // the number of the input's row in each slot of the ring
+    std::vector<std::pair<Box, int64_t>> claimed;  // the rows that a line has yet to stage, and their slots
     std::vector<Slide> slides;
     std::vector<PanelWriter> writers;
   };
@@ -117,9 +120,11 @@ class Depthwise {
     std::optional<Box> current;
     const auto advance = [&](const std::optional<Box>& line, Range its_channels, bool in_this_box) {
       if (current) {
-        stage(*current, channels, scratch, own);
+        claim_slots(*current, own);
         own.ahead.clear();
         if (line) look_ahead(*line, its_channels, in_this_box, own);
+        own.ahead.pace(work_of(*current, own.claimed.size()) * ceil_div(channels.count, kLanes));
+        stage(*current, channels, scratch, own);
         run_line(*current, channels, scratch, own);
       }
       current = line;
@@ -133,12 +138,27 @@ class Depthwise {
     for (int64_t i = 0; i < layout_.sums.floats; i += kLanes) add_to(result + i, load(sums + i));
   }
 
-  void stage(const Box& line, Range channels, float* scratch, Progress& own) const {
+  void claim_slots(const Box& line, Progress& own) const {
+    own.claimed.clear();
     for (const auto& reach : reaches_) {
       with_input_row(line, reach, [&](const Box& row, int64_t number, int64_t slot) INLINE_LAMBDA {
-        if (std::exchange(own.staged[slot], number) != number)
-          input_rows_.stage(from_, row, channels, layout_.ring.in(scratch) + slot * layout_.row);
+        if (std::exchange(own.staged[slot], number) != number) own.claimed.emplace_back(row, slot);
       });
+    }
+  }
+
+  // For one vector of channels. Each group of pixels fetches once for its results, and once for each slide of the
+  // weight gradient.
+  double work_of(const Box& line, int64_t staged_rows) const {
+    const int64_t fetches = !!epilogue_ * walks_.size() + !!gradient_.data * reaches_.size() * gather_.phases[2].size();
+    return kGroupWork * fetches * ceil_div(line.points(), 8) +
+           fetches_in_staging_ * staged_rows * gather_.axes[2].step * line.points();
+  }
+
+  void stage(const Box& line, Range channels, float* scratch, Progress& own) const {
+    for (const auto& [row, slot] : own.claimed) {
+      input_rows_.stage(from_, row, channels, layout_.ring.in(scratch) + slot * layout_.row, 0,
+                        fetches_in_staging_ ? &own.ahead : nullptr);
     }
     if (gradient_.data) result_lines_.stage(saved_x_, line, channels, layout_.x.in(scratch));
   }
@@ -158,10 +178,7 @@ class Depthwise {
     const Extent &step = gather_.result_step, &x_strides = result_lines_.strides();
     const int64_t input_step = input_rows_.point_stride(2), x_step = step[2] * x_strides[2];
     const bool direct = epilogue_ && epilogue_->is_plain() && !epilogue_->streamed && channels.count % kLanes == 0;
-    // Each group of pixels fetches once for its results, and once for each slide of the weight gradient.
-    const double fetches = !!epilogue_ * walks_.size() + !!gradient_.data * reaches_.size() * gather_.phases[2].size();
-    own.ahead.pace(fetches * ceil_div(line.points(), 8) * ceil_div(channels.count, kLanes));
-    const int lines = own.ahead.lines_during(1);
+    const int lines = own.ahead.lines_during(kGroupWork);
     for (size_t w = 0; w < walks_.size(); w++) {
       const int64_t count = walks_[w].within(line).points();
       if (count == 0) continue;
@@ -204,6 +221,8 @@ class Depthwise {
   const Input& saved_x_;
   const Weights& gradient_;
   const Gather gather_;
+  // A forward pass multiplies too briefly to hide the wait for memory.
+  const bool fetches_in_staging_ = &from_ == &conv_.x && is_far(from_);
   const int64_t taps_ = volume(conv_.window.kernel), panel_floats_ = taps_ * kPanel;
   const DepthwiseScratch layout_{plan_, kRegisters, gather_, taps_, gradient_.data != nullptr};
   const Boxes boxes_{to_.batch, gather_.axes, plan_.box, 1};
