@@ -25,7 +25,7 @@ programs: build $(VENV)/extras-test
 	PROGRAMS=10000 $(PYTEST) -q test/semantics/test_random_programs.py $(ARGS)
 
 expressions: build $(VENV)/extras-test
-	EXPRESSIONS=5000 $(PYTEST) -q test/semantics/test_expressions.py $(ARGS)
+	EXPRESSIONS=5000 $(PYTEST) -q test/semantics/test_expressions.py test/semantics/test_readers.py $(ARGS)
 
 plans: build $(VENV)/extras-test
 	PLANS=2000 $(PYTEST) -q test/kernels/test_plans.py test/kernels/test_contract.py test/kernels/test_fp32_precision.py $(ARGS)
@@ -61,7 +61,7 @@ format: $(VENV)/extras-lint
 SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1
 
-SANITIZED_TESTS := kernels pointwise attention roi_align plans contract fp32_precision random_programs expressions tiers convolution \
+SANITIZED_TESTS := kernels pointwise attention roi_align plans contract fp32_precision random_programs expressions functions readers retention tiers convolution \
 	layout conversion aliasing gradient_hooks
 
 # Another build, in a copy of the package under build/$(1). The arguments $(2) go to csrc/build.py.

@@ -19,6 +19,20 @@
 namespace mkldnn_ext {
 namespace {
 
+// Sets the Python exception that torch would for this error. Its own translation is in a library that we do not link.
+PyObject* raise_in_python(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error)) return PyErr_NoMemory();
+  const auto* const own = dynamic_cast<const c10::Error*>(&error);
+  const char* const message = own ? own->what_without_backtrace() : error.what();
+  if (!dynamic_cast<const c10::OutOfMemoryError*>(&error)) return PyErr_Format(PyExc_RuntimeError, "%s", message);
+  PyObject* const torch = PyImport_ImportModule("torch");
+  PyObject* const type = torch ? PyObject_GetAttrString(torch, "OutOfMemoryError") : nullptr;
+  if (type) PyErr_SetString(type, message);
+  Py_XDECREF(type);
+  Py_XDECREF(torch);
+  return nullptr;
+}
+
 // call_routed(function, args, kwargs, stock_nodes, module number or None). Routing is turned on and off here and not in
 // Python, where an interrupt could fall between the two.
 PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
@@ -40,8 +54,9 @@ PyObject* call_routed(PyObject*, PyObject* const* given, Py_ssize_t count) {
     pass_on_raw_writes();
     end_forward();
   } catch (const std::exception& error) {
-    Py_XDECREF(result);
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+    if (!result) return nullptr;  // the function's own error came first
+    Py_DECREF(result);
+    return raise_in_python(error);
   }
   return result;
 }

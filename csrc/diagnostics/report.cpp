@@ -4,7 +4,8 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
+
+#include "runtime/fork_safe_mutex.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -24,7 +25,7 @@ struct Row {
 };
 
 std::atomic<bool> enabled{false};
-std::mutex mutex;
+ForkSafeMutex mutex;
 std::map<std::pair<int64_t, std::array<std::string, 5>>, Row> rows;
 std::vector<Row*> undecided_rows;
 thread_local Totals copies;  // that no call has claimed yet

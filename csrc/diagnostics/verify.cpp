@@ -3,13 +3,14 @@
 #include <torch/library.h>
 
 #include <atomic>
-#include <mutex>
+
+#include "runtime/fork_safe_mutex.h"
 
 namespace mkldnn_ext {
 namespace {
 
 std::atomic<bool> enabled{false};
-std::mutex mutex;
+ForkSafeMutex mutex;
 std::vector<std::string> excluded;
 std::string faulty;
 

@@ -51,12 +51,19 @@ void set_reading(const c10::OperatorHandle& op, const Line& line, Rule& rule) {
   using Key = c10::DispatchKey;
   const c10::FunctionSchema& schema = op.schema();
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return;
-  if (schema.name().starts_with("aten::") && op.hasTag(at::Tag::pointwise) &&
-      !op.hasTag(at::Tag::nondeterministic_seeded))
+  const bool is_aten = schema.name().starts_with("aten::");
+  if (is_aten && op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded))
     rule.reading = Rule::pointwise;
   line.choose("reading", {"materializes", "passes", "pointwise", "copies", "reduces", "rows", "image"}, rule.reading);
   const bool is_composite =
       op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(Key::CPU);
+  // A reading hands torch's kernel buffers that other tensors may share, so no kernel that writes gets one. There are
+  // two exceptions. A pointwise kernel gets memory of its own for its first operand (write_in_place), and an operator
+  // that only changes sizes and strides touches no memory.
+  const bool writes_safely = rule.reading == Rule::pointwise ? rule.written == 1
+                             : rule.reading == Rule::passes  ? op.hasTag(at::Tag::inplace_view) || !is_aten
+                                                             : false;
+  if ((rule.written || rule.statistics) && !is_composite && !writes_safely) rule.reading = Rule::materializes;
   if (rule.reading != Rule::materializes && is_composite) rule.reading = Rule::passes;
   if (rule.reading == Rule::image && schema.name().ends_with("_backward"))
     rule.shape_only = schema.argumentIndexWithName("self").value_or(-1);
@@ -95,7 +102,6 @@ Rule make_rule(const c10::OperatorHandle& op) {
     if (line.has("substitute"))
       rule.substitute = c10::Dispatcher::singleton().findSchemaOrThrow(line.text("substitute").c_str(), "");
   }
-  set_reading(op, line, rule);
   line.choose("order", {"unknown", "declared", "swapped", "like_first"}, rule.order);
   rule.rank = line.has("rank") ? std::stoi(line.text("rank")) : 0;
   rule.reported = line.text("reported");
@@ -107,6 +113,7 @@ Rule make_rule(const c10::OperatorHandle& op) {
   rule.returns_view = (!schema.returns().empty() && schema.returns()[0].alias_info() && !schema.is_mutable()) ||
                       rule.substitute || line.has("returns_view");
   set_arguments(schema, line, rule);
+  set_reading(op, line, rule);
   CastRule casts{.keeps_dtype = line.has("keeps_dtype"), .is_layer = line.has("is_layer")};
   line.choose("cast", {"none", "promote", "norm", "f32"}, casts.policy);
   rule.casts = cast_rule(schema, casts, rule.written, rule.statistics);

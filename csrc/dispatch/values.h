@@ -58,7 +58,8 @@ inline bool all_ordinary(Values values) {
   return !any_tensor(values, [](const Tensor& t) { return !is_ordinary(t); });
 }
 
-// For verify(): a tensor's values as kernels read them, and the operator's results on float64 copies of its arguments.
+// For verify(): a tensor's values in float64, which leaves it as lazy as it is, and the operator's results on float64
+// copies of its arguments.
 Tensor exact_values(const Tensor& tensor);
 std::vector<Tensor> in_float64(const c10::OperatorHandle& op, Arguments arguments);
 

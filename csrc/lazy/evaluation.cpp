@@ -187,6 +187,14 @@ Tensor materialized(const Expression& expression) {
   return memory_if_any(expression);
 }
 
+void compact(const Expression& expression) {
+  const Tensor memory = materialized(expression);
+  if (memory.nbytes() >= storage_of(memory).nbytes()) return;
+  Tensor copy = reordered(memory, preserved_strides(memory));
+  const Graph graph(expression);
+  become(*expression, {std::move(copy)});
+}
+
 bool is_pending(const Expression& expression) { return Graph(expression)[expression]->kind == ExpressionNode::pending; }
 
 bool is_borrowed(const Expression& expression) { return Graph(expression)[expression]->borrowed; }

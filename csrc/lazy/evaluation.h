@@ -11,7 +11,10 @@ namespace mkldnn_ext {
 // The node's memory, which is written first if it has none.
 Tensor materialized(const Expression& expression);
 
-// The same if it has some, and otherwise an undefined tensor.
+// Gives the node memory that holds its values and nothing else.
+void compact(const Expression& expression);
+
+// The node's memory if it has some, and otherwise an undefined tensor.
 Tensor memory_if_any(const Expression& expression);
 
 bool is_pending(const Expression& expression);
@@ -20,7 +23,7 @@ bool is_borrowed(const Expression& expression);
 // The parts of a concatenation that has not been written out; otherwise just the expression.
 c10::SmallVector<Expression, 4> parts_of(const Expression& expression);
 
-// The values in another dtype, or in memory that the node does not keep. float64 holds exactly what kernels read.
+// The values in another dtype, or in memory that the node does not keep.
 Tensor evaluated(const Expression& expression, at::ScalarType dtype);
 
 // The order in which the values lie, or would be written. Empty if kernels have no such order.

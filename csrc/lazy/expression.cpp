@@ -7,6 +7,7 @@ Expression new_node(ExpressionNode::Kind kind, Grid grid, at::ScalarType dtype,
                     at::ArrayRef<Expression> operands = {}) {
   auto node = std::make_shared<ExpressionNode>(kind, std::move(grid), dtype);
   node->operands.assign(operands.begin(), operands.end());
+  for (const Expression& operand : operands) node->held_bytes += operand->held_bytes;
   return node;
 }
 
@@ -28,6 +29,7 @@ std::optional<kernels::Array> Grid::array_of(const Tensor& memory) const {
 
 Expression buffer(Tensor memory, bool borrowed) {
   Expression node = new_node(ExpressionNode::buffer, {at::DimVector(memory.sizes())}, memory.scalar_type());
+  node->held_bytes = storage_of(memory).nbytes();
   node->memory = std::move(memory), node->borrowed = borrowed;
   return node;
 }
@@ -46,12 +48,14 @@ Expression constant(float value) {
 
 Expression bit_mask(Tensor memory, const Grid& grid, int64_t pitch) {
   Expression node = new_node(ExpressionNode::bits, grid, at::kBool);
+  node->held_bytes = storage_of(memory).nbytes();
   node->memory = std::move(memory), node->bit_pitch = pitch;
   return node;
 }
 
 Expression pending(Pending convolution, at::IntArrayRef sizes, at::ScalarType dtype) {
   Expression node = new_node(ExpressionNode::pending, {at::DimVector(sizes)}, dtype);
+  node->held_bytes = node->bytes();
   node->convolution = std::move(convolution);
   return node;
 }

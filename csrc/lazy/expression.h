@@ -24,6 +24,9 @@ struct Grid {
   int64_t pixels() const { return numel() / sizes[0] / channels(); }
   Strides strides() const { return order == Order::rows ? contiguous_strides(sizes) : channels_last_strides(sizes); }
 
+  // Whether a kernel that takes the samples one by one would spend most of its time between them.
+  bool has_tiny_samples() const { return sizes[0] > 1 && pixels() > 1 && numel() < 64 * sizes[0]; }
+
   // How kernels walk memory of the same rank, which is broadcast to these sizes. Empty if they cannot.
   std::optional<kernels::Array> array_of(const Tensor& memory) const;
 };
@@ -65,11 +68,13 @@ struct ExpressionNode {
   int64_t first_bit = 0, bit_pitch = 0;
   Pending convolution = nullptr;
   Facts facts = {};
+  double held_bytes = 0;                // of the storages that it reads, each counted once for each path to it
   bool borrowed = false;                // it reads a user's memory, which may change once the current operator returns
   bool busy = false;                    // some thread is computing it
   std::atomic<int> recorded_reads = 0;  // by operators that autograd records, each of which will send it a gradient
 
   at::IntArrayRef sizes() const { return grid.sizes; }
+  double bytes() const { return grid.numel() * c10::elementSize(dtype); }  // once it is written out
 };
 
 Expression buffer(Tensor memory, bool borrowed = false);

@@ -2,16 +2,22 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <pthread.h>
+
 #include <condition_variable>
+
+#include "runtime/fork_safe_mutex.h"
 
 namespace mkldnn_ext {
 namespace {
 
 using kernels::Op;
 
-// Both outlive Python, and any thread that it leaves running.
-auto& graph_mutex = *new std::mutex;
+// Both outlive Python, and any thread that it leaves running. A forked child forgets the threads that were waiting.
+auto& graph_mutex = *new ForkSafeMutex;
 auto& node_finished = *new std::condition_variable;
+[[maybe_unused]] const int forgets_waiters =
+    pthread_atfork(nullptr, nullptr, [] { new (&node_finished) std::condition_variable; });
 
 // From the instructions that each takes on AVX-512.
 double effort_of(const ExpressionNode& node) {
@@ -151,6 +157,7 @@ c10::SmallVector<Expression, 4> narrowed(at::ArrayRef<Expression> roots, kernels
 
 void become(ExpressionNode& node, Computed computed) {
   node.kind = ExpressionNode::buffer, node.memory = std::move(computed.memory), node.borrowed = false;
+  node.held_bytes = storage_of(node.memory).nbytes();
   node.operands.clear(), node.convolution = nullptr;
   if (computed.facts.sums) node.facts.sums = std::move(computed.facts.sums);
 }

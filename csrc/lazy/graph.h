@@ -21,7 +21,7 @@ class Graph {
     bool is_named() const { return handle->use_count() > uses; }
   };
 
-  explicit Graph(std::initializer_list<const Expression*> roots);
+  explicit Graph(std::initializer_list<const Expression*> roots = {});
   explicit Graph(const Expression& root) : Graph({&root}) {}
 
   // Operands come before their users.

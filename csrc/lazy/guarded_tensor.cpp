@@ -3,6 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 
+#include "lazy/scope.h"
 #include "lazy/storage.h"
 
 namespace mkldnn_ext {
@@ -61,7 +62,11 @@ class GuardedTensor final : public c10::TensorImpl {
   // `detach()`, `.data` and saved tensors come from these two.
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
                                                          bool may_change) const override {
-    return guarded(Tensor(TensorImpl::shallow_copy_and_detach(version, may_change))).unsafeReleaseIntrusivePtr();
+    Tensor copy = guarded(Tensor(TensorImpl::shallow_copy_and_detach(version, may_change)));
+    // `.data` does not pass the dispatcher. A copy that is made inside an operator is saved for backward, and stays
+    // lazy.
+    if (unmaterialized() && !c10::impl::tls_is_dispatch_key_excluded(kRouteKey)) watch(copy);
+    return copy.unsafeReleaseIntrusivePtr();
   }
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool may_change) const override {

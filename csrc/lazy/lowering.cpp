@@ -24,25 +24,33 @@ class Matcher {
   }
 
   std::optional<FastForm> finish(Expression node) {
-    if (form.slopes.empty() && form.act.kind == Act::none && is_step(node, Op::multiply_add) &&
-        is_image(node->operands[0]) && is_coefficient(node->operands[1])) {
-      form.addend = node->operands[0]->memory, addend_scale_ = node->operands[1];
+    at::ScalarType dtype = dtype_;  // of the steps inside
+    if (form.act.kind == Act::none && is_step(node, Op::multiply_add) && is_image(node->operands[0]) &&
+        is_coefficient(node->operands[1])) {
+      form.addend = node->operands[0]->memory;
+      addend_scale_ = node->operands[1];
       node = node->operands[2];
+      dtype = at::kFloat;
     }
-    if (is_step(node, Op::normalize)) {
+    if (is_step(node, Op::normalize) && node->dtype == dtype) {
       mean_ = node->operands[1], scale_ = node->operands[2], shift_ = node->operands[3];
       node = node->operands[0], form.is_norm = true;
       if (!is_coefficient(mean_) || !is_coefficient(scale_) || !is_coefficient(shift_)) return std::nullopt;
-    } else {
-      peel(node, Op::add, shift_), peel(node, Op::multiply, scale_);
+    } else if (!addend_scale_) {
+      // The first step of a fast case can be a product or a sum, but it would round the two together only once.
+      const Expression term = peel(node, Op::add);
+      scale_ = peel(node, Op::multiply);
+      (scale_ ? offset_ : shift_) = term;
     }
     if (!is_image(node)) return std::nullopt;
     form.x = node->memory, form.x_node = node;
     if (!scale_ && !shift_ && !addend_scale_ && form.act.kind == Act::none) return std::move(form);
-    const bool per_sample = std::ranges::any_of(std::array{mean_, scale_, shift_, addend_scale_}, is_per_sample);
+    const bool per_sample =
+        std::ranges::any_of(std::array{mean_, scale_, shift_, offset_, addend_scale_}, is_per_sample);
     const int64_t sets = per_sample ? grid_.sizes[0] : 1;
     form.mean = values_of(mean_, 0, sets), form.scale = values_of(scale_, 1, sets);
     form.shift = values_of(shift_, -0.f, sets), form.sample_stride = per_sample ? grid_.channels() : 0;
+    if (offset_) form.offset = values_of(offset_, 0, sets);
     if (addend_scale_) form.addend_scale = values_of(addend_scale_, 0, sets);
     return std::move(form);
   }
@@ -57,6 +65,8 @@ class Matcher {
 
   bool is_coefficient(const Expression& node) const {
     if (node->kind != ExpressionNode::buffer) return node->kind == ExpressionNode::constant;
+    // A fast case loads its coefficients again for each sample, which does not pay for the rows of a matrix.
+    if (is_per_sample(node) && grid_.pixels() == 1) return false;
     return is_f32_or_bf16(node->memory) && node->sizes() != grid_.sizes &&
            grid_.array_of(node->memory)->pixel_stride == 0;
   }
@@ -65,14 +75,16 @@ class Matcher {
     return node && node->kind == ExpressionNode::buffer && node->sizes()[0] > 1;
   }
 
-  void peel(Expression& node, Op op, Expression& coefficient) const {
-    if (!is_step(node, op) || (node->dtype != dtype_ && node->dtype != at::kFloat)) return;
+  // If the node is such a step with a coefficient, returns that and moves on to the other operand.
+  Expression peel(Expression& node, Op op) const {
+    if (!is_step(node, op) || node->dtype != dtype_) return nullptr;
     for (const int i : {1, 0}) {
-      if (!is_coefficient(node->operands[i])) continue;
-      coefficient = node->operands[i];
+      Expression coefficient = node->operands[i];
+      if (!is_coefficient(coefficient)) continue;
       node = node->operands[1 - i];
-      return;
+      return coefficient;
     }
+    return nullptr;
   }
 
   std::vector<float> values_of(const Expression& node, float missing, int64_t sets) const {
@@ -95,7 +107,7 @@ class Matcher {
 
   const Grid& grid_;
   const at::ScalarType dtype_;
-  Expression mean_, scale_, shift_, addend_scale_;
+  Expression mean_, scale_, shift_, offset_, addend_scale_;
 };
 
 bool same_bits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
@@ -149,7 +161,7 @@ std::optional<FastForm> FastForm::differentiated_by(const ExpressionNode& deriva
   const kernels::Activation& act = matcher.form.act;
   const bool keeps_sign = act.kind == Act::clamp ? act.first == 0 && act.second != act.second
                                                  : act.kind == Act::leaky && std::ranges::min(matcher.form.slopes) >= 0;
-  auto form = keeps_sign ? of(input) : std::nullopt;
+  auto form = keeps_sign && input->dtype == derivative.dtype ? of(input) : std::nullopt;
   return form && same_activation(*form, matcher.form) ? form : std::nullopt;
 }
 
@@ -159,6 +171,7 @@ kernels::FastCase FastForm::raw() const {
           data(mean),
           data(scale),
           data(shift),
+          data(offset),
           sample_stride,
           {act.kind, act.first, act.second, data(slopes)},
           addend.defined() ? addend.const_data_ptr() : nullptr,
@@ -168,7 +181,7 @@ kernels::FastCase FastForm::raw() const {
 
 bool FastForm::is_same(const FastForm& other) const {
   return x.is_same(other.x) && same_activation(*this, other) && mean == other.mean && scale == other.scale &&
-         shift == other.shift;
+         shift == other.shift && offset == other.offset;
 }
 
 Programs::Programs(at::ArrayRef<Expression> values, size_t stored, const Grid& grid, bool may_be_fast) {

@@ -7,11 +7,11 @@
 
 namespace mkldnn_ext {
 
-// An expression that has the shape of a kernels::FastCase.
+// An expression that has the steps of a kernels::FastCase, and rounds where that does.
 struct FastForm {
   Tensor x, addend = {};
   std::weak_ptr<ExpressionNode> x_node = {};
-  std::vector<float> mean = {}, scale = {}, shift = {}, addend_scale = {}, slopes = {};
+  std::vector<float> mean = {}, scale = {}, shift = {}, offset = {}, addend_scale = {}, slopes = {};
   int64_t sample_stride = 0;
   kernels::Activation act = {};
   bool is_norm = false;

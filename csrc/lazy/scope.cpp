@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "lazy/retention.h"
 #include "lazy/storage.h"
 #include "runtime/flags.h"
 #include "runtime/pool.h"
@@ -85,6 +86,7 @@ void end_forward() {
   pool::serves_torch = awaits_backward || at::GradMode::is_enabled();
   pool::end_pass();
   in_this_forward.drain(materialize_if_python_holds);
+  release_retained();
 }
 
 }  // namespace mkldnn_ext

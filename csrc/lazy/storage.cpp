@@ -8,6 +8,7 @@
 
 #include "diagnostics/report.h"
 #include "lazy/guarded_tensor.h"
+#include "lazy/retention.h"
 #include "lazy/scope.h"
 
 namespace mkldnn_ext {
@@ -161,6 +162,7 @@ Tensor lazy(Expression expression, at::IntArrayRef strides) {
   const size_t bytes = c10::multiply_integers(sizes) * dtype.itemsize();
   if (!may_be_lazy() || bytes == 0) return restrided(contents.in_stock_order(), sizes, strides, 0);
 
+  note_retention(contents.expression);
   Tensor tensor = guarded_tensor(c10::Storage(c10::make_intrusive<LazyStorage>(std::move(contents), bytes)), dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   watch(tensor);
@@ -191,6 +193,7 @@ void rewrite(const Tensor& tensor, Expression expression) {
   contents->strides.assign(tensor.strides().begin(), tensor.strides().end());
   contents->expression = std::move(expression);  // first, so that the old values' memory is free to take the new ones
   contents->expression = owned(contents->expression);
+  note_retention(contents->expression);
 }
 
 Expression expression_of(const Tensor& tensor) {

@@ -11,6 +11,7 @@
 #include "lazy/guarded_tensor.h"
 #include "lazy/own_node.h"
 #include "lazy/storage.h"
+#include "runtime/fork_safe_mutex.h"
 #include "runtime/pool.h"
 
 namespace mkldnn_ext {
@@ -21,7 +22,7 @@ namespace autograd = torch::autograd;
 class StagingStorage;
 
 // Those whose pointer is in someone's hands. They are kept until their last write has been passed on.
-std::mutex lent_mutex;
+ForkSafeMutex lent_mutex;
 auto& lent = *new std::vector<c10::intrusive_ptr<StagingStorage>>;  // outlives Python
 std::atomic<bool> any_lent{false};
 

@@ -63,10 +63,8 @@ variable_list KernelNode::differentiate(const Tensor& grad, const variable_list&
   variable_list values(inputs.size()), targets;
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!inputs[i].defined()) continue;
-    // verify() has to see what the kernel read, which was not rounded to bf16.
-    const bool exact = dtype == at::kDouble && is_lazy(inputs[i]);
     // The alias stops differentiation here, short of the input's hooks and of its other paths to this node.
-    values[i] = as_input(i, exact ? exact_values(inputs[i]) : inputs[i]).to(dtype).alias();
+    values[i] = as_input(i, inputs[i]).to(dtype).alias();
     if (wanted(i)) targets.push_back(values[i]);
   }
   variable_list result(num_outputs());

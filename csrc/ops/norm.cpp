@@ -295,8 +295,7 @@ class Norm final : public Route {
     // Stock saves these copies and not the input, which may then be written.
     const Tensor input =
         K == Kind::batch ? x_ : x_.contiguous(kIsGroup ? x_.suggest_memory_format() : at::MemoryFormat::Contiguous);
-    const bool contiguous = K == Kind::instance || (K == Kind::batch && input.is_contiguous());
-    const Strides strides = contiguous ? contiguous_strides(input.sizes()) : suggested_strides(input.sizes(), input);
+    const Strides strides = strides_in(input.sizes(), stock_format(input));
     Expression x = input_of(input);
     const double eps = a[kIsGroup ? 4 : 7].toDouble();
     Statistics s = measures_ ? measure(K, x, kIsGroup ? x_.size(1) / a[1].toInt() : 1, eps)
@@ -321,6 +320,17 @@ class Norm final : public Route {
       node->save(K == Kind::instance && t.defined() ? t.detach().clone() : t);
     node->attach(result);
     return result;
+  }
+
+  // A dimension of size 1 may have a stride that suggests another format than the one in which the elements lie. A
+  // batch norm goes by the elements.
+  static at::MemoryFormat stock_format(const Tensor& input) {
+    using Format = at::MemoryFormat;
+    if (K == Kind::instance) return Format::Contiguous;
+    for (const Format format : {Format::Contiguous, Format::ChannelsLast, Format::ChannelsLast3d}) {
+      if (K == Kind::batch && input.is_contiguous(format)) return format;
+    }
+    return input.suggest_memory_format();
   }
 
   Terms terms() const override { return {weight_.defined() ? root_mean_square(weight_) : 1}; }

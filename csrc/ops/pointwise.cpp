@@ -57,6 +57,7 @@ class Operands {
       const Tensor tensor = value.isTensor() ? value.toTensor() : Tensor();
       Expression& operand = operands_.emplace_back();
       if (tensor.defined() && tensor.numel() > 1) {
+        if (grid_.has_tiny_samples() && separates_samples(tensor)) return false;
         operand = fitted(expression_of(tensor), grid_);
       } else if (tensor.defined() || value.isScalar()) {
         const c10::Scalar scalar = tensor.defined() ? values_of(tensor).item() : value.toScalar();
@@ -74,19 +75,21 @@ class Operands {
     return true;
   }
 
-  Term operator[](size_t i) const { return {operands_[i], &grid_}; }
+  // A number is cast to the dtype of the tensors, as stock casts an operand.
+  Term operator[](size_t i) const {
+    const bool is_number = operands_[i]->kind == ExpressionNode::constant;
+    return is_number && dtype == at::kBFloat16 ? Term(constant(at::BFloat16(number(i))), &grid_) : parameter(i);
+  }
+
+  // A number stays in f32, as do the parameters of stock's kernels, and the second operand of a product or quotient.
+  Term parameter(size_t i) const { return {operands_[i], &grid_}; }
+
   const c10::IValue& argument(size_t i) const { return call_.a[i]; }
   bool has(size_t i) const { return i < call_.a.size() && !call_.a[i].isNone(); }
 
   // NaN unless the argument is one number.
   double number(size_t i) const {
     return !argument(i).isTensor() || argument(i).toTensor().numel() == 1 ? operands_[i]->value : kNoBound;
-  }
-
-  // The same term, but a number is rounded to the dtype of the tensors, as stock does before it compares.
-  Term rounded(size_t i) const {
-    return dtype == at::kBFloat16 && number(i) == number(i) ? Term(constant(at::BFloat16(number(i))), &grid_)
-                                                            : (*this)[i];
   }
 
   void release() { operands_.clear(); }
@@ -103,6 +106,13 @@ class Operands {
     }
     dtype = at::native::result_type(state);
     return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kBool;
+  }
+
+  // Whether an operand is broadcast along the samples or along the pixels, but not along both.
+  bool separates_samples(const Tensor& operand) const {
+    const int64_t channel_dim = grid_.channel_dim() - std::ssize(grid_.sizes);
+    const int64_t places = operand.numel() / (-channel_dim <= operand.dim() ? operand.size(channel_dim) : 1);
+    return places != 1 && places != grid_.numel() / grid_.channels();
   }
 
   // The order is that of a lazy operand of the result's size, and channels-last if there is a choice.
@@ -202,7 +212,7 @@ Term activation_backward(A a) {
 // a[first] + sign * a[2] * a[second]
 Term scaled_sum(A a, size_t first, size_t second, double sign) {
   if (a.argument(2).isBool()) return {};
-  if (a.number(2) != 1) return apply(Op::multiply_add, {a[second], sign * a.number(2), a[first]});
+  if (a.number(2) != 1) return apply(Op::multiply_add, {a[second], sign * a[2].expression->value, a[first]});
   return sign > 0 ? a[first] + a[second] : a[first] - a[second];
 }
 
@@ -211,32 +221,39 @@ Term power(A a) {
   const double exponent = a.argument(1).isScalar() ? a.number(1) : kNoBound;
   const double size = std::abs(exponent);
   if (size != 0.5 && size != 1 && size != 2 && exponent != 3) return {};
-  const Term x = a[0], value = size == 0.5 ? apply(Op::sqrt, {x}) : size == 1 ? x : size == 2 ? x * x : x * x * x;
+  const Term x = a[0];
+  const Term square = x * x;
+  square.expression->dtype = a.dtype;  // stock rounds each product
+  const Term value = size == 0.5 ? apply(Op::sqrt, {x}) : size == 1 ? x : size == 2 ? square : square * x;
   return exponent < 0 ? 1.0 / value : value;
 }
 
 // A bound that is NaN gives NaN, and one that is missing has no effect.
 Term clamp(A a, size_t low, size_t high) {
   if (!a.has(low) && !a.has(high)) return {};
-  const Term raised = a.has(low) ? apply(Op::maximum, {a[0], a.rounded(low)}) : a[0];
-  return a.has(high) ? apply(Op::minimum, {raised, a.rounded(high)}) : raised;
+  // Of two zeros the second wins. Stock lets that be the bound if it is a tensor.
+  const auto bounded = [&](Op op, const Term& x, size_t bound) {
+    if (!a.has(bound)) return x;
+    return a.argument(bound).isTensor() ? apply(op, {x, a[bound]}) : apply(op, {a[bound], x});
+  };
+  return bounded(Op::minimum, bounded(Op::maximum, a[0], low), high);
 }
 
-Term hardtanh(A a) {
-  return a.number(1) < a.number(2) ? activate(Act::clamp, a[0], a.rounded(1), a.rounded(2)) : Term();
-}
+Term hardtanh(A a) { return a.number(1) < a.number(2) ? activate(Act::clamp, a[0], a[1], a[2]) : Term(); }
 
 // The arguments from `first` on are alpha, the scale and the input's scale.
 Term elu(A a, size_t first, const std::function<Term(const Term&)>& with_limit) {
   if (a.number(first + 2) != 1 || !(a.number(first) > 0) || !(a.number(first + 1) > 0)) return {};
   const Term value = with_limit(-a.number(first));
-  return a.number(first + 1) == 1 ? value : value * a[first + 1];
+  return a.number(first + 1) == 1 ? value : value * a.parameter(first + 1);
 }
 
 Term elu_backward(A a) {
   if (!a.argument(4).toBool())
     return elu(a, 1, [&](const Term& limit) { return derivative(Act::elu, a[0], a[5], limit); });
-  return elu(a, 1, [&](const Term& limit) { return select(at_least(0.0, a[5]), a[0] * (a[5] / a[2] - limit), a[0]); });
+  return elu(a, 1, [&](const Term& limit) {
+    return select(greater(a[5], 0.0), a[0], a[0] * (a[5] / a.parameter(2) - limit));
+  });
 }
 
 std::optional<Act> gelu_kind(const c10::IValue& approximation) {
@@ -245,18 +262,18 @@ std::optional<Act> gelu_kind(const c10::IValue& approximation) {
 }
 
 Term softplus(A a) {
-  const Term scaled = a[0] * a[1];
-  return select(greater(scaled, a[2]), a[0], apply(Op::log1p, {apply(Op::exp, {scaled})}) / a[1]);
+  const Term beta = a.parameter(1), scaled = a[0] * beta;
+  return select(greater(scaled, a.parameter(2)), a[0], apply(Op::log1p, {apply(Op::exp, {scaled})}) / beta);
 }
 
 Term softplus_backward(A a) {
-  const Term scaled = a[1] * a[2], exponential = apply(Op::exp, {scaled});
-  return select(greater(scaled, a[3]), a[0], a[0] * exponential / (exponential + 1.0));
+  const Term scaled = a[1] * a.parameter(2), exponential = apply(Op::exp, {scaled});
+  return select(greater(scaled, a.parameter(3)), a[0], a[0] * exponential / (exponential + 1.0));
 }
 
 Term where(A a) {
   const bool has_condition = a.argument(0).toTensor().scalar_type() == at::kBool;
-  return has_condition ? select(a[0], a.rounded(1), a.rounded(2)) : Term();
+  return has_condition ? select(a[0], a[1], a[2]) : Term();
 }
 
 Results convert(const CapturedCall& call) {
@@ -274,10 +291,10 @@ const RegisterCaptures pointwise_captures{
     {"add", formula([](A a) { return scaled_sum(a, 0, 1, 1); })},
     {"sub", formula([](A a) { return scaled_sum(a, 0, 1, -1); })},
     {"rsub", formula([](A a) { return scaled_sum(a, 1, 0, -1); })},
-    {"mul", formula(binary<Op::multiply>, masking)},
-    {"div", formula([](A a) { return a.has(2) ? Term() : a[0] / a[1]; })},
-    {"addcmul", formula([](A a) { return a[0] + a[3] * a[1] * a[2]; })},
-    {"addcdiv", formula([](A a) { return a[0] + a[3] * a[1] / a[2]; })},
+    {"mul", formula([](A a) { return a[0] * a.parameter(1); }, masking)},
+    {"div", formula([](A a) { return a.has(2) ? Term() : a[0] / a.parameter(1); })},
+    {"addcmul", formula([](A a) { return apply(Op::multiply_add, {a.parameter(3) * a[1], a[2], a[0]}); })},
+    {"addcdiv", formula([](A a) { return a[0] + a.parameter(3) * a[1] / a[2]; })},
     {"neg", formula([](A a) { return a[0] * -1.0; })},
     {"reciprocal", formula([](A a) { return 1.0 / a[0]; })},
     {"rsqrt", formula([](A a) { return 1.0 / apply(Op::sqrt, {a[0]}); })},
@@ -302,12 +319,12 @@ const RegisterCaptures pointwise_captures{
     {"clamp", formula([](A a) { return clamp(a, 1, 2); })},
     {"clamp_min", formula([](A a) { return clamp(a, 1, 2); })},
     {"clamp_max", formula([](A a) { return clamp(a, 2, 1); })},
-    {"gt", formula([](A a) { return greater(a.rounded(0), a.rounded(1)); }, comparing)},
-    {"lt", formula([](A a) { return greater(a.rounded(1), a.rounded(0)); }, comparing)},
-    {"ge", formula([](A a) { return at_least(a.rounded(0), a.rounded(1)); }, comparing)},
-    {"le", formula([](A a) { return at_least(a.rounded(1), a.rounded(0)); }, comparing)},
-    {"eq", formula([](A a) { return apply(Op::equal, {a.rounded(0), a.rounded(1)}); }, comparing)},
-    {"ne", formula([](A a) { return 1.0 - apply(Op::equal, {a.rounded(0), a.rounded(1)}); }, comparing)},
+    {"gt", formula([](A a) { return greater(a[0], a[1]); }, comparing)},
+    {"lt", formula([](A a) { return greater(a[1], a[0]); }, comparing)},
+    {"ge", formula([](A a) { return at_least(a[0], a[1]); }, comparing)},
+    {"le", formula([](A a) { return at_least(a[1], a[0]); }, comparing)},
+    {"eq", formula([](A a) { return apply(Op::equal, {a[0], a[1]}); }, comparing)},
+    {"ne", formula([](A a) { return 1.0 - apply(Op::equal, {a[0], a[1]}); }, comparing)},
     {"and",
      formula([](A a) { return a.argument(0).isTensor() && a.argument(1).isTensor() ? a[0] * a[1] : Term(); }, logical)},
     {"or",
@@ -317,13 +334,14 @@ const RegisterCaptures pointwise_captures{
     {"where", formula(where, masking)},
 
     {"relu", formula([](A a) { return activate(Act::clamp, a[0], 0.0, kNoBound); })},
-    {"threshold_backward", formula([](A a) { return derivative(Act::clamp, a[0], a[1], a[2], kNoBound); })},
+    {"threshold_backward", formula([](A a) { return derivative(Act::clamp, a[0], a[1], a.parameter(2), kNoBound); })},
     {"hardtanh", formula(hardtanh)},
-    {"hardtanh_backward", formula([](A a) { return derivative(Act::clamp, a[0], a[1], a[2], a[3]); })},
-    {"leaky_relu", formula([](A a) { return activate(Act::leaky, a[0], a[1]); })},
+    {"hardtanh_backward",
+     formula([](A a) { return derivative(Act::clamp, a[0], a[1], a.parameter(2), a.parameter(3)); })},
+    {"leaky_relu", formula([](A a) { return activate(Act::leaky, a[0], a.parameter(1)); })},
     // Stock refuses to differentiate an in-place call with a negative slope.
     {"leaky_relu_backward", formula([](A a) {
-       return a.argument(3).toBool() && a.number(2) < 0 ? Term() : derivative(Act::leaky, a[0], a[1], a[2]);
+       return a.argument(3).toBool() && a.number(2) < 0 ? Term() : derivative(Act::leaky, a[0], a[1], a.parameter(2));
      })},
     {"_prelu_kernel", formula([](A a) { return activate(Act::leaky, a[0], a[1]); })},
     {"_prelu_kernel_backward", formula([](A a) { return derivative(Act::leaky, a[0], a[1], a[2]); }, arithmetic,

@@ -1,6 +1,9 @@
 // Max pooling on channels-last memory.
 #include <ATen/native/Pool.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 
 #include "ops/node.h"
 
@@ -43,7 +46,11 @@ class MaxPoolBackward final : public KernelNode {
     const Tensor zeros =
         grad.new_zeros({x_size_[0], x_size_[1], c10::multiply_integers(x_size_.begin() + 2, x_size_.end())});
     const Tensor values = grad.reshape({x_size_[0], x_size_[1], -1});
-    return {zeros.scatter_add(2, positions(saved[0], window_, x_size_), values).view(x_size_)};
+    const Tensor result = zeros.scatter_add(2, positions(saved[0], window_, x_size_), values).view(x_size_);
+    if (!at::GradMode::is_enabled()) return {result};
+    // Stock's gradient depends on the input too, with a derivative of zero.
+    const Tensor input = as_input(0, at::zeros({}, grad.scalar_type()).expand(x_size_));
+    return {at::where(at::ones({}, at::kBool), result, input)};
   }
 
   const at::DimVector x_size_;

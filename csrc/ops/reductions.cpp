@@ -32,6 +32,7 @@ class Reduction {
     count = grid.numel() / c10::multiply_integers(kept_sizes_);
     if (grid.pixels() == 1 && !reduced_[0]) all_pixels_ = false;
     if (!all_pixels_ && (some_pixels || count != grid.channels() || !reduced_[grid.channel_dim()])) return;
+    if (all_pixels_ && !reduced_[0] && grid.has_tiny_samples()) return;
     values = fitted(std::move(operand), grid);
     if (values && values->sizes() != grid.sizes) values = nullptr;
     if (values) make_room(values);

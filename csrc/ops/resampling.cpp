@@ -113,7 +113,7 @@ struct AveragePool final : Resampling {
       set(d, results, [&](int64_t i, Stencil& stencil) {
         const kernels::Range window = kernels::overlap({i * stride - padding, kernel}, {-padding, size + 2 * padding});
         const kernels::Range inside = kernels::overlap(window, {0, size});
-        stencil.add_window(inside, 1.0 / (a[5].toBool() ? window : inside).count);
+        stencil.add_window(inside, (a[5].toBool() ? window : inside).count);
       });
     }
     return {};
@@ -134,7 +134,7 @@ struct AdaptiveAveragePool final : Resampling {
       set(d, results[d], [&](int64_t i, Stencil& stencil) {
         const int64_t first = at::native::start_index(i, results[d], x_.size(d + 2)),
                       end = at::native::end_index(i, results[d], x_.size(d + 2));
-        stencil.add_window({first, end - first}, 1.0 / (end - first));
+        stencil.add_window({first, end - first}, end - first);
       });
     }
     return {};
@@ -170,7 +170,7 @@ struct Interpolation final : Resampling {
         const double ratio = area_pixel_compute_scale<double>(size, results, a[2].toBool(), std::nullopt);
         compute_source_index_and_lambda(first, second, first_weight, second_weight, ratio, i, size, results,
                                         a[2].toBool());
-        stencil.add(first, first_weight), stencil.add(second, second_weight);
+        stencil.add_between(first, second, second_weight);
       });
     }
     return {};

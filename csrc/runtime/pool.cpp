@@ -11,10 +11,11 @@
 #include <cstdint>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 #include <thread>
 #include <unordered_map>
 #include <vector>
+
+#include "runtime/fork_safe_mutex.h"
 
 namespace mkldnn_ext::pool {
 namespace {
@@ -200,15 +201,13 @@ class Pool {
   }
 
   static Pool& instance() {
-    // Never destroyed, since tensors can outlive static destructors. Holding the lock across fork() keeps the child's
-    // copy consistent. The child lets go of the unused pages, or it would keep each one that the parent writes again.
+    // Never destroyed, since tensors can outlive static destructors. A forked child lets go of the unused pages, or it
+    // would keep each one that the parent writes again.
     static Pool* const pool = [] {
-      pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
-                     [] {
-                       instance().trim();
-                       instance().has_timer_ = false;  // threads do not survive a fork
-                       instance().mutex_.unlock();
-                     });
+      pthread_atfork(nullptr, nullptr, [] {
+        instance().trim();
+        instance().has_timer_ = false;  // threads do not survive a fork
+      });
       return new Pool;
     }();
     return *pool;
@@ -292,7 +291,7 @@ class Pool {
     if (c10::memoryProfilingEnabled()) c10::reportMemoryUsageToProfiler(data, change, live_, held(), c10::kCPU);
   }
 
-  std::mutex mutex_;
+  static inline ForkSafeMutex mutex_;
   std::vector<Region> regions_;
   std::unordered_map<char*, std::size_t> blocks_;  // the size of each live one
   std::size_t live_ = 0;

@@ -28,13 +28,13 @@ def test_inductor_keeps_our_kernels(dynamic):
         copy.deepcopy(model).double(),
         torch.compile(ext.to_mkldnn(model), fullgraph=True, dynamic=dynamic, options={"fallback_random": True}),
     )
-    for i, size in enumerate([(4, 3, 16, 16), (6, 3, 24, 24) if dynamic else (4, 3, 16, 16)]):
+    for i, size in enumerate([(4, 3, 36, 36), (6, 3, 40, 40) if dynamic else (4, 3, 36, 36)]):
         x = torch.randn(size)
         with ext.report() as report, torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             got = step(compiled, x)
         for result, want in zip(got, step(reference, x.double()), strict=True):
             assert_close(result, want, 2e-5)
-        ours = {name for name, method in convolutions(report) if method in ("Winograd", "direct")}
+        ours = {name for name, method in convolutions(report) if method == "Winograd"}
         assert {"forward", "input gradient", "weight gradient"} <= ours
         assert not rows_of(report, "batch_norm")
 

@@ -55,6 +55,17 @@ def test_strides_and_the_generator_are_stocks(layout, dropout):
     assert rows_of(report, "attention") == RAN
 
 
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("keys", [1, 7])
+def test_a_key_that_has_all_the_weight_gives_the_query_no_gradient(keys, dropout):
+    query, key, value = operands(keys=keys)
+    query[..., 0], key[..., 0, 0] = 10, 1e3
+    with ext.report() as report:
+        y = routed(seeded(dropout_p=dropout))(query.requires_grad_(), key, value)
+        assert not torch.autograd.grad(y.square().sum(), query)[0].any()
+    assert rows_of(report, "attention") == RAN
+
+
 def test_the_composites_query_and_result_may_be_written_afterwards():
     def attention(query, key, value):
         query = query.clone()

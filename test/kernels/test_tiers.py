@@ -26,5 +26,7 @@ def test_tier(tier):
         "contract",
         "fp32_precision",
         "expressions",
+        "functions",
+        "readers",
         **TIERS[tier] | ({"PLANS": "20"} if tier == "portable" else {}),  # it is slow, and `make plans` goes further
     )

@@ -163,8 +163,7 @@ def test_random_expression(seed):
             assert_close(got, want, limit, f"result {i}", x.numel() ** 0.5 * (1 if want.shape != x.shape else 0.1))
 
     try:
-        # Winograd's own rounding would add up over a chain. test_plans.py runs it on expressions.
-        with threads([2, 1, 5][seed % 3]), ext.flags(winograd=False), ext.report() as report:
+        with threads([2, 1, 5][seed % 3]), ext.report() as report:
             check_against(results, check, x)
     except AssertionError:
         try:

@@ -130,6 +130,48 @@ def test_layers_and_their_gradients(name):
             raise AssertionError(f"{size}, {order.__name__}, {source}, {grad_order.__name__}, {graph}") from error
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_dimensions_of_size_one_with_any_stride(name):
+    """Such a stride selects no element, but it may select a memory format, and so the order in which dropout draws."""
+    rng = random.Random(name)
+    for _ in range(12):
+        size = [2, 16, *rng.choice([(600,), (24, 28), (8, 9, 10)])]
+        for d in rng.sample(range(len(size)), rng.choice([1, 1, 2])):
+            size[d] = 1
+        order, widens = rng.sample(range(len(size)), len(size)), rng.random() < 0.7
+
+        def forward(_, x, widens=widens):
+            if widens:
+                x = getattr(F, f"conv{x.dim() - 2}d")(x, torch.randn(16, x.shape[1], *[1] * (x.dim() - 2)))
+            return [F.dropout(y) for y in tree_leaves(LAYERS[name](x)) if y.is_floating_point()]
+
+        def use(model, size=size, order=order):
+            return model(torch.randn([size[d] for d in order]).movedim(list(range(len(size))), order))
+
+        try:
+            use(Lambda(forward))
+        except (RuntimeError, ValueError):
+            continue  # the layer needs more channels or pixels
+        try:
+            like_stock(use, Lambda(forward))
+        except AssertionError as error:
+            raise AssertionError(f"{size}, {order}, {widens}") from error
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_second_derivative_exists_where_stocks_does(name):
+    """It may be zero, and a program that asks for it still gets one."""
+
+    def use(model):
+        x = torch.randn(IMAGE, requires_grad=True)
+        total = sum(y.sum() for y in tree_leaves(model(x)) if y.grad_fn)
+        (first,) = torch.autograd.grad(total * torch.ones((), requires_grad=True), x, create_graph=True)
+        (second,) = torch.autograd.grad((first * torch.randn(IMAGE)).sum(), x, allow_unused=True)
+        return second is None
+
+    like_stock(use, Lambda(lambda _, x: LAYERS[name](as_lazy(x))))
+
+
 def image_samples(op):
     """A few samples with three to five dimensions, or else with fewer, which `deferred_like` can add."""
     found = sample_inputs(op, F32, op.supports_autograd)

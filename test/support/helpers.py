@@ -66,6 +66,19 @@ def assert_close(got, expected, limit=None, what="", floor=1e-30, deviations=DEV
     assert error <= limit, f"{what}: relative error {error:.3g}"
 
 
+def assert_same_bits(got, expected, inputs=None):
+    """Zeros have their sign, and one NaN is as good as another. `inputs` are shown for the elements that differ."""
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    wrong = (got != expected) | (got.signbit() != expected.signbit())
+    wrong &= ~(got.isnan() & expected.isnan())
+    if wrong.any():
+        shown = [
+            t[wrong][:: int(wrong.sum()) // 4 + 1].tolist() for t in (got, expected, got if inputs is None else inputs)
+        ]
+        at = "" if inputs is None else f" at {shown[2]}"
+        raise AssertionError(f"{int(wrong.sum())} of {wrong.numel()} elements differ{at}: {shown[0]} for {shown[1]}")
+
+
 def mkldnn(tensor):
     return tensor.detach().to_mkldnn()
 
@@ -84,22 +97,31 @@ def as_list(value):
 
 
 def check_against(reference, check, x):
-    """Call `check` with the results of `reference`, a function of x in float64.
+    """Call `check`, once, with the results of `reference`, a function of x in float64.
 
-    A value within rounding of a ReLU's kink or a pool's tie has no one right gradient. If the check fails and the
-    reference itself jumps at x, then x is moved a little and all is done again.
+    A value within rounding of a ReLU's kink or a pool's tie has no one right gradient. So x is first moved a little
+    wherever the reference jumps near it. The distance that counts as near shrinks, so that this ends on any network.
     """
-    for attempts_left in reversed(range(6)):
+    generator = torch.Generator().manual_seed(0)
+    expected = reference(dense64(x))
+    for attempt in range(12 if x.dtype == F32 else 0):
+        noise = torch.randn(x.shape, generator=generator)
+        shift = 2e-5 * 0.75**attempt * noise.double().sign()
+        sides = reference(dense64(x) + shift), reference(dense64(x) - shift)
+        jumps = [_jumps(*results) for results in zip(*sides, expected, strict=True) if results[2] is not None]
+        if not any(jump.any() for jump in jumps):
+            break
+        places = [jump for jump in jumps if jump.shape == x.shape and jump.any()]
+        x.detach().add_(1e-3 * noise * (sum(jump >= jump.max() / 30 for jump in places) > 0 if places else 1))
         expected = reference(dense64(x))
-        try:
-            return check(expected)
-        except AssertionError:
-            shift = 3e-6 * torch.randn(x.shape, dtype=torch.float64).sign()
-            nearby = (zip(reference(dense64(x) + s), expected, strict=True) for s in (shift, -shift))
-            jumps = any(relative_error(a, b) > 2e-5 for pairs in nearby for a, b in pairs if b is not None)
-            if x.dtype != F32 or not jumps or not attempts_left:
-                raise
-            x.detach().add_(1e-3 * torch.randn(x.shape))
+    return check(expected)
+
+
+def _jumps(above, below, middle):
+    """The second differences that are too large for a smooth function."""
+    above, below, middle = (dense64(t).nan_to_num(0, 0, 0) for t in (above, below, middle))
+    second = (above + below - 2 * middle).abs()
+    return second * (second > 2e-5 * (middle.abs() + middle.square().mean().sqrt()) + 1e-9)
 
 
 def values_and_gradients(function, inputs, dtype):
@@ -206,6 +228,11 @@ def as_lazy(tensor, formula=False):
         tensor, tensor.new_ones(channels, *[1] * (tensor.dim() - 1)), groups=channels
     )
     return F.batch_norm(y, y.new_zeros(channels), y.new_ones(channels) - 2**-10, eps=2**-10) if formula else y
+
+
+def as_lazy_bits(tensor):
+    """The same for a contiguous image, without arithmetic, so that a zero keeps its sign."""
+    return F.pad(channels_last(tensor), (0, 0)).contiguous()
 
 
 def is_lazy(tensor):

@@ -29,11 +29,11 @@ class AttentionHead {
           Vec top = load(tops + q), sum{};
           for (int64_t k = 0; k < keys.count; k++) top = max(top, load(scores_ + k * kPitch + q));
           for_keys(keys, queries.first + q, [&, scores = scores_ + q](int64_t at, auto dropped) INLINE_LAMBDA {
-            const Vec weight = exp(load(scores + at) - top);
+            const Vec weight = exp_or_zero(load(scores + at) - top);
             store(scores + at, dropped(weight)), sum += weight;
           });
           // What the earlier keys gave was relative to a lower top.
-          const Vec factor = exp(load(tops + q) - top);
+          const Vec factor = exp_or_zero(load(tops + q) - top);
           store(tops + q, top), store(sums + q, load(sums + q) * factor + sum);
           if (keys.first) scale_results(q, factor);
         }
@@ -59,7 +59,11 @@ class AttentionHead {
       alignas(64) float tops[kQueries] = {}, inverses[kQueries] = {}, dots[kQueries] = {};
       convert(row(a_.statistics, 0) + queries.first, tops, queries.count);
       convert(row(a_.statistics, 1) + queries.first, inverses, queries.count);
-      for (int64_t q = 0; q < queries.count; q++) {
+      // The softmax's derivative needs each query's sum of weight * gradient. That is also the dot product of its
+      // result and the result's gradient, which is known before the weights are. But only the sum itself cancels
+      // exactly where one key has all the weight, so it is used if the keys are one block.
+      const bool sums_weights = a_.keys <= kKeys;
+      for (int64_t q = 0; q < queries.count && !sums_weights; q++) {
         const float* const out = row(a_.out, queries.first + q);
         Vec dot{};
         for_vectors(a_.width, [&](int64_t i, auto lanes)
@@ -71,10 +75,16 @@ class AttentionHead {
         multiply_rows(key_, keys, query_columns_, queries, scores_);
         multiply_rows(value_, keys, grad_columns_, queries, grad_scores_);
         for (int64_t q = 0; q < queries.count; q += kLanes) {
-          const Vec top = load(tops + q), inverse = load(inverses + q), dot = load(dots + q), scale = splat(a_.scale);
+          const Vec top = load(tops + q), inverse = load(inverses + q), scale = splat(a_.scale);
           float *const scores = scores_ + q, *const grads = grad_scores_ + q;
+          Vec dot = load(dots + q);
+          if (sums_weights) {
+            for_keys(keys, queries.first + q, [&](int64_t at, auto dropped) INLINE_LAMBDA {
+              dot += exp_or_zero(load(scores + at) - top) * inverse * dropped(load(grads + at));
+            });
+          }
           for_keys(keys, queries.first + q, [=](int64_t at, auto dropped) INLINE_LAMBDA {
-            const Vec weight = exp(load(scores + at) - top) * inverse;
+            const Vec weight = exp_or_zero(load(scores + at) - top) * inverse;
             store(scores + at, dropped(weight)), store(grads + at, (dropped(load(grads + at)) - dot) * scale * weight);
           });
         }
@@ -115,8 +125,8 @@ class AttentionHead {
     const Vec factor = splat(1 / a_.kept);
     for (int64_t k = 0; k < keys.count && !bits; k++) body(k * kPitch, [](Vec v) INLINE_LAMBDA { return v; });
     for (int64_t k = 0; k < keys.count && bits; k++) {
-      body(k * kPitch,
-           [noise = bits_at(bits, first + k * pitch) != 0 ? factor : Vec{}](Vec v) INLINE_LAMBDA { return v * noise; });
+      body(k * kPitch, [noise = bits_at(bits, first + k * pitch) != 0 ? factor : Vec{}](Vec v)
+                           INLINE_LAMBDA { return as_stored<float>(v * noise); });
     }
   }
 

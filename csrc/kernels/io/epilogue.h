@@ -226,12 +226,16 @@ class PanelWriter final : public RowConsumer {
 
   template <class A, class T>
   [[gnu::noinline]] void differentiate(float* values, const T* x, const int64_t* rows, int64_t count) {
+    // The convolution's result is rounded, and so is its product with the derivative. If that is 0 or 1, once will do.
+    constexpr bool kPicks = A::kKind == Act::none || A::kKind == Act::clamp;
     for_vectors(channels_.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
       const A act(epilogue_.fused->act, channels_.first + c);
-      const Normalizer norm(*epilogue_.fused, sample_, channels_.first + c);
+      const Normalizer<T> norm(*epilogue_.fused, sample_, channels_.first + c);
       Vec sum{}, centred{};
       for (int64_t i = 0; i < count; i++) {
-        const Vec input = load(x + rows[i] + c, lanes), grad = act.backward(load(values + i * kPanel + c), norm(input));
+        const Vec input = load(x + rows[i] + c, lanes);
+        const Vec result = load(values + i * kPanel + c);
+        const Vec grad = as_stored<T>(act.backward(kPicks ? result : as_stored<T>(result), norm(input)));
         store(values + i * kPanel + c, grad);
         sum += grad;
         centred += grad * (input - norm.mean);

@@ -24,16 +24,25 @@ ALWAYS_INLINE void for_blocks(Range all, int64_t size, F body) {
   for (int64_t first = all.first; first < all.end(); first += size) body(overlap(all, {first, size}));
 }
 
-// A norm's coefficients for one vector of channels.
+// The steps of a FastCase before its activation, for one vector of channels. T is the type of its x.
+template <class T>
 struct Normalizer {
-  Vec mean, scale, shift;
+  Vec mean, scale, shift, offset = {};
+  bool has_offset;
 
-  ALWAYS_INLINE Normalizer(const FastCase& x, int64_t sample, int64_t channel) {
+  ALWAYS_INLINE Normalizer(const FastCase& x, int64_t sample, int64_t channel) : has_offset(x.offset) {
     const int64_t at = sample * x.sample_stride + channel;
     mean = load(x.mean + at), scale = load(x.scale + at), shift = load(x.shift + at);
+    if (has_offset) offset = load(x.offset + at);
   }
 
-  ALWAYS_INLINE Vec operator()(Vec x) const { return (x - mean) * scale + shift; }
+  // The result before it is rounded to T.
+  ALWAYS_INLINE Vec in_f32(Vec x) const {
+    const Vec value = normalized(x, mean, scale, shift);
+    return as_stored<float>(has_offset ? as_stored<T>(value) + offset : value);
+  }
+
+  ALWAYS_INLINE Vec operator()(Vec x) const { return as_stored<T>(in_f32(x)); }
 };
 
 // `count` pixels of one sample, `step` apart. `pixel` counts from the start of the sample.
@@ -106,18 +115,24 @@ template <class To>
       }
       return copy([](int64_t, auto) INLINE_LAMBDA { return [](Vec v, int64_t) INLINE_LAMBDA { return v; }; });
     }
+    // A store to bf16 rounds by itself.
+    const auto rounded = [](Vec v) INLINE_LAMBDA { return std::is_same_v<To, float> ? as_stored<T>(v) : v; };
     if (x.addend) {
       const T* addend = static_cast<const T*>(x.addend) + (run.sample * volume(x.size) + run.pixel) * x.addend_pitch;
       return copy([&](int64_t c, auto lanes) INLINE_LAMBDA {
         const Vec scale = load(x.addend_scale + run.sample * x.sample_stride + c);
-        return [=, norm = Normalizer(x, run.sample, c), step = x.addend_pitch * run.step](Vec v, int64_t row)
-                   INLINE_LAMBDA { return load(addend + row * step + c, lanes) * scale + norm(v); };
+        return [=, norm = Normalizer<T>(x, run.sample, c), step = x.addend_pitch * run.step](Vec v, int64_t row)
+                   INLINE_LAMBDA {
+                     return rounded(multiply_add(load(addend + row * step + c, lanes), scale, norm.in_f32(v)));
+                   };
       });
     }
     with_activator(x.act.kind, [&]<class A>(std::type_identity<A>) INLINE_LAMBDA {
+      // A clamp's bounds are numbers of type T, so it makes no difference whether its input is rounded too.
+      constexpr bool kCommutes = A::kKind == Act::none || A::kKind == Act::clamp;
       copy([&](int64_t c, auto) INLINE_LAMBDA {
-        return [norm = Normalizer(x, run.sample, c), act = A(x.act, c)](Vec v, int64_t)
-                   INLINE_LAMBDA { return act(norm(v)); };
+        return [=, norm = Normalizer<T>(x, run.sample, c), act = A(x.act, c)](Vec v, int64_t)
+                   INLINE_LAMBDA { return rounded(act(kCommutes ? norm.in_f32(v) : norm(v))); };
       });
     });
   });

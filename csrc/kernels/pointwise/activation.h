@@ -1,4 +1,5 @@
-// Activations and their derivatives. Each passes NaN on, and takes torch's side at a kink.
+// Activations and their derivatives. Each takes torch's side at a kink, and is NaN or infinite where torch's is. Those
+// without an exponential do the same operations as torch's, in the same order, and so give its bits.
 #pragma once
 
 #include "kernels/simd/math.h"
@@ -7,15 +8,18 @@ namespace mkldnn_ext::kernels::TIER {
 
 // The standard normal distribution function, given e^(-x^2 / 2).
 ALWAYS_INLINE Vec normal_cdf(Vec x, Vec gaussian) {
-  const Vec tail = 0.5f * erfc_of_magnitude(0.70710678f * x, gaussian);
-  return x < 0.f ? tail : 1.f - tail;
+  const Vec tails = erfc_of_magnitude(0.70710678f * x, gaussian);
+  return x < 0.f ? 0.5f * tails : multiply_add(tails, -0.5f, 1.f);
 }
+
+// Its approximation (1 + tanh(u)) / 2, which is sigmoid(2 u), with u = sqrt(2 / pi) (x + kTanhCubic x^3).
+constexpr float kTanhScale = 1.59576912f, kTanhCubic = 0.044715f;  // the first is 2 sqrt(2 / pi)
+ALWAYS_INLINE Vec tanh_cdf(Vec x) { return sigmoid(x * multiply_add(x * x, kTanhScale * kTanhCubic, kTanhScale)); }
 
 // An activation with its parameters in registers.
 template <Act Kind>
 struct Activator {
   static constexpr Act kKind = Kind;
-  static constexpr float kTanhScale = 1.59576912f, kTanhCubic = 0.044715f;  // 2 sqrt(2 / pi)
   // tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2), which beyond this limit rounds to 1.
   static constexpr float kMishLimit = 20;
   Vec first, second;
@@ -30,39 +34,41 @@ struct Activator {
     if constexpr (Kind == Act::clamp) return clamp(x, first, second);
     if constexpr (Kind == Act::leaky) return x > 0.f ? x : x * first;
     if constexpr (Kind == Act::silu) return x / (1.f + exp(-x));
-    if constexpr (Kind == Act::hardswish) return x * clamp(x + 3.f, Vec{}, splat(6)) * (1.f / 6);
+    if constexpr (Kind == Act::hardswish) return x * clamp(x + 3.f, Vec{}, splat(6)) / 6.f;
     if constexpr (Kind == Act::elu) return x > 0.f ? x : -first * expm1(x, exp(x));
     if constexpr (Kind == Act::mish) {
-      const Vec e = exp(x > kMishLimit ? splat(kMishLimit) : x), n = e * (e + 2.f);
+      const Vec e = exp(x > kMishLimit ? splat(kMishLimit) : x);
+      const Vec n = as_stored<float>(e * (e + 2.f));
       return x * (n / (n + 2.f));
     }
     if constexpr (Kind == Act::gelu) return x * normal_cdf(x, exp(-0.5f * x * x));
-    if constexpr (Kind == Act::gelu_tanh) return x * sigmoid(kTanhScale * x * (1.f + kTanhCubic * x * x));
+    if constexpr (Kind == Act::gelu_tanh) return x * tanh_cdf(x);
     return x;
   }
 
   ALWAYS_INLINE Vec backward(Vec grad, Vec x) const {
-    if constexpr (Kind == Act::clamp) return x <= first ? Vec{} : x >= second ? Vec{} : grad;
+    // At NaN, torch's ReLU passes the gradient on, and its clamp between two bounds does not.
+    if constexpr (Kind == Act::clamp) return x <= first ? Vec{} : x < second ? grad : second == second ? Vec{} : grad;
     if constexpr (Kind == Act::leaky) return x > 0.f ? grad : grad * first;
-    if constexpr (Kind == Act::hardswish) return x <= -3.f ? Vec{} : x >= 3.f ? grad : grad * (x * (1.f / 3) + 0.5f);
-    if constexpr (Kind == Act::elu) return x <= 0.f ? grad * -first * exp(x) : grad;
+    if constexpr (Kind == Act::hardswish) return x <= -3.f ? Vec{} : x >= 3.f ? grad : grad * (x / 3.f + 0.5f);
+    if constexpr (Kind == Act::elu) return x > 0.f ? grad : grad * -first * exp(x);
     if constexpr (Kind == Act::mish) {
-      x = x > kMishLimit ? splat(kMishLimit) : x;
-      const Vec e = exp(x), n = e * (e + 2.f), inverse = 1.f / (n + 2.f);
-      return grad * inverse * (n + 4.f * x * (e * (1.f + e) * inverse));
+      const Vec e = exp(x > kMishLimit ? splat(kMishLimit) : x);
+      const Vec n = as_stored<float>(e * (e + 2.f)), inverse = 1.f / (n + 2.f);
+      const Vec slope = x > kMishLimit ? Vec{} : 4.f * e * (1.f + e) * inverse;
+      return grad * (inverse * multiply_add(x, slope, n));
     }
     if constexpr (Kind == Act::silu) {
       const Vec s = sigmoid(x);
-      return grad * s * (1.f + x * (1.f - s));
+      return grad * s * multiply_add(x, 1.f - s, 1.f);
     }
     if constexpr (Kind == Act::gelu) {
       const Vec gaussian = exp(-0.5f * x * x);
-      return grad * (normal_cdf(x, gaussian) + 0.39894228f * x * gaussian);
+      return grad * multiply_add(0.39894228f * x, gaussian, normal_cdf(x, gaussian));
     }
     if constexpr (Kind == Act::gelu_tanh) {
-      const Vec s = sigmoid(kTanhScale * x * (1.f + kTanhCubic * x * x));
-      // s (1 - s) goes first: it is 0 wherever the cubic would overflow.
-      return grad * (s + s * (1.f - s) * x * (kTanhScale * (1.f + 3 * kTanhCubic * x * x)));
+      const Vec s = tanh_cdf(x);
+      return grad * multiply_add(s * (1.f - s) * x, multiply_add(x * x, 3 * kTanhScale * kTanhCubic, kTanhScale), s);
     }
     return grad;
   }

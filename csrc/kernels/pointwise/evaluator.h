@@ -10,13 +10,16 @@ namespace mkldnn_ext::kernels::TIER {
 // 2 KB, so that a typical program's blocks fill half of a 32 KB cache.
 constexpr int64_t kBlockFloats = 512;
 
+// A norm's one formula.
+ALWAYS_INLINE Vec normalized(Vec x, Vec mean, Vec scale, Vec shift) { return multiply_add(x - mean, scale, shift); }
+
 template <Op O>
 ALWAYS_INLINE Vec computed(Vec a, Vec b, Vec c, Vec d) {
   if constexpr (O == Op::add) return a + b;
   if constexpr (O == Op::subtract) return a - b;
   if constexpr (O == Op::multiply) return a * b;
-  if constexpr (O == Op::multiply_add) return a * b + c;
-  if constexpr (O == Op::normalize) return (a - b) * c + d;
+  if constexpr (O == Op::multiply_add) return multiply_add(a, b, c);
+  if constexpr (O == Op::normalize) return normalized(a, b, c, d);
   if constexpr (O == Op::maximum) return a != a ? a : max(a, b);
   if constexpr (O == Op::minimum) return a != a ? a : min(a, b);
   if constexpr (O == Op::abs) return abs(a);
@@ -25,11 +28,11 @@ ALWAYS_INLINE Vec computed(Vec a, Vec b, Vec c, Vec d) {
   if constexpr (O == Op::equal) return a == b ? splat(1) : Vec{};
   if constexpr (O == Op::select) return a != 0.f ? b : c;
   if constexpr (O == Op::sigmoid_backward) return a * (1.f - b) * b;
-  if constexpr (O == Op::tanh_backward) return a * (1.f - b * b);
+  if constexpr (O == Op::tanh_backward) return a * multiply_add(-b, b, 1.f);
   if constexpr (O == Op::divide) return a / b;
   if constexpr (O == Op::sqrt) return sqrt(a);
-  if constexpr (O == Op::exp) return exp_in_full(a);
-  if constexpr (O == Op::expm1) return expm1(a, exp_in_full(a));
+  if constexpr (O == Op::exp) return exp(a);
+  if constexpr (O == Op::expm1) return expm1(a, exp(a));
   if constexpr (O == Op::log) return log(a);
   if constexpr (O == Op::log1p) return log1p(a);
   if constexpr (O == Op::sin || O == Op::cos) return sine<O == Op::cos>(a);
@@ -45,6 +48,17 @@ ALWAYS_INLINE Bits bits_at(const void* data, int64_t first) {
   std::memcpy(&word, static_cast<const char*>(data) + (first >> 3), sizeof word);
   return (Bits{} + (word >> (first & 7))) & (Bits{} + 1) << lane_numbers();
 }
+
+// The blocks of a program's values, which are too large for a thread's stack. A thread has one Evaluator at a time.
+struct alignas(64) Slots {
+  using Slot = float[kBlockFloats + 16];
+  Slot slots[Program::kMostValues];
+
+  static Slot* of_this_thread() {
+    thread_local const std::unique_ptr<Slots> own(new Slots);
+    return own->slots;
+  }
+};
 
 // One sample's pixels, `step` apart, and at most kBlockFloats of a program's channels.
 class Evaluator {
@@ -107,6 +121,9 @@ class Evaluator {
     const int64_t runs = is_run ? 1 : count, length = is_run ? count * pitch : channels_.count;
     // A row's last vector spills into the next row, which is written after it.
     const auto copy = [&](auto load_at) INLINE_LAMBDA {
+      if (!array.channel_stride && pitch == 1 && channels_.count > 1 && channels_.count < kLanes)
+        return repeat_lanes([=](int64_t i, auto lanes) INLINE_LAMBDA { return load_at(first + i, lanes); }, count,
+                            slot);
       for (int64_t row = 0; row < runs; row++) {
         float* const to = slot + row * length;
         const int64_t from = first + row * pitch;
@@ -132,6 +149,21 @@ class Evaluator {
       });
     }
     return slot;
+  }
+
+  // Repeats each of `count` values for all channels, where those are fewer than a vector.
+  template <class F>
+  ALWAYS_INLINE void repeat_lanes(F load_at, int64_t count, float* to) const {
+    const int channels = channels_.count;
+    const Vec centres = __builtin_convertvector(Ints(lane_numbers()), Vec) + 0.5f;
+    const Vec inverse = splat(1.f / channels);
+    for_vectors(count, [&](int64_t row, auto lanes) INLINE_LAMBDA {
+      const Vec values = load_at(row, lanes);
+      for (int i = 0; i < lanes * channels; i += kLanes) {
+        const Ints sources = __builtin_convertvector((centres + static_cast<float>(i)) * inverse, Ints);
+        store(to + row * channels + i, permute(values, Bits(sources)));
+      }
+    });
   }
 
   void run_step(const Program::Step& step, int64_t vectors) {
@@ -163,7 +195,7 @@ class Evaluator {
   const Range channels_;
   Block blocks_[Program::kMostValues];
   Vec constants_[Program::kMostValues];
-  alignas(64) float slots_[Program::kMostValues][kBlockFloats + 16];
+  Slots::Slot* const slots_ = Slots::of_this_thread();
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -63,10 +63,16 @@ struct Activation {
   const float* slopes = nullptr;  // leaky's, one for each channel
 };
 
-// The expressions that most networks consist of, which are computed in registers: act((x - mean) * scale + shift), and
-// a norm's input gradient, which has no activation but adds addend * addend_scale.
+// The expressions that most networks consist of, which are computed in registers. Each line is a step that rounds to
+// x's dtype, so the result has the bits that the evaluator gives:
+//   v = (x - mean) * scale + shift
+//   v = v + offset, if there is one
+//   v = act(v)
+// A norm's input gradient has no offset or activation. Its first step stays in f32, and addend * addend_scale + v
+// follows.
 struct FastCase : Image {
   const float *mean = nullptr, *scale = nullptr, *shift = nullptr;  // all null if the values are just x
+  const float* offset = nullptr;
   int64_t sample_stride = 0;  // in those and `addend_scale`; 0 if the batch shares them
   Activation act = {};
   const void* addend = nullptr;  // of x's dtype and size

@@ -39,16 +39,23 @@ class Resampler {
     };
     for_blocks({low, high - low}, round_pixels_, [&](Range span) {
       int64_t rows = 0;
+      double total_weight = 0;
+      // Interpolation rounds the running total of the rows' weights, so that they too add up to exactly 1.
+      const auto rounded = [&](double weight) {
+        if (!stencils_[1].interpolates()) return weight;
+        const double before = std::exchange(total_weight, total_weight + weight);
+        return Stencil::summable(total_weight) - Stencil::summable(before);
+      };
       const auto end_round = [&] {
         if (rounds++) add_results();
         combine(sums, span, own, results);
         rows = 0;
       };
-      for_positions(0, at[0], [&](int64_t depth, float depth_weight) {
+      for_positions(0, at[0], [&](int64_t depth, double depth_weight) {
         for_positions(1, at[1], [&](int64_t height, float height_weight) {
           load_pixels(x_, {sample, pixel_at(x_, {depth, height, span.first}), span.count}, {0, x_.channels}, values,
                       pitch_);
-          add_row(values, span, depth_weight * height_weight, rows == 0, sums);
+          add_row(values, span, rounded(depth_weight * height_weight), rows == 0, sums);
           if (++rows == kRoundRows) end_round();
         });
       });
@@ -56,7 +63,16 @@ class Resampler {
     });
     if (rounds == 0) fill(results, 0, floats);
     if (rounds > 1) add_results(), std::ranges::copy(totals, results);
+    if (stencils_[2].averages()) divide(at, own, results);
     store_pixels(results, pitch_, y_, {sample, pixel_at(y_, at), own.count}, {0, y_.channels}, streamed_);
+  }
+
+  void divide(const Extent& at, Range own, float* results) const {
+    const double rows = static_cast<double>(stencils_[0].divisor(at[0])) * stencils_[1].divisor(at[1]);
+    for (int64_t i = own.first; i < own.end(); i++, results += pitch_) {
+      const Vec divisor = splat(rows * stencils_[2].divisor(i));
+      for (int64_t c = 0; c < pitch_; c += kLanes) store(results + c, load(results + c) / divisor);
+    }
   }
 
   template <class F>

@@ -1,5 +1,6 @@
-// Elementary functions of a vector, within a few units in the last place. libtorch exports Sleef's for AVX2 and AVX-512
-// only, and a call for each vector would spill the registers of the kernels that these are inlined into.
+// Elementary functions of a vector, within a few units in the last place. They are inlined into the kernels, where a
+// call of Sleef for each vector would spill the registers. A lane's result never depends on the other lanes, or on
+// where the function is inlined (see multiply_add).
 #pragma once
 
 #include "kernels/simd/vector.h"
@@ -14,7 +15,7 @@ ALWAYS_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return splat(constant);
   } else {
-    return constant + x * polynomial(x, rest...);
+    return multiply_add(x, polynomial(x, rest...), constant);
   }
 }
 
@@ -25,26 +26,24 @@ ALWAYS_INLINE Vec clamp(Vec x, Vec low, Vec high) {
 
 ALWAYS_INLINE Vec with_sign_of(Vec magnitude, Vec x) { return Vec(Bits(magnitude) | (Bits(x) & 0x80000000)); }
 
-ALWAYS_INLINE Vec power_of_two(Bits n) { return Vec((n + 127) << 23); }
-
-// e^x = 2^n e^r with |r| <= ln(2) / 2. Returns e^r, and n + kRounder.
+// e^x = 2^n e^r with |r| <= ln(2) / 2. Returns e^r and n. The first part of ln(2) has 9 bits, so its product with n is
+// exact.
 ALWAYS_INLINE std::pair<Vec, Vec> exp_parts(Vec x) {
-  const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  return {polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040), shifted};
+  const Vec n = multiply_add(x, 1.44269504f, kRounder) - kRounder;
+  const Vec r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, x));
+  return {polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040), n};
 }
 
-// Saturates to 0 and infinity beyond |x| = 87, which is enough for whatever adds 1 to it.
+// Overflows and underflows where e^x does, which is within the clamp's bounds.
 ALWAYS_INLINE Vec exp(Vec x) {
-  const auto [fraction, n] = exp_parts(x);
-  return x < -87.f ? Vec{} : x > 87.f ? splat(kInfinity) : fraction * power_of_two(Bits(n));
+  const auto [fraction, n] = exp_parts(clamp(x, splat(-105), splat(89)));
+  return times_power_of_two(fraction, n);
 }
 
-// Overflows and underflows where e^x does.
-ALWAYS_INLINE Vec exp_in_full(Vec x) {
-  const auto [fraction, shifted] = exp_parts(clamp(x, splat(-105), splat(89)));
-  const Ints n = Ints(Bits(shifted) - Bits(splat(kRounder))), half = n >> 1;
-  return fraction * power_of_two(Bits(half)) * power_of_two(Bits(n - half));
+// e^x for x <= 0, but zero in place of a subnormal number, which would slow down the products that it enters.
+ALWAYS_INLINE Vec exp_or_zero(Vec x) {
+  const auto [fraction, n] = exp_parts(x);
+  return x < -87.f ? Vec{} : fraction * Vec((Bits(n + kRounder) + 127) << 23);
 }
 
 // e^x - 1 given e^x. Near 0 it has to come from the series.
@@ -67,7 +66,7 @@ ALWAYS_INLINE Vec log(Vec x) {
   const Ints exponent = Ints(bits - Bits(splat(0.70710678f))) >> 23;
   const Vec m = Vec(bits - (Bits(exponent) << 23)), s = (m - 1.f) / (m + 1.f);
   const Vec n = __builtin_convertvector(exponent, Vec) - (is_tiny ? splat(23) : Vec{});
-  const Vec result = n * 0.69314718f + s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+  const Vec result = multiply_add(n, 0.69314718f, s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9));
   const Vec special = x == 0.f ? splat(-kInfinity) : x < 0.f ? splat(std::numeric_limits<float>::quiet_NaN()) : x;
   return x > 0.f ? (x < kInfinity ? result : x) : special;
 }
@@ -78,32 +77,36 @@ ALWAYS_INLINE Vec log1p(Vec x) {
   return sum == 1.f ? x : x == kInfinity ? x : log(sum) * (x / (sum - 1.f));
 }
 
-// x = k pi + r with |r| <= pi / 2, where k is a whole number for the sine and lies halfway between two for the cosine.
-// The first three parts of pi have 11 bits, so their products with k are exact while k has 13.
+// x = k pi / 2 + r with |r| <= pi / 4, and k's last two bits choose among sin(r), cos(r) and their negatives. The
+// series of cos(r) is 1 less something, so no result leaves [-1, 1]. The first three parts of pi / 2 have 11 bits, so
+// their products with k are exact while k has 13.
 template <bool Cosine>
 ALWAYS_INLINE Vec sine(Vec x) {
-  constexpr double kPi = 3.14159265358979323846;
-  constexpr auto cut = [](double unit) { return static_cast<int64_t>(kPi / unit) * unit; };
-  constexpr float kFirst = cut(0x1p-9), kSecond = cut(0x1p-20) - cut(0x1p-9), kThird = cut(0x1p-31) - cut(0x1p-20);
-  constexpr float kRest = kPi - cut(0x1p-31), kLargest = 1e4;
-  const Vec shifted = (x * static_cast<float>(1 / kPi) + (Cosine ? 0.5f : 0.f)) + kRounder;
-  const Vec k = shifted - kRounder - (Cosine ? 0.5f : 0.f);
-  const Vec r = x - k * kFirst - k * kSecond - k * kThird - k * kRest;
-  const Vec series =
-      polynomial(r * r, 1.f, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880, -1.f / 39916800, 1.f / 6227020800);
-  Vec result = Vec(Bits(r * series) ^ (Bits(shifted) << 31));
-  if (any_lane(Bits(abs(x) > kLargest))) [[unlikely]] {
-    for (int i = 0; i < kLanes; i++) {
-      if (std::abs(x[i]) > kLargest) result[i] = Cosine ? std::cos(x[i]) : std::sin(x[i]);
-    }
-  }
-  return result;
+  constexpr double kQuarterTurn = 1.57079632679489661923;
+  constexpr auto cut = [](double unit) { return static_cast<int64_t>(kQuarterTurn / unit) * unit; };
+  constexpr float kFirst = cut(0x1p-10), kSecond = cut(0x1p-21) - cut(0x1p-10), kThird = cut(0x1p-32) - cut(0x1p-21);
+  constexpr float kRest = kQuarterTurn - cut(0x1p-32), kLargest = 1e4;
+  const Vec size = abs(x);
+  const Vec shifted = multiply_add(size, 1 / kQuarterTurn, kRounder);
+  const Vec k = shifted - kRounder;
+  Vec r = size;
+  UNROLL for (const float part : {kFirst, kSecond, kThird, kRest}) r = multiply_add(k, -part, r);
+  const Vec square = r * r;
+  const Vec odd = r * polynomial(square, 1.f, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880);
+  const Vec even = polynomial(square, 1.f, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320, -1.f / 3628800);
+  const Bits quadrant = Bits(shifted) + (Cosine ? 1 : 0);
+  const Bits sign = (quadrant << 30 ^ (Cosine ? Bits{} : Bits(x))) & 0x80000000;
+  const Vec result = Vec(Bits((quadrant & 1) != 0 ? even : odd) ^ sign);
+  if (!any_lane(Bits(size > kLargest))) [[likely]]
+    return result;
+  return size > kLargest ? library_sine(x, Cosine) : result;
 }
 
 // erfc(|x|), given e^(-x^2), within 1.5e-7. Abramowitz and Stegun, formula 7.1.26.
 ALWAYS_INLINE Vec erfc_of_magnitude(Vec x, Vec gaussian) {
-  const Vec t = 1.f / (1.f + 0.3275911f * abs(x));
-  return t * gaussian * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  const Vec t = 1.f / multiply_add(abs(x), 0.3275911f, 1.f);
+  const Vec series = polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  return as_stored<float>(t * gaussian * series);
 }
 
 ALWAYS_INLINE Vec erf(Vec x) {

@@ -96,10 +96,16 @@ ALWAYS_INLINE Halves narrowed(Bits lanes) {
 #endif
 }
 
-// To nearest, ties to even.
+// The nearest bf16 number, with ties to even, in the upper half of each lane. A NaN stays one.
+ALWAYS_INLINE Bits rounded_upper_halves(Vec v) {
+  const Bits bits = Bits(v);
+  return v == v ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+}
+
 ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
 #ifdef TIER_AVX512_INTRINSICS
-  if (kHasBf16) [[likely]] {
+  constexpr int kSubnormal = 0x20;  // a class of vfpclassps. vcvtneps2bf16 would turn such a number into zero
+  if (kHasBf16 && !_mm512_fpclass_ps_mask(v, kSubnormal)) [[likely]] {
     Halves halves;
     asm volatile("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(v));  // volatile keeps it behind the test
     return halves;
@@ -111,8 +117,7 @@ ALWAYS_INLINE Halves rounded_to_bf16(Vec v) {
     return halves;
   }
 #endif
-  const Bits bits = Bits(v);
-  return narrowed((v == v ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000) >> 16);
+  return narrowed(rounded_upper_halves(v) >> 16);
 }
 
 ALWAYS_INLINE void store(Bf16* p, Vec v) { *reinterpret_cast<UnalignedHalves*>(p) = rounded_to_bf16(v); }
@@ -126,12 +131,19 @@ ALWAYS_INLINE void store(std::uint8_t* p, Vec v) {
   *reinterpret_cast<Bytes*>(p) = __builtin_convertvector(__builtin_convertvector(v, Ints), Bytes);
 }
 
-// The values as they come back from memory of type T.
+// The values as they come back from memory of type T. The compiler cannot see through this, so it does not fuse the
+// multiplication that gave them with an addition that follows.
 template <class T>
 ALWAYS_INLINE Vec as_stored(Vec v) {
-  T stored[kLanes];
-  store(stored, v);
-  return load(stored);
+  if constexpr (std::is_same_v<T, Bf16>) return Vec(rounded_upper_halves(v) & 0xffff0000);
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
+#else
+  asm("" : "+m"(v));
+#endif
+  return v;
 }
 
 // Writes two vectors, which fill an aligned vector of bf16, past the caches.
@@ -147,6 +159,23 @@ ALWAYS_INLINE void stream(Bf16* p, Vec first, Vec second) {
   store(p, first), store(p + kLanes, second);
 #endif
 }
+
+// a * b + c, which every tier but the portable one rounds once. Whether the compiler fuses a plain product and sum
+// depends on the code around them. So code that has to give the same bits wherever it is inlined has no such pair.
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(TIER_AVX512_INTRINSICS)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(TIER_AVX2_INTRINSICS)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(TIER_NEON_INTRINSICS)
+  return Vec(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+  return as_stored<float>(a * b) + c;
+#endif
+}
+ALWAYS_INLINE Vec multiply_add(Vec a, float b, Vec c) { return multiply_add(a, splat(b), c); }
+ALWAYS_INLINE Vec multiply_add(Vec a, float b, float c) { return multiply_add(a, splat(b), splat(c)); }
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, float c) { return multiply_add(a, b, splat(c)); }
 
 ALWAYS_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
@@ -164,6 +193,32 @@ ALWAYS_INLINE Vec sqrt(Vec v) {
   return v;
 #endif
 }
+
+// v * 2^n with one rounding, for v near 1 and a whole number n of at most 250 in size.
+ALWAYS_INLINE Vec times_power_of_two(Vec v, Vec n) {
+#ifdef TIER_AVX512_INTRINSICS
+  return _mm512_maskz_scalef_ps(0xffff, v, n);
+#else
+  const Ints exponent = __builtin_convertvector(n, Ints), half = exponent >> 1;
+  return as_stored<float>(v * Vec(Bits(half + 127) << 23) * Vec(Bits(exponent - half + 127) << 23));
+#endif
+}
+
+// The sine and cosine of torch's own library, for any argument. libtorch exports Sleef's for AVX2 and AVX-512 only.
+#if defined(TIER_AVX512_INTRINSICS)
+extern "C" Vec Sleef_sinf16_u10(Vec);
+extern "C" Vec Sleef_cosf16_u10(Vec);
+ALWAYS_INLINE Vec library_sine(Vec v, bool cosine) { return cosine ? Sleef_cosf16_u10(v) : Sleef_sinf16_u10(v); }
+#elif defined(TIER_AVX2_INTRINSICS)
+extern "C" Vec Sleef_sinf8_u10(Vec);
+extern "C" Vec Sleef_cosf8_u10(Vec);
+ALWAYS_INLINE Vec library_sine(Vec v, bool cosine) { return cosine ? Sleef_cosf8_u10(v) : Sleef_sinf8_u10(v); }
+#else
+inline Vec library_sine(Vec v, bool cosine) {
+  for (int i = 0; i < kLanes; i++) v[i] = cosine ? std::cos(v[i]) : std::sin(v[i]);
+  return v;
+}
+#endif
 
 ALWAYS_INLINE Bits lane_numbers() {
   Bits numbers{};

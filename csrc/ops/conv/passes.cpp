@@ -6,6 +6,7 @@
 #include "diagnostics/report.h"
 #include "diagnostics/verify.h"
 #include "lazy/storage.h"
+#include "ops/conv/dense_epilogue.h"
 #include "ops/conv/kernel_call.h"
 #include "ops/conv/onednn.h"
 
@@ -98,21 +99,6 @@ Computed run_pass(const Geometry& whole, const ConvolutionPass& pass, const Conv
   return {gradient};
 }
 
-// A gradient after the derivative of an epilogue, by the evaluator.
-Tensor through_derivative(const Tensor& grad, const FastForm& form) {
-  const Grid grid{at::DimVector(grad.sizes())};
-  const auto operand = [&](const std::vector<float>& values) {
-    return per_channel(at::ArrayRef(values.data(), values.size() - kernels::kChannelSlack), grid);
-  };
-  const Expression input = step(grid, at::kFloat, kernels::Op::normalize,
-                                {buffer(form.x), operand(form.mean), operand(form.scale), operand(form.shift)});
-  const Expression first = form.slopes.empty() ? constant(form.act.first) : operand(form.slopes);
-  return evaluated(
-      step(grid, at::kFloat, kernels::Op::derivative,
-           {buffer(as_channels_last(grad.to(at::kFloat))), input, first, constant(form.act.second)}, form.act.kind),
-      at::kDouble);
-}
-
 // Whether the padding's zeros are multiplied differs between stock's own kernels. So where a weight, or for a weight
 // gradient a gradient, is not finite, the results that meet it only through padding may be finite or not.
 Tensor undecided_results(const Geometry& g, Pass pass, std::array<Tensor, 3> values) {
@@ -138,7 +124,7 @@ void verify_pass(const Geometry& g, const ConvolutionPass& call, const Convoluti
   const Tensor& result = computed.memory;
   const auto values = dense_operands(operands, pass, at::kDouble);
   Tensor expected = convolve_dense(g, pass, values);
-  if (computed.facts.sums) expected = through_derivative(expected, *call.epilogue);
+  if (computed.facts.sums) expected = dense_epilogue(expected, *call.epilogue);
   if (bias.defined()) expected.movedim(1, -1).add_(bias);
   if (const Tensor undecided = undecided_results(g, pass, values); undecided.defined())
     expected = result.to(at::kDouble).where(undecided, expected);

@@ -132,17 +132,25 @@ class ConvolutionBackward final : public KernelNode {
 
 // The order of stock's result and gradients, which depends on the backend that it would choose.
 at::MemoryFormat stock_format(const Layer& layer, const Geometry& g, bool transposed) {
-  // Stock makes a sequence contiguous, and then treats it as an image of one row.
-  if (g.rank() == 1 && layer.weight.is_contiguous()) return at::MemoryFormat::Contiguous;
-  const Tensor weight = g.rank() == 1 ? layer.weight.detach().unsqueeze(2) : layer.weight;
+  // Stock makes a sequence contiguous, and then treats it as an image of one row. If it is contiguous already, it keeps
+  // the strides of its dimensions of size 1, and those may make the image channels-last.
+  const auto as_stock_sees = [&](const Tensor& t, bool is_input) {
+    if (g.rank() != 1) return t;
+    at::DimVector sizes(t.sizes());
+    Strides strides = is_input && !t.is_contiguous() ? contiguous_strides(sizes) : Strides(t.strides());
+    strides.insert(strides.begin() + 2, sizes[2] * strides[2]);
+    sizes.insert(sizes.begin() + 2, 1);
+    return restrided(t, sizes, strides, 0);
+  };
+  const Tensor input = as_stock_sees(layer.input, true), weight = as_stock_sees(layer.weight, false);
   const auto is_plain = [](const Tensor& t) { return t.suggest_memory_format() == at::MemoryFormat::Contiguous; };
-  if (is_plain(layer.input) && is_plain(weight)) return at::MemoryFormat::Contiguous;
+  if (is_plain(input) && is_plain(weight)) return at::MemoryFormat::Contiguous;
   const auto symbolic = [](at::IntArrayRef values) { return c10::fromIntArrayRefKnownNonNegative(values); };
   const at::DimVector none(g.rank(), 0);
   const auto backend =
       at::native::select_conv_backend(layer.input, layer.weight, std::nullopt, symbolic(g.stride), symbolic(g.padding),
                                       symbolic(g.dilation), transposed, symbolic(none), g.groups, std::nullopt);
-  return at::native::_determine_backend_memory_format(g.rank() == 1 ? weight : layer.input, weight, backend);
+  return at::native::_determine_backend_memory_format(input, weight, backend);
 }
 
 Tensor run_layer(const Layer& layer, const Geometry& g, bool transposed) {

@@ -36,7 +36,7 @@ class MaskedGradient {
     with_type(x->dtype, [&]<class T>(T) {
       for_vectors(c.count, [&](int64_t j, auto lanes) INLINE_LAMBDA {
         const Activator<Act::clamp> act(x->act, c.first + j);
-        const Normalizer norm(*x, box.samples.first, c.first + j);
+        const Normalizer<T> norm(*x, box.samples.first, c.first + j);
         const T* values = static_cast<const T*>(x->data) + base + c.first + j;
         const Vec ones = first_lanes(splat(1), lanes);
         for (int64_t i = 0; i < box.points(); i++, values += conv_.x.pitch)
