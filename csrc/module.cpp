@@ -8,6 +8,7 @@
 #include "diagnostics/report.h"
 #include "dispatch/operator_table.h"
 #include "dispatch/vanishing.h"
+#include "dispatch/whole_steps.h"
 #include "lazy/scope.h"
 #include "lazy/storage.h"
 #include "mkldnn/bridge.h"
@@ -106,6 +107,7 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
       "untag", +[](const Tensor& t) {
         if (!is_guarded(t) && !t.is_mkldnn()) remove_keys(t, kOurKeys);
       });
+  define("follow_whole_steps", follow_whole_steps);
   define("watch_updates", watch_updates);
   define("set_flags", +[](bool winograd, bool fusion, bool onednn) { flags = {winograd, fusion, onednn}; });
   define("make_flags_default", +[] { default_flags = flags; });

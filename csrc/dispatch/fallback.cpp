@@ -9,6 +9,7 @@
 
 #include "diagnostics/report.h"
 #include "dispatch/dense_call.h"
+#include "dispatch/whole_steps.h"
 #include "lazy/scope.h"
 #include "lazy/storage.h"
 #include "mkldnn/bridge.h"
@@ -213,6 +214,8 @@ void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* st
   const c10::impl::ExcludeDispatchKeyGuard once(kRouteKey);
   pass_on_raw_writes();
   if (in_model()) adopt_saved_tensor_hooks();
+  std::optional<c10::impl::IncludeDispatchKeyGuard> routing;
+  if (continues_step(last(*stack, op.schema().arguments().size()))) routing.emplace(kRouteKey);
   Crossing(op, *stack).run(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRouteKey));
 }
 

@@ -59,6 +59,7 @@ class OnBuffers {
       return false;
     switch (rule_.reading) {
       case Rule::passes:
+      case Rule::captured:
         return false;
       case Rule::pointwise:
         return rule_.written ? pointwise_in_place() : pointwise();

@@ -54,15 +54,16 @@ void set_reading(const c10::OperatorHandle& op, const Line& line, Rule& rule) {
   const bool is_aten = schema.name().starts_with("aten::");
   if (is_aten && op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded))
     rule.reading = Rule::pointwise;
-  line.choose("reading", {"materializes", "passes", "pointwise", "copies", "reduces", "rows", "image"}, rule.reading);
+  line.choose("reading", {"materializes", "passes", "captured", "pointwise", "copies", "reduces", "rows", "image"},
+              rule.reading);
   const bool is_composite =
       op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(Key::CPU);
   // A reading hands torch's kernel buffers that other tensors may share, so no kernel that writes gets one. There are
   // two exceptions. A pointwise kernel gets memory of its own for its first operand (write_in_place), and an operator
-  // that only changes sizes and strides touches no memory.
+  // that only changes sizes and strides touches no memory. A capture runs no kernel of torch's.
   const bool writes_safely = rule.reading == Rule::pointwise ? rule.written == 1
                              : rule.reading == Rule::passes  ? op.hasTag(at::Tag::inplace_view) || !is_aten
-                                                             : false;
+                                                             : rule.reading == Rule::captured;
   if ((rule.written || rule.statistics) && !is_composite && !writes_safely) rule.reading = Rule::materializes;
   if (rule.reading != Rule::materializes && is_composite) rule.reading = Rule::passes;
   if (rule.reading == Rule::image && schema.name().ends_with("_backward"))
@@ -102,7 +103,7 @@ Rule make_rule(const c10::OperatorHandle& op) {
     if (line.has("substitute"))
       rule.substitute = c10::Dispatcher::singleton().findSchemaOrThrow(line.text("substitute").c_str(), "");
   }
-  line.choose("order", {"unknown", "declared", "swapped", "like_first"}, rule.order);
+  line.choose("order", {"unknown", "declared", "swapped", "like_first", "like_second", "contiguous"}, rule.order);
   rule.rank = line.has("rank") ? std::stoi(line.text("rank")) : 0;
   rule.reported = line.text("reported");
   for (const std::string& route : line.words("routes." + overload)) rule.routes.push_back(routes().at(route));
@@ -123,9 +124,15 @@ Rule make_rule(const c10::OperatorHandle& op) {
 }  // namespace
 
 std::optional<Strides> result_strides(const Rule& rule, at::ArrayRef<Tensor> operands) {
-  if (rule.order == Rule::like_first) {
-    const auto fits = [&](const Tensor& t) { return at::is_expandable_to(t.sizes(), operands[0].sizes()); };
-    return std::ranges::all_of(operands, fits) ? std::optional(preserved_strides(operands[0])) : std::nullopt;
+  if (rule.order == Rule::like_first || rule.order == Rule::like_second) {
+    const Tensor& model = operands[rule.order == Rule::like_second];
+    const auto fits = [&](const Tensor& t) { return at::is_expandable_to(t.sizes(), model.sizes()); };
+    return std::ranges::all_of(operands, fits) ? std::optional(preserved_strides(model)) : std::nullopt;
+  }
+  if (rule.order == Rule::contiguous) {
+    at::DimVector sizes;
+    for (const Tensor& t : operands) sizes = at::infer_size_dimvector(sizes, t.sizes());
+    return contiguous_strides(sizes);
   }
   c10::SmallVector<Tensor, 4> ordered(operands.begin(), operands.end());
   if (rule.order == Rule::swapped) std::ranges::rotate(ordered, ordered.begin() + 1);

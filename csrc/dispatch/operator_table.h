@@ -12,8 +12,8 @@ namespace mkldnn_ext {
 
 struct Rule {
   enum Kind { dense, stock, identity, refused, detach, detach_in_place, to_dense, to_mkldnn, view };
-  enum Reading { materializes, passes, pointwise, copies, reduces, rows, image };
-  enum OperandOrder { unknown, declared, swapped, like_first };
+  enum Reading { materializes, passes, captured, pointwise, copies, reduces, rows, image };
+  enum OperandOrder { unknown, declared, swapped, like_first, like_second, contiguous };
 
   c10::OperatorName name{"", ""};
   Kind kind = dense;

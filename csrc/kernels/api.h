@@ -8,6 +8,7 @@
 #include "kernels/conv/planner/plan.h"
 #include "kernels/pointwise/program.h"
 #include "kernels/pooling/stencil.h"
+#include "kernels/warp/warp.h"
 #include "runtime/cpu.h"
 
 namespace mkldnn_ext::kernels {
@@ -129,6 +130,10 @@ struct Table {
   // Sample i of `y` and of `grad` has the bins of region i.
   void (*pool_regions)(const Image& x, std::span<const Region>, const Image& y);
   void (*pool_regions_backward)(const Image& grad, std::span<const Region>, const Image& out);
+  // Returns false if some point is not finite, or is too far away. `y` is then of no use.
+  bool (*grid_sample)(const Warp&, const Image& y);
+  // Either gradient is left out if it has no memory. That of the points is laid out as they are.
+  void (*grid_sample_backward)(const Warp&, const Input& grad, const Image& grad_x, float* grad_points);
   // Transposes each matrix into a dense one.
   void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.

@@ -21,6 +21,7 @@
 #include "kernels/pooling/max_pool.h"
 #include "kernels/pooling/regions.h"
 #include "kernels/pooling/resample.h"
+#include "kernels/warp/grid_sample.h"
 
 #define TIER_QUOTE(name) #name
 #define TIER_NAME(name) TIER_QUOTE(name)
@@ -92,6 +93,8 @@ const Table kTable{
     .resample = resample,
     .pool_regions = pool_regions,
     .pool_regions_backward = pool_regions_backward,
+    .grid_sample = grid_sample,
+    .grid_sample_backward = grid_sample_backward,
     .transpose = transpose_batch,
     .softmax_backward = softmax_backward,
 };

@@ -57,7 +57,8 @@ Watched& in_this_backward() {
     watched = std::make_shared<Watched>();
     torch::autograd::Engine::get_default_engine().queue_callback([list = watched] {
       list->drain(end_backward);
-      if (!in_model() && !at::GradMode::is_enabled()) pool::serves_torch = false;
+      if (!in_model() && !at::GradMode::is_enabled()) pool::serves_torch = follows_whole_steps;
+      release_retained();
     });
   }
   return *watched;
@@ -85,7 +86,9 @@ void end_forward() {
   if (in_backward()) return;
   pool::serves_torch = awaits_backward || at::GradMode::is_enabled();
   pool::end_pass();
-  in_this_forward.drain(materialize_if_python_holds);
+  in_this_forward.drain([](const Tensor& tensor) {
+    if (!follows_whole_steps || !tensor.requires_grad()) materialize_if_python_holds(tensor);
+  });
   release_retained();
 }
 

@@ -1,6 +1,9 @@
 // When tensors may be lazy, and when that ends: inside a converted model's forward, in a backward pass, and behind
-// an MKLDNN tensor, which only the bridge can open.
+// an MKLDNN tensor, which only the bridge can open. Under enable(), those with history stay lazy after the forward
+// pass.
 #pragma once
+
+#include <atomic>
 
 #include "lazy/keys.h"
 
@@ -10,6 +13,9 @@ namespace mkldnn_ext {
 inline bool in_model() { return c10::impl::tls_is_dispatch_key_included(kRouteKey); }
 
 bool in_backward();
+
+// Whether enable() is in force, so that all of a training step is ours: the loss, and the memory of the update.
+inline std::atomic<bool> follows_whole_steps = false;
 
 // Set while the bridge runs an operator on MKLDNN tensors.
 inline thread_local bool in_bridge = false;
@@ -21,8 +27,9 @@ void watch(const Tensor& tensor);
 
 void begin_forward();
 
-// Materializes the tensors that Python holds. Those that only the graph holds stay lazy. One that is not contiguous
-// keeps kRouteKey, so that a feature which a hook has kept can still be given any view.
+// Materializes the tensors that Python holds, unless a loss may go on from them. Those that only the graph holds stay
+// lazy. One that is not contiguous keeps kRouteKey, so that a feature which a hook has kept can still be given any
+// view.
 void end_forward();
 
 }  // namespace mkldnn_ext

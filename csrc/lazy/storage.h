@@ -10,7 +10,7 @@
 //  3. No user can reach the memory that an expression reads, and it is never written while two hold it. So a write to a
 //     tensor cannot change an expression that has read it: the tensor gets other memory, or another expression.
 //  4. Backward saves the user's tensor, not its expression, and reads whatever the storage holds by then.
-//  5. What Python still holds is materialized when the forward or backward pass ends (scope.h).
+//  5. What Python still holds is materialized when the forward or backward pass ends, but see scope.h.
 //  6. An expression that is all that keeps more memory alive than its values would take is written out (retention.h).
 #pragma once
 

@@ -1,193 +1,8 @@
 // Pointwise operators, as the steps that they add to an expression.
-#include <ATen/ExpandUtils.h>
-#include <ATen/native/TypeProperties.h>
+#include "ops/formula.h"
 
-#include "dispatch/operator_table.h"
-#include "lazy/scope.h"
-
-namespace mkldnn_ext {
+namespace mkldnn_ext::formulas {
 namespace {
-
-using kernels::Act;
-using kernels::Op;
-
-// A value in a formula. A null one declines the call.
-struct Term {
-  Term(Expression given = nullptr, const Grid* on = nullptr) : expression(std::move(given)), grid(on) {}
-  Term(double number) : expression(constant(number)) {}
-
-  Expression expression;
-  const Grid* grid = nullptr;  // null for a number in the formula
-};
-
-Term apply(Op op, std::initializer_list<Term> terms, Act act = Act::none) {
-  c10::SmallVector<Expression, 4> operands;
-  for (const Term& term : terms) operands.push_back(term.expression);
-  const Grid* const grid = std::ranges::find_if(terms, &Term::grid)->grid;
-  return {step(*grid, at::kFloat, op, operands, act), grid};
-}
-
-Term operator+(const Term& a, const Term& b) { return apply(Op::add, {a, b}); }
-Term operator-(const Term& a, const Term& b) { return apply(Op::subtract, {a, b}); }
-Term operator*(const Term& a, const Term& b) { return apply(Op::multiply, {a, b}); }
-Term operator/(const Term& a, const Term& b) { return apply(Op::divide, {a, b}); }
-Term greater(const Term& a, const Term& b) { return apply(Op::greater, {a, b}); }
-Term at_least(const Term& a, const Term& b) { return apply(Op::greater_or_equal, {a, b}); }
-Term select(const Term& condition, const Term& a, const Term& b) { return apply(Op::select, {condition, a, b}); }
-
-constexpr double kNoBound = std::numeric_limits<double>::quiet_NaN();
-
-Term activate(Act act, const Term& x, const Term& first = 0.0, const Term& second = 0.0) {
-  return apply(Op::activate, {x, first, second}, act);
-}
-
-Term derivative(Act act, const Term& grad, const Term& x, const Term& first = 0.0, const Term& second = 0.0) {
-  return apply(Op::derivative, {grad, x, first, second}, act);
-}
-
-// A call's arguments as terms on the grid of its result.
-class Operands {
- public:
-  explicit Operands(const CapturedCall& call) : call_(call) {}
-
-  // Whether kernels can read them all.
-  bool gather() {
-    if (!find_dtype() || !find_grid()) return false;
-    for (const c10::IValue& value : call_.a) {
-      const Tensor tensor = value.isTensor() ? value.toTensor() : Tensor();
-      Expression& operand = operands_.emplace_back();
-      if (tensor.defined() && tensor.numel() > 1) {
-        if (grid_.has_tiny_samples() && separates_samples(tensor)) return false;
-        operand = fitted(expression_of(tensor), grid_);
-      } else if (tensor.defined() || value.isScalar()) {
-        const c10::Scalar scalar = tensor.defined() ? values_of(tensor).item() : value.toScalar();
-        if (scalar.isComplex() || scalar.isSymbolic()) return false;
-        const double number = scalar.toDouble();
-        if (!std::isfinite(number) || std::abs(number) < 1e38) operand = constant(number);
-      } else {
-        continue;
-      }
-      if (!operand) return false;
-    }
-    c10::SmallVector<Expression, 4> given;
-    std::ranges::copy_if(operands_, std::back_inserter(given), [](const Expression& e) { return e != nullptr; });
-    make_room(given);
-    return true;
-  }
-
-  // A number is cast to the dtype of the tensors, as stock casts an operand.
-  Term operator[](size_t i) const {
-    const bool is_number = operands_[i]->kind == ExpressionNode::constant;
-    return is_number && dtype == at::kBFloat16 ? Term(constant(at::BFloat16(number(i))), &grid_) : parameter(i);
-  }
-
-  // A number stays in f32, as do the parameters of stock's kernels, and the second operand of a product or quotient.
-  Term parameter(size_t i) const { return {operands_[i], &grid_}; }
-
-  const c10::IValue& argument(size_t i) const { return call_.a[i]; }
-  bool has(size_t i) const { return i < call_.a.size() && !call_.a[i].isNone(); }
-
-  // NaN unless the argument is one number.
-  double number(size_t i) const {
-    return !argument(i).isTensor() || argument(i).toTensor().numel() == 1 ? operands_[i]->value : kNoBound;
-  }
-
-  void release() { operands_.clear(); }
-
-  at::ScalarType dtype = at::kFloat;
-
- private:
-  bool find_dtype() {
-    at::native::ResultTypeState state;
-    for (const Tensor& t : call_.tensors) {
-      if (t.numel() > 1 && !is_f32_or_bf16(t) && t.scalar_type() != at::kBool) return false;
-      if (!call_.rule.promotes && t.dtype() != call_.tensors[0].dtype()) return false;
-      state = at::native::update_result_type_state(t, state);
-    }
-    dtype = at::native::result_type(state);
-    return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kBool;
-  }
-
-  // Whether an operand is broadcast along the samples or along the pixels, but not along both.
-  bool separates_samples(const Tensor& operand) const {
-    const int64_t channel_dim = grid_.channel_dim() - std::ssize(grid_.sizes);
-    const int64_t places = operand.numel() / (-channel_dim <= operand.dim() ? operand.size(channel_dim) : 1);
-    return places != 1 && places != grid_.numel() / grid_.channels();
-  }
-
-  // The order is that of a lazy operand of the result's size, and channels-last if there is a choice.
-  bool find_grid() {
-    for (const Tensor& t : call_.tensors) {
-      if (!at::are_expandable(grid_.sizes, t.sizes())) return false;
-      grid_.sizes = at::infer_size_dimvector(grid_.sizes, t.sizes());
-    }
-    const at::NoGradGuard not_a_read;
-    std::optional<Order> order;
-    for (const bool is_ours : {true, false}) {
-      for (const Tensor& t : call_.tensors) {
-        if (t.sizes() != grid_.sizes || is_lazy(t) != is_ours || order == Order::channels_last) continue;
-        if (const auto own = order_of(expression_of(t))) order = own;
-      }
-      if (order) break;
-    }
-    grid_.order = order.value_or(Order::rows);
-    return order.has_value();
-  }
-
-  const CapturedCall& call_;
-  Grid grid_;
-  c10::SmallVector<Expression, 6> operands_;
-};
-
-using Formula = Term (*)(const Operands&);
-
-// What a formula takes and gives. A truth value may stand for a number only where stock accepts that.
-enum Typing { arithmetic, masking, comparing, logical, converting };
-
-std::optional<at::ScalarType> result_dtype(const CapturedCall& call, Typing typing, at::ScalarType common) {
-  const auto is_truth = [](const Tensor& t) { return t.scalar_type() == at::kBool; };
-  if (typing == converting) return call.a[1].toScalarType();
-  if (typing == logical) return std::ranges::all_of(call.tensors, is_truth) ? std::optional(at::kBool) : std::nullopt;
-  if (common == at::kBool || (typing != masking && std::ranges::any_of(call.tensors, is_truth))) return std::nullopt;
-  return typing == comparing ? at::kBool : common;
-}
-
-Results extend(const CapturedCall& call, Typing typing, std::array<Formula, 2> formulas) {
-  const Tensor& self = call.tensors[0];
-  const bool in_place = call.rule.written;
-  // torch has to see an overlap, to refuse it.
-  const auto overlaps = [&](const Tensor& t) {
-    return same_storage(t, self) || !at::is_expandable_to(t.sizes(), self.sizes());
-  };
-  if (in_place ? !is_whole(self) || std::ranges::any_of(call.tensors.slice(1), overlaps) : !may_be_lazy()) return {};
-  Operands operands(call);
-  if (!operands.gather()) return {};
-  const auto dtype = result_dtype(call, typing, operands.dtype);
-  const auto strides = in_place ? Strides(self.strides()) : result_strides(call.rule, call.tensors);
-  if (!dtype || !strides || (in_place && (*dtype == at::kBool) != (self.scalar_type() == at::kBool))) return {};
-
-  c10::SmallVector<Expression, 2> values;
-  for (const Formula formula : formulas) {
-    if (!formula) break;
-    Term term = formula(operands);
-    if (!term.expression) return {};
-    // An operand is shared, so its dtype cannot be set.
-    const bool is_operand = term.expression.use_count() > 1 || term.expression->kind != ExpressionNode::step;
-    values.push_back(std::move((is_operand ? term = apply(Op::copy, {term}) : term).expression));
-    values.back()->dtype = in_place ? self.scalar_type() : *dtype;
-  }
-  operands.release();
-  if (in_place) return rewrite(self, std::move(values[0])), Results{self};
-  Results results;
-  for (Expression& value : values) results.push_back(lazy(std::move(value), *strides));
-  return results;
-}
-
-Capture formula(Formula first, Typing typing = arithmetic, Formula second = nullptr) {
-  return [=](const CapturedCall& call) { return extend(call, typing, {first, second}); };
-}
-
-using A = const Operands&;
 
 template <Op O>
 Term unary(A a) {
@@ -276,6 +91,19 @@ Term where(A a) {
   return has_condition ? select(a[0], a[1], a[2]) : Term();
 }
 
+// Stock refuses a mask of numbers, and a value that is a tensor with dimensions. It does not promote.
+Term masked_fill(A a) {
+  const bool is_usual = a.argument(1).toTensor().scalar_type() == at::kBool && a.argument(2).isScalar() &&
+                        a.argument(0).toTensor().scalar_type() == a.dtype;
+  return is_usual ? select(a[1], a[2], a[0]) : Term();
+}
+
+// The third argument is e^-|x|, which the forward pass has saved.
+Term log_sigmoid_backward(A a) {
+  const Term share = a[2] / (a[2] + 1.0);
+  return select(greater(0.0, a[1]), 1.0 - share, share) * a[0];
+}
+
 Results convert(const CapturedCall& call) {
   const auto dtype = call.a[1].toOptional<at::ScalarType>();
   const bool keeps_order =
@@ -332,6 +160,7 @@ const RegisterCaptures pointwise_captures{
              logical)},
     {"not", formula([](A a) { return 1.0 - a[0]; }, logical)},
     {"where", formula(where, masking)},
+    {"masked_fill", formula(masked_fill, masking)},
 
     {"relu", formula([](A a) { return activate(Act::clamp, a[0], 0.0, kNoBound); })},
     {"threshold_backward", formula([](A a) { return derivative(Act::clamp, a[0], a[1], a.parameter(2), kNoBound); })},
@@ -365,9 +194,12 @@ const RegisterCaptures pointwise_captures{
     {"hardsigmoid", formula([](A a) { return activate(Act::clamp, a[0] + 3.0, 0.0, 6.0) / 6.0; })},
     {"hardsigmoid_backward",
      formula([](A a) { return select(greater(3.0, apply(Op::abs, {a[1]})), a[0] * (1.0 / 6), 0.0); })},
+    {"log_sigmoid_forward", formula([](A a) { return log_sigmoid(a[0]); }, arithmetic,
+                                    [](A a) { return apply(Op::exp, {apply(Op::abs, {a[0]}) * -1.0}); })},
+    {"log_sigmoid_backward", formula(log_sigmoid_backward)},
     {"softplus", formula(softplus)},
     {"softplus_backward", formula(softplus_backward)},
 };
 
 }  // namespace
-}  // namespace mkldnn_ext
+}  // namespace mkldnn_ext::formulas

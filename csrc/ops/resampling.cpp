@@ -141,16 +141,17 @@ struct AdaptiveAveragePool final : Resampling {
   }
 };
 
-enum class Mode { nearest, nearest_exact, linear };
+enum class Mode { nearest, nearest_exact, linear, cubic };
 
-// Arguments: the input, the result's size, whether to align corners if it is linear, and the factors.
+// Arguments: the input, the result's size, whether to align corners unless it takes the nearest, and the factors.
 template <Mode M>
 struct Interpolation final : Resampling {
   explicit Interpolation(const RouteCall& call) : Resampling(call, "upsample") {}
+  static constexpr bool kTakesNearest = M == Mode::nearest || M == Mode::nearest_exact;
 
   Acceptance accepts() override {
     if (const char* reason = obstacle(rank)) return reason;
-    stencils_.follows_gradient = rank == 2 || (rank == 3 && M == Mode::linear);
+    stencils_.follows_gradient = (rank == 2 && M != Mode::cubic) || (rank == 3 && M == Mode::linear);
     const c10::IValue &sizes = a[1], &factors = a.back();
     if (sizes.isNone() == factors.isNone() || std::ssize((sizes.isNone() ? factors : sizes).toListRef()) != rank)
       return "the size is invalid";
@@ -160,14 +161,23 @@ struct Interpolation final : Resampling {
       if (!(exact >= 1 && exact <= INT32_MAX) || exact != std::floor(exact)) return "the size is invalid or rounded";
       const int64_t results = exact;
       // At other ratios, torch's kernels round the nearest position in several ways.
-      if (M != Mode::linear && results % size) return "the factor is not a whole number";
+      if (kTakesNearest && results % size) return "the factor is not a whole number";
       set(d, results, [&](int64_t i, Stencil& stencil) {
         using namespace at::native;
-        if (M != Mode::linear)
+        if (kTakesNearest)
           return stencil.add((M == Mode::nearest ? nearest_idx : nearest_exact_idx)(i, size, results, std::nullopt), 1);
+        const double ratio = area_pixel_compute_scale<double>(size, results, a[2].toBool(), std::nullopt);
+        if (M == Mode::cubic) {
+          const double position = area_pixel_compute_source_index(ratio, i, a[2].toBool(), /*cubic=*/true);
+          const int64_t before = std::floor(position);
+          double weights[4];
+          get_cubic_upsample_coefficients(weights, position - before);
+          for (int tap = 0; tap < 4; tap++)
+            stencil.add(std::clamp<int64_t>(before - 1 + tap, 0, size - 1), weights[tap]);
+          return;
+        }
         int64_t first, second;
         double first_weight, second_weight;
-        const double ratio = area_pixel_compute_scale<double>(size, results, a[2].toBool(), std::nullopt);
         compute_source_index_and_lambda(first, second, first_weight, second_weight, ratio, i, size, results,
                                         a[2].toBool());
         stencil.add_between(first, second, second_weight);
@@ -207,6 +217,7 @@ const RegisterRoute<AdaptiveAveragePool> adaptive_average_pool_route("adaptive_a
 const RegisterRoute<Interpolation<Mode::nearest>> nearest_route("nearest");
 const RegisterRoute<Interpolation<Mode::nearest_exact>> nearest_exact_route("nearest_exact");
 const RegisterRoute<Interpolation<Mode::linear>> linear_interpolation_route("linear_interpolation");
+const RegisterRoute<Interpolation<Mode::cubic>> cubic_interpolation_route("cubic_interpolation");
 const RegisterRoute<PadFromInside> pad_from_inside_route("pad_from_inside");
 
 }  // namespace

@@ -14,7 +14,7 @@ c10::DataPtr allocate(std::size_t bytes);
 bool release_if_ours(void* data);
 
 // Whether torch's allocator uses the pool (allocator.cpp): from the start of a converted model's forward pass to the
-// end of the backward pass that follows it, if it has history.
+// end of the backward pass that follows it, if it has history. Under enable() it goes on, for the update.
 inline thread_local bool serves_torch = false;
 
 // Counts a forward pass, and returns the pages that recent passes have not needed.

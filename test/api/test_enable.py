@@ -1,29 +1,18 @@
 """enable(), disable() and is_converted()."""
 
-import contextlib
 import copy
 import io
 import pickle
 
 import pytest
 import torch
-from helpers import HAS_TORCHSCRIPT, IMAGE, Lambda, assert_close, mkldnn, rows_of, small_network, step
+from helpers import HAS_TORCHSCRIPT, IMAGE, Lambda, assert_close, enabled, mkldnn, rows_of, small_network, step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_mkldnn_ext as ext
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-@contextlib.contextmanager
-def enabled():
-    ext.enable()
-    try:
-        with ext.report() as report:
-            yield report
-    finally:
-        ext.disable()
 
 
 def hooked(model):

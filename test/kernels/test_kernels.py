@@ -421,6 +421,7 @@ def random_resampling(rng, size):
         ("upsample", lambda x: F.interpolate(x, scale_factor=factor, mode=linear)),
         ("upsample", lambda x: F.interpolate(x, scale_factor=factor, mode=nearest)),
         ("pad", lambda x: F.pad(x, amounts, mode)),
+        *[("upsample", lambda x: F.interpolate(x, results, mode="bicubic", align_corners=corners))] * (rank == 2),
     ]
 
 

@@ -28,5 +28,7 @@ def test_tier(tier):
         "expressions",
         "functions",
         "readers",
+        "losses",
+        "grid_sample",
         **TIERS[tier] | ({"PLANS": "20"} if tier == "portable" else {}),  # it is slow, and `make plans` goes further
     )

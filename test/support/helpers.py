@@ -177,6 +177,16 @@ def routed(function):
     return ext.to_mkldnn(Lambda(lambda _, *inputs: function(*inputs)))
 
 
+@contextlib.contextmanager
+def enabled():
+    ext.enable()
+    try:
+        with ext.report() as report:
+            yield report
+    finally:
+        ext.disable()
+
+
 def step(model, x):
     """The output of the model, each gradient of a fixed loss, and the model's buffers afterwards."""
     torch.manual_seed(1)

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from .._compile import allow_deeper_recursion, is_traced_within_model
-from .._native import native
+from .._native import native, ops
+from .._optim.fused import use_fused_kernels
 from .call import call_converted, tensors_in
 
 MARK = "_torch_mkldnn_ext_forward"  # the key of a converted module's RoutedForward in its `__dict__`
@@ -53,18 +54,23 @@ def watch_calls() -> None:
     global _call_when_disabled
     _call_when_disabled = _call_marked
     if nn.Module._call_impl is _torch_call:
-        disable()
+        nn.Module._call_impl = _call_marked  # type: ignore[method-assign, assignment]
 
 
 def enable() -> None:
-    """Run every torch module in this process as if it were converted, whether it was made before or after.
+    """Run every torch module in this process as if it were converted, whether it was made before or after. The loss
+    that follows a module is accelerated too, and so is the update of torch's optimizers.
 
-    No module is changed, so what is saved meanwhile loads without this package.
+    No module or optimizer is changed, so what is saved meanwhile loads without this package.
     """
     importlib.import_module("torch._dynamo")  # which steps over the method that it finds here at its import
     nn.Module._call_impl = _call_any  # type: ignore[method-assign, assignment]
+    ops.follow_whole_steps(True)
+    use_fused_kernels(True)
 
 
 def disable() -> None:
     """Undo `enable`. Models that `to_mkldnn` has converted stay converted."""
     nn.Module._call_impl = _call_when_disabled  # type: ignore[method-assign]
+    ops.follow_whole_steps(False)
+    use_fused_kernels(False)

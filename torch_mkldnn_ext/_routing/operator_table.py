@@ -22,18 +22,21 @@ class Line(NamedTuple):
     reported: str = ""  # its name in report() and verify(), if that is not the operator's without "_backward"
     uninitialized: bool = False  # its result may hold any values, so verify() has nothing to check
     promotes: bool = False  # its operands may differ in dtype
-    # Whose strides a pointwise result takes if the operands differ: the first's, the second's, or the first's exactly.
-    order: Literal["", "declared", "swapped", "like_first"] = ""
+    # Which strides a pointwise result takes.
+    #   declared, swapped        those of torch's iterator, where the first or the second operand wins if they differ
+    #   like_first, like_second  exactly those of that operand
+    order: Literal["", "declared", "swapped", "like_first", "like_second", "contiguous"] = ""
 
     # How torch's own kernel can run on the buffers behind lazy tensors. The default follows torch's `pointwise` tag.
     #   materializes  it cannot
     #   passes        it reads no memory itself: a view, a factory, or a composite of other operators
+    #   captured      it cannot, but the capture is asked first
     #   pointwise     it works in any order
     #   copies        the same, and its result has the order that a memory format asks for
     #   reduces       it works in any order, and its results are contiguous
     #   rows          it wants contiguous operands, and its results are contiguous
     #   image         it has a channels-last kernel, and gives contiguous results for contiguous operands
-    reading: Literal["", "materializes", "passes", "pointwise", "copies", "reduces", "rows", "image"] = ""
+    reading: Literal["", "materializes", "passes", "captured", "pointwise", "copies", "reduces", "rows", "image"] = ""
 
     # What it does on an MKLDNN tensor. The default is dense: unwrap, run, wrap.
     #   identity  it is about the tensor object and not its values
@@ -69,7 +72,11 @@ _LINES = {
     "conv_transpose2d": Line(routes="convolution", overloads=("input",), rank=2, cast=CONVOLUTION, densifies=True),
     "conv_transpose3d": Line(routes="convolution", overloads=("input",), rank=3, cast=CONVOLUTION, densifies=True),
     "_convolution convolution": Line(routes="convolution", cast=PROMOTE, needs_mkldnn_input=True),
+    "cross_entropy_loss": Line(
+        routes="cross_entropy", reading="passes", cast=PROMOTE, functions="cross_entropy linear_cross_entropy"
+    ),
     "dropout": Line(routes="dropout", reading="passes"),
+    "grid_sampler": Line(routes="grid_sample", cast=F32_KEPT),
     "group_norm": Line(routes="group_norm", cast=NORM, densifies=True),
     "instance_norm": Line(routes="instance_norm", cast=NORM, densifies=True),
     "layer_norm": Line(routes="layer_norm", reading="passes", cast=NORM),
@@ -81,10 +88,12 @@ _LINES = {
     "mkldnn_ext::mkldnn_convolution": Line(
         routes="mkldnn_convolution", reading="passes", densifies=True, needs_mkldnn_input=True
     ),
+    "nll_loss_nd": Line(routes="negative_log_likelihood", cast=PROMOTE, needs_contiguous=True),
     "pad": Line(routes="constant_pad pad_from_inside", reading="passes", densifies=True),
     "scaled_dot_product_attention": Line(routes="attention", cast=PROMOTE, routes_inside=True),
     "_scaled_dot_product_attention_math": Line(routes_inside=True),
     "torchvision::roi_align": Line(routes="roi_align"),
+    "upsample_bicubic2d": Line(routes="cubic_interpolation", overloads=("vec",), rank=2, reading="image"),
     "upsample_bilinear2d": Line(routes="linear_interpolation", overloads=("vec",), rank=2, reading="image"),
     "upsample_linear1d": Line(routes="linear_interpolation", overloads=("vec",), rank=1),
     "upsample_nearest1d": Line(routes="nearest", overloads=("vec",), rank=1),
@@ -122,6 +131,22 @@ _LINES = {
     "_prelu_kernel": Line(reading="pointwise", capture=True, reported="prelu", order="like_first", cast=PROMOTE_KEPT),
     "_prelu_kernel_backward": Line(reading="pointwise", capture=True, reported="prelu", order="swapped"),
     "linalg_vector_norm std std_mean sum var var_mean": Line(reading="reduces", capture=True),
+    "amax argmax max": Line(reading="reduces", capture=True),
+    "_log_softmax _softmax": Line(reading="rows", capture=True, order="contiguous"),
+    "_log_softmax_backward_data": Line(reading="captured", capture=True, reported="_log_softmax", order="contiguous"),
+    "_softmax_backward_data": Line(
+        reading="captured", capture=True, reported="_softmax", order="contiguous", cast=PROMOTE
+    ),
+    "masked_fill": Line(reading="captured", capture=True, order="contiguous", promotes=True),
+    "log_sigmoid_forward": Line(reading="captured", capture=True, reported="log_sigmoid", order="contiguous"),
+    "log_sigmoid_backward": Line(reading="captured", capture=True, order="like_first"),
+    "mse_loss smooth_l1_loss": Line(reading="captured", capture=True, order="declared", cast=PROMOTE),
+    "binary_cross_entropy huber_loss": Line(reading="captured", capture=True, order="like_first", cast=PROMOTE),
+    "binary_cross_entropy_backward": Line(reading="captured", capture=True, order="like_second"),
+    "binary_cross_entropy_with_logits": Line(reading="captured", capture=True, order="like_second"),
+    "huber_loss_backward mse_loss_backward smooth_l1_loss_backward": Line(
+        reading="captured", capture=True, order="contiguous"
+    ),
     # Special cases on MKLDNN tensors
     "_mkldnn_ext::convolve": Line(kind="dense", reading="passes"),
     # Stock's _mkldnn_reshape shares a raw pointer without its owner, so it must never see our memory.
@@ -138,7 +163,7 @@ _LINES = {
     "view view_as": Line(kind="view", reading="passes"),
     # torch's kernels that need nothing to be materialized
     "_adaptive_avg_pool2d channel_shuffle pixel_shuffle pixel_unshuffle": Line(rank=2, reading="image"),
-    "reflection_pad2d replication_pad2d upsample_bicubic2d": Line(rank=2, reading="image"),
+    "reflection_pad2d replication_pad2d": Line(rank=2, reading="image"),
     "_upsample_bicubic2d_aa _upsample_bilinear2d_aa": Line(rank=2, reading="image", cast=F32_KEPT),
     "adaptive_max_pool2d max_pool2d_with_indices": Line(rank=2, reading="image", densifies=True),
     "reflection_pad3d replication_pad3d": Line(rank=3, reading="image"),
@@ -146,7 +171,7 @@ _LINES = {
     "clone": Line(reading="copies"),
     "constant_pad_nd": Line(reading="image"),
     # Tagged as pointwise, but their results are not laid out as an elementwise kernel's are.
-    "equal masked_fill mvlgamma": Line(reading="materializes"),
+    "equal mvlgamma": Line(reading="materializes"),
     "_mkldnn_ext::run_node _reshape_alias _unsafe_view alias alpha_dropout broadcast_to": Line(reading="passes"),
     "chunk concat concatenate contiguous diagonal empty_like expand expand_as": Line(reading="passes"),
     "feature_alpha_dropout feature_dropout flatten full_like is_same_size mT": Line(reading="passes"),
@@ -157,24 +182,23 @@ _LINES = {
     "unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze": Line(reading="passes"),
     "absolute divide greater greater_equal less less_equal multiply negative not_equal": Line(reading="passes"),
     "special_erf special_expit special_expm1 special_log1p subtract true_divide": Line(reading="passes"),
-    "broadcast_tensors hstack result_type tensor_split": Line(reading="passes"),
+    "cosine_similarity diff hstack kl_div l1_loss result_type tensor_split": Line(reading="passes"),
     "matmul": Line(reading="passes", cast=PROMOTE, functions="__matmul__ __rmatmul__"),
     "prelu": Line(reading="passes", cast=PROMOTE_KEPT, densifies=True),
-    "adaptive_max_pool1d log_softmax softmax": Line(reading="passes", densifies=True),
+    "adaptive_max_pool1d log_sigmoid log_softmax softmax": Line(reading="passes", densifies=True),
     "mkldnn_ext::mkldnn_convolution_backward": Line(reading="passes", densifies=True, layout_follows="0 2"),
     "mkldnn_ext::mkldnn_convolution_backward_weights": Line(reading="passes", densifies=True, layout_follows="0"),
     "mkldnn_ext::mkldnn_convolution_backward_input": Line(reading="passes", densifies=True, layout_follows="1"),
-    "type_as": Line(reading="passes", returns_view=True),
+    "broadcast_tensors type_as": Line(reading="passes", returns_view=True),
     "fill hardshrink_backward softshrink_backward threshold zero": Line(reading="pointwise"),
-    "all amax amin aminmax any argmax argmin max min": Line(reading="reduces"),
+    "all amin aminmax any argmin min": Line(reading="reduces"),
     "addmm bmm mm": Line(reading="reduces", cast=PROMOTE),
-    "_log_softmax _softmax native_layer_norm_backward": Line(reading="rows"),
+    "native_layer_norm_backward": Line(reading="rows"),
     "native_layer_norm": Line(reading="rows", cast=NORM),
     # Others
     "_scaled_dot_product_flash_attention_for_cpu nll_loss2d": Line(cast=PROMOTE, needs_contiguous=True),
-    "nll_loss_nd": Line(cast=PROMOTE, needs_contiguous=True),
     "lerp": Line(cast=PROMOTE, updates=True),
-    "adaptive_max_pool3d celu log_sigmoid relu6 selu": Line(densifies=True),
+    "adaptive_max_pool3d celu relu6 selu": Line(densifies=True),
     "convolution_backward": Line(layout_follows="1 2"),
     "embedding": Line(layout_follows="1"),
     "_foreach_add_ _foreach_addcdiv_ _foreach_lerp_ _foreach_mul_ _foreach_sub_": Line(updates=True),
@@ -208,7 +232,7 @@ _LINES = {
     "linalg_matrix_sqrth linalg_polar triangular_solve view_as_complex_copy": Line(cast=F32),
     "_lu_with_info": Line(cast=F32, functions="lu pca_lowrank svd_lowrank"),
     "_fake_quantize_learnable_per_channel_affine fake_quantize_per_channel_affine": Line(cast=F32_KEPT),
-    "fake_quantize_per_channel_affine_cachemask grid_sampler grid_sampler_2d": Line(cast=F32_KEPT),
+    "fake_quantize_per_channel_affine_cachemask grid_sampler_2d": Line(cast=F32_KEPT),
     "linalg_matrix_exp linalg_matrix_norm linalg_matrix_power linalg_norm matrix_exp": Line(cast=F32_KEPT),
     "histc matrix_power special_i1 special_i1e": Line(cast=F32_KEPT),
     "grid_sampler_3d": Line(cast=F32_KEPT, functions="grid_sample"),
@@ -218,19 +242,18 @@ _LINES = {
     "_batch_norm_with_update _native_batch_norm_legit _native_batch_norm_legit_no_training": Line(cast=NORM),
     "batch_norm_update_stats native_batch_norm native_group_norm": Line(cast=NORM),
     "_addmm_activation _chunk_cat _convolution_mode _embedding_bag _euclidean_dist": Line(cast=PROMOTE),
-    "_foreach_lerp _foreach_mm _grouped_mm _index_put_impl _softmax_backward_data": Line(cast=PROMOTE),
+    "_foreach_lerp _foreach_mm _grouped_mm _index_put_impl": Line(cast=PROMOTE),
     "_sparse_addmm _sparse_mm _trilinear _unsafe_index_put _weight_norm": Line(cast=PROMOTE),
-    "_weight_norm_interface addbmm addmv addr allclose baddbmm bilinear binary_cross_entropy": Line(cast=PROMOTE),
+    "_weight_norm_interface addbmm addmv addr allclose baddbmm bilinear": Line(cast=PROMOTE),
     "c10d::_allgather_base_ c10d::_reduce_scatter_base_ cartesian_prod chain_matmul conv_tbc": Line(cast=PROMOTE),
-    "cross dot einsum embedding_bag gru gru_cell heaviside hspmm huber_loss index_add": Line(cast=PROMOTE),
+    "cross dot einsum embedding_bag gru gru_cell heaviside hspmm index_add": Line(cast=PROMOTE),
     "index_copy index_put index_reduce inner isclose linalg_cross linalg_matmul": Line(cast=PROMOTE),
-    "linalg_multi_dot linalg_vecdot lstm lstm_cell masked_scatter meshgrid mse_loss mv": Line(cast=PROMOTE),
+    "linalg_multi_dot linalg_vecdot lstm lstm_cell masked_scatter meshgrid mv": Line(cast=PROMOTE),
     "nll_loss nll_loss_forward put rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell scatter": Line(cast=PROMOTE),
     "scatter_add scatter_reduce slow_conv3d slow_conv_dilated2d slow_conv_dilated3d": Line(cast=PROMOTE),
-    "slow_conv_transpose2d slow_conv_transpose3d smm smooth_l1_loss sspaddmm tensordot": Line(cast=PROMOTE),
+    "slow_conv_transpose2d slow_conv_transpose3d smm sspaddmm tensordot": Line(cast=PROMOTE),
     "thnn_conv2d vdot": Line(cast=PROMOTE),
     "_unsafe_masked_index_put_accumulate": Line(cast=PROMOTE, functions="__setitem__"),
-    "cross_entropy_loss": Line(cast=PROMOTE, functions="cross_entropy linear_cross_entropy"),
     "fractional_max_pool2d": Line(cast=PROMOTE, functions="fractional_max_pool2d_with_indices"),
     "fractional_max_pool3d": Line(cast=PROMOTE, functions="fractional_max_pool3d_with_indices"),
     "_native_multi_head_attention": Line(cast=PROMOTE_KEPT),

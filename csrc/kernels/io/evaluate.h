@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/io/rows.h"
+#include "kernels/io/transpose.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -67,8 +68,9 @@ class EvaluationPass {
                     [&](int64_t at, auto lanes) INLINE_LAMBDA { add_to(sums[i] + at, load(values + at, lanes)); });
       }
       if (e_.pixel_sums) {
-        add_rows(evaluator[program.summed[0]], block.count, channels.count,
-                 e_.pixel_sums + task.set * e_.pixels + block.first);
+        const auto combine = e_.combination == Combination::sum ? combine_rows<Op::add> : combine_rows<Op::maximum>;
+        combine(evaluator[program.summed[0]], block.count, channels.count,
+                e_.pixel_sums + task.set * e_.pixels + block.first);
       }
     });
 
@@ -106,12 +108,22 @@ class EvaluationPass {
     }
   }
 
-  static void add_rows(const float* values, int64_t rows, int64_t channels, float* sums) {
-    for (int64_t row = 0; row < rows; row++, values += channels) {
-      Vec sum{};
-      for_vectors(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA { sum += load(values + c, lanes); });
-      sums[row] += total(sum)[0];
-    }
+  // Combines the values of each row with that row's total. O is a sum or a maximum.
+  template <Op O>
+  static void combine_rows(const float* values, int64_t rows, int64_t channels, float* totals) {
+    const Vec neutral = splat(O == Op::add ? 0 : -kInfinity);
+    const auto combine = [](Vec a, Vec b) INLINE_LAMBDA { return computed<O>(a, b, a, b); };
+    const int64_t whole = channels & -kLanes;
+    const auto is_in_rest = lane_numbers() < static_cast<unsigned>(channels - whole);
+    for_vectors(rows, [&](int64_t first, auto count) INLINE_LAMBDA {
+      Vec partial[kLanes];
+      UNROLL for (int i = 0; i < kLanes; i++) {
+        const float* const row = values + (first + std::min(i, count - 1)) * channels;
+        partial[i] = is_in_rest ? load(row + whole, static_cast<int>(channels - whole)) : neutral;
+        for (int64_t c = 0; c < whole; c += kLanes) partial[i] = combine(partial[i], load(row + c));
+      }
+      store(totals + first, combine(load(totals + first, count), across_lanes(partial, combine)), count);
+    });
   }
 
   const Evaluation& e_;
