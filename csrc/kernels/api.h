@@ -107,6 +107,15 @@ struct Region {
   std::array<Axis, 2> axes;  // down, and across
 };
 
+// Planes of two dimensions, and the contents of their windows. Both are contiguous.
+struct Patches {
+  void *image, *patches;
+  Dtype dtype;
+  int64_t planes;
+  Extent size, windows;  // of a plane, and how many windows it has along each axis
+  Window window;
+};
+
 struct Table {
   const char* name;
   Machine (*features)();  // as far as they are the tier's own
@@ -134,6 +143,14 @@ struct Table {
   bool (*grid_sample)(const Warp&, const Image& y);
   // Either gradient is left out if it has no memory. That of the points is laid out as they are.
   void (*grid_sample_backward)(const Warp&, const Input& grad, const Image& grad_x, float* grad_points);
+  // Of two dimensions. It is the inverse if y has more channels than x.
+  void (*pixel_shuffle)(const Input& x, const Image& y);
+  void (*unfold)(const Patches&);
+  void (*fold)(const Patches&);
+  // Over the channels of each pixel. The maxima, and the numbers of their channels, are contiguous.
+  void (*channel_softmax)(const Input& x, bool logarithm, const Image& y);
+  void (*channel_softmax_backward)(const Input& grad, const Input& y, bool logarithm, const Image& out);
+  void (*channel_maxima)(const Input& x, float* maxima, float* winners);
   // Transposes each matrix into a dense one.
   void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.

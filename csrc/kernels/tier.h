@@ -16,11 +16,14 @@
 #include "kernels/io/evaluate.h"
 #include "kernels/norm/layer_norm.h"
 #include "kernels/norm/norm.h"
+#include "kernels/norm/over_channels.h"
 #include "kernels/norm/softmax.h"
 #include "kernels/pointwise/bernoulli.h"
 #include "kernels/pooling/max_pool.h"
 #include "kernels/pooling/regions.h"
 #include "kernels/pooling/resample.h"
+#include "kernels/rearrange/patches.h"
+#include "kernels/rearrange/pixel_shuffle.h"
 #include "kernels/warp/grid_sample.h"
 
 #define TIER_QUOTE(name) #name
@@ -95,6 +98,12 @@ const Table kTable{
     .pool_regions_backward = pool_regions_backward,
     .grid_sample = grid_sample,
     .grid_sample_backward = grid_sample_backward,
+    .pixel_shuffle = pixel_shuffle,
+    .unfold = unfold,
+    .fold = fold,
+    .channel_softmax = channel_softmax,
+    .channel_softmax_backward = channel_softmax_backward,
+    .channel_maxima = channel_maxima,
     .transpose = transpose_batch,
     .softmax_backward = softmax_backward,
 };

@@ -49,7 +49,6 @@ struct Request {
   double* channel_sums = nullptr;
   bool per_sample = true;
   float* pixel_sums = nullptr;
-  kernels::Combination combination = kernels::Combination::sum;
 
   static inline const Expression kNone;
   bool has_sums() const { return channel_sums || pixel_sums; }
@@ -149,8 +148,7 @@ class Evaluation {
                                  programs.raw(),
                                  {targets.data(), targets.size()},
                                  sums.empty() ? nullptr : sums.data(),
-                                 request_.pixel_sums,
-                                 request_.combination});
+                                 request_.pixel_sums});
     });
     for (size_t i = 0; i < results.size(); i++) become(*values[i], {std::move(results[i])});
     for (size_t i = 0; i < sums.size(); i++) request_.channel_sums[request_.per_sample ? i : i % width] += sums[i];
@@ -332,17 +330,12 @@ std::vector<double> channel_sums(const Expression& expression, const Grid& grid,
   return sums;
 }
 
-Tensor pixel_totals(const Expression& expression, const Grid& grid, kernels::Combination combination) {
+Tensor pixel_sums(const Expression& expression, const Grid& grid) {
   at::DimVector sizes = grid.sizes;
   sizes[grid.channel_dim()] = 1;
   Tensor sums = pooled(sizes, at::kFloat);
-  std::fill_n(sums.mutable_data_ptr<float>(), sums.numel(),
-              combination == kernels::Combination::sum ? 0 : -std::numeric_limits<float>::infinity());
-  Evaluation({.root = expression,
-              .use = Request::reads,
-              .grid = grid,
-              .pixel_sums = sums.mutable_data_ptr<float>(),
-              .combination = combination})
+  std::fill_n(sums.mutable_data_ptr<float>(), sums.numel(), 0);
+  Evaluation({.root = expression, .use = Request::reads, .grid = grid, .pixel_sums = sums.mutable_data_ptr<float>()})
       .run();
   return sums;
 }

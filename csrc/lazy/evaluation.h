@@ -69,8 +69,8 @@ ReadCost read_cost(const Expression& expression);
 // Sums over the pixels of each sample, or of the batch, as [set][channel]. The expression is fitted to the grid.
 std::vector<double> channel_sums(const Expression& expression, const Grid& grid, bool per_sample);
 
-// Sums or maxima over the channels, as f32 with a channel dimension of size 1.
-Tensor pixel_totals(const Expression& expression, const Grid& grid, kernels::Combination combination);
+// Sums over the channels, as f32 with a channel dimension of size 1.
+Tensor pixel_sums(const Expression& expression, const Grid& grid);
 
 // The sums of a gradient that is about to be read again, for a norm with input x and these means; or with a null x
 // for a bias. Both are channels-last. With `writes` the gradient is written out in any case.

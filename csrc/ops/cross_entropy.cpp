@@ -1,6 +1,6 @@
 // Cross entropy and the negative log-likelihood, with a class number for each pixel. Both are written in torch's own
-// operators, which are captured in the forward and the backward pass. The one-hot labels are an expression, so all that
-// is ever in memory beside the input is a few values for each pixel.
+// operators, which are captured in the forward and the backward pass. The one-hot labels are an expression, and so is
+// the gradient that they select.
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/where.h>
 
@@ -19,10 +19,8 @@ class CrossEntropy final : public Route {
 
   Acceptance accepts() override {
     if (!may_choose()) return "saved tensors have hooks";
-    if (!is_f32_or_bf16(x_) || x_.dim() < 2 || x_.numel() < 4 * kSmallestActivation || !is_lazy(x_) ||
-        !lies_channels_last(x_, /*sliced=*/true) || !gains_over_channels(grid_)) {
+    if (x_.numel() < 4 * kSmallestActivation || !gains_over_dimension(x_, 1))
       return "not a large result of our kernels with the classes innermost";
-    }
     at::DimVector pixels(x_.sizes());
     pixels.erase(pixels.begin() + 1);
     if (target_.scalar_type() != at::kLong || target_.sizes() != pixels)
@@ -54,7 +52,9 @@ class CrossEntropy final : public Route {
     const Tensor pixel_weights = weight_.defined() ? class_weights.take(classes_).masked_fill_(is_ignored_, 0)
                                                    : is_ignored_.logical_not().to(at::kFloat);
     const Expression labels = buffer(classes_.to(at::kFloat).masked_fill_(is_ignored_, -1).unsqueeze(1));
-    Tensor sums = sum_where(kernels::Op::equal, labels, channel_numbers(grid_), log_probabilities);
+    std::vector<float> channels(x.size(1));
+    std::iota(channels.begin(), channels.end(), 0);
+    Tensor sums = sum_where(kernels::Op::equal, labels, per_channel(channels, grid_), log_probabilities);
     if (weight_.defined()) sums = sums * pixel_weights;
     if (smoothing_ > 0) {
       at::DimVector along_channels(x.dim() - 1, 1);

@@ -279,6 +279,7 @@ class Norm final : public Route {
     }
     if (running_mean_.defined() != running_variance_.defined() || needs_history({running_mean_, running_variance_}))
       return "the running statistics are unusual";
+    if (x_.dim() == 2 && K == Kind::batch) return "torch's kernel is as fast on a matrix";
     if (K != Kind::batch && x_.numel() < 16 * x_.size(0) * x_.size(1)) return "a sample has few pixels";
     // An expression cannot be left over a user's memory, so there a change of order would gain nothing.
     const bool reorder_pays = x_.dim() != 3 && x_.size(1) >= 8 && (is_lazy(x_) || !in_model());

@@ -1,102 +1,110 @@
-// Softmax and maxima over the channels of each pixel. A pass over memory finds a value for each pixel, and the result
-// is an expression of that and of the input, so it is seldom written out.
+// Softmax and maxima over the channels of an image, or over the short rows of any tensor.
 #include "ops/over_channels.h"
 
-#include "ops/formula.h"
+#include "dispatch/capture.h"
+#include "lazy/scope.h"
+#include "ops/node.h"
 
 namespace mkldnn_ext {
 
-Expression channel_numbers(const Grid& grid) {
-  at::DimVector sizes(grid.sizes.size(), 1);
-  sizes[grid.channel_dim()] = grid.channels();
-  const Tensor numbers = pooled(sizes, at::kFloat);
-  std::iota(numbers.mutable_data_ptr<float>(), numbers.mutable_data_ptr<float>() + grid.channels(), 0.f);
-  return buffer(numbers);
+bool gains_over_dimension(const Tensor& x, int64_t dim) {
+  // torch's kernels read a contiguous row once too, and their cost for each row matters only while rows are short.
+  constexpr int64_t kLongestRow = 96, kMostChannels = 4096, kFewestPixels = 16;
+  if (!is_lazy(x) || !is_f32_or_bf16(x) || x.dim() < 2 || dim < -x.dim() || dim >= x.dim() || x.size(dim) < 2)
+    return false;
+  if (dim == -1 || dim == x.dim() - 1) return x.size(dim) <= kLongestRow && values_of(x).is_contiguous();
+  return (dim == 1 || dim == 1 - x.dim()) && is_reordered_image(x) && x.size(1) <= kMostChannels &&
+         x.numel() >= kFewestPixels * x.size(0) * x.size(1);
 }
 
-bool gains_over_channels(const Grid& grid) {
-  // torch's kernels read a contiguous row once. Their cost for each row matters only while the rows are short.
-  constexpr int64_t kLongestRow = 96;
-  const bool is_image = grid.order == Order::channels_last && grid.pixels() > 1;
-  return grid.channels() > 1 && grid.channels() <= (is_image ? 1 << 24 : kLongestRow);
-}
-
-namespace formulas {
 namespace {
 
-bool is_over_channels(A a, int64_t dim) {
-  const int64_t rank = a.grid().sizes.size(), channel_dim = a.grid().channel_dim();
-  const auto has_all_sizes = [&](size_t i) {
-    return !a.argument(i).isTensor() || a.argument(i).toTensor().sizes() == a.grid().sizes;
-  };
-  return (dim == channel_dim || dim == channel_dim - rank) && has_all_sizes(0) && has_all_sizes(1) &&
-         gains_over_channels(a.grid());
-}
+// A dimension of which gains_over_dimension approves, as the channels of an image. Rows are the pixels of one sample.
+class Channels {
+ public:
+  Channels(const Tensor& model, int64_t dim) : sizes_(model.sizes()), is_last_(dim == -1 || dim == model.dim() - 1) {}
 
-// One value for each pixel.
-Tensor reduced(const Term& term, kernels::Combination combination) {
-  const bool is_step = term.expression->kind == ExpressionNode::step;  // and so has all of the grid's sizes
-  return pixel_totals((is_step ? term : apply(Op::copy, {term})).expression, *term.grid, combination);
-}
+  Expression read(const Tensor& tensor) const {
+    return is_last_ ? buffer(as_sample(matrix_of(tensor, sizes_.back()))) : readable(expression_of(tensor));
+  }
 
-Term for_each_channel(Tensor values, A a) { return {buffer(std::move(values)), &a.grid()}; }
-Term channel_sum(const Term& term, A a) { return for_each_channel(reduced(term, kernels::Combination::sum), a); }
-Term channel_maximum(const Term& term, A a) {
-  return for_each_channel(reduced(term, kernels::Combination::maximum), a);
-}
+  // Calls write(image) on new memory. Stock's result is contiguous.
+  template <class F>
+  Tensor result(at::ScalarType dtype, F write) const {
+    Tensor memory = is_last_ ? pooled(sizes_, dtype) : pooled_channels_last(sizes_, dtype);
+    write(image_of(is_last_ ? as_sample(memory) : memory));
+    return lazy(std::move(memory), contiguous_strides(sizes_));
+  }
+
+ private:
+  Tensor as_sample(const Tensor& rows) const {
+    const int64_t width = sizes_.back();
+    return restrided(rows, {1, width, rows.numel() / width}, {rows.numel(), 1, width}, rows.storage_offset());
+  }
+
+  const at::DimVector sizes_;
+  const bool is_last_;
+};
 
 // Arguments: x, the dimension, and whether to widen the result.
 template <bool Logarithm>
-Term softmax(A a) {
-  if (!is_over_channels(a, a.argument(1).toInt()) || a.argument(2).toBool()) return {};
-  const Undisturbed undisturbed;
-  const Term shifted = a[0] - channel_maximum(a[0], a);
-  const Tensor sums = reduced(apply(Op::exp, {shifted}), kernels::Combination::sum);
-  if (Logarithm) return shifted - for_each_channel(sums.log_(), a);
-  return apply(Op::exp, {shifted}) * for_each_channel(sums.reciprocal_(), a);
+Results channel_softmax(const CapturedCall& call) {
+  const Tensor& x = call.tensors[0];
+  if (call.a[2].toBool() || !gains_over_dimension(x, call.a[1].toInt())) return {};
+  const Channels channels(x, call.a[1].toInt());
+  const Reader reader(channels.read(x));
+  return {channels.result(x.scalar_type(), [&](const kernels::Image& y) {
+    kernels::table().channel_softmax(reader.input(), Logarithm, y);
+  })};
 }
 
 // Arguments: the gradient, the forward pass's result, the dimension, and its input's dtype.
 template <bool Logarithm>
-Term softmax_backward(A a) {
-  if (!is_over_channels(a, a.argument(2).toInt()) || a.argument(3).toScalarType() != a.dtype) return {};
-  if (Logarithm) return a[0] - apply(Op::exp, {a[1]}) * channel_sum(a[0], a);
-  return a[1] * (a[0] - channel_sum(a[0] * a[1], a));
+Results channel_softmax_backward(const CapturedCall& call) {
+  const Tensor &grad = call.tensors[0], &y = call.tensors[1];
+  const int64_t dim = call.a[2].toInt();
+  if (grad.sizes() != y.sizes() || grad.dtype() != y.dtype() || call.a[3].toScalarType() != y.scalar_type() ||
+      (!gains_over_dimension(y, dim) && !gains_over_dimension(grad, dim))) {
+    return {};
+  }
+  const Channels channels(y, dim);
+  const Reader grads(channels.read(grad)), results(channels.read(y));
+  return {channels.result(y.scalar_type(), [&](const kernels::Image& out) {
+    kernels::table().channel_softmax_backward(grads.input(), results.input(), Logarithm, out);
+  })};
 }
 
-// Arguments: x, the dimension, and whether to keep it. As in stock, the first NaN wins, or else the first maximum.
-Results maxima(const CapturedCall& call, bool gives_values, bool gives_indices) {
+// Arguments: x, the dimension, and whether to keep it.
+template <bool GivesValues, bool GivesIndices>
+Results channel_maxima(const CapturedCall& call) {
   if (call.a.size() != 3) return {};
+  const Tensor& x = call.tensors[0];
   const c10::IValue& dims = call.a[1];
   const c10::IValue& dim = dims.isList() && dims.toListRef().size() == 1 ? dims.toListRef()[0] : dims;
-  Operands a(call);
-  if (!dim.isInt() || !a.gather() || a.dtype == at::kBool || !is_over_channels(a, dim.toInt())) return {};
+  if (!dim.isInt() || !gains_over_dimension(x, dim.toInt())) return {};
+  at::DimVector sizes(x.sizes());
+  const auto reduced = sizes.begin() + (dim.toInt() + x.dim()) % x.dim();
+  *reduced = 1;
+  if (!call.a[2].toBool()) sizes.erase(reduced);
+  const Tensor maxima = pooled(sizes, at::kFloat), winners = pooled(sizes, at::kFloat);
+  kernels::table().channel_maxima(Reader(Channels(x, dim.toInt()).read(x)).input(), maxima.mutable_data_ptr<float>(),
+                                  winners.mutable_data_ptr<float>());
   const Undisturbed undisturbed;
-  const auto finish = [&](const Tensor& kept, at::ScalarType dtype) {
-    return call.a[2].toBool() ? kept.to(dtype) : kept.to(dtype).squeeze(a.grid().channel_dim());
-  };
-  const Tensor largest = reduced(a[0], kernels::Combination::maximum);
   Results results;
-  if (gives_values) results.push_back(finish(largest, a.dtype));
-  if (!gives_indices) return results;
-  const Term is_number = apply(Op::equal, {a[0], a[0]});
-  const Term wins = select(is_number, apply(Op::equal, {a[0], for_each_channel(largest, a)}), 1.0);
-  const Term negated_index = Term(channel_numbers(a.grid()), &a.grid()) * -1.0;
-  const Term candidates = select(wins, negated_index, -std::numeric_limits<double>::infinity());
-  results.push_back(finish(reduced(candidates, kernels::Combination::maximum).neg_(), at::kLong));
+  if (GivesValues) results.push_back(maxima.to(x.scalar_type()));
+  if (GivesIndices) results.push_back(winners.to(at::kLong));
   return results;
 }
 
 const RegisterCaptures channel_captures{
-    {"_softmax", formula(softmax<false>)},
-    {"_log_softmax", formula(softmax<true>)},
-    {"_softmax_backward_data", formula(softmax_backward<false>)},
-    {"_log_softmax_backward_data", formula(softmax_backward<true>)},
-    {"amax", [](const CapturedCall& call) { return maxima(call, true, false); }},
-    {"argmax", [](const CapturedCall& call) { return maxima(call, false, true); }},
-    {"max", [](const CapturedCall& call) { return maxima(call, true, true); }},
+    {"_softmax", channel_softmax<false>},
+    {"_log_softmax", channel_softmax<true>},
+    {"_softmax_backward_data", channel_softmax_backward<false>},
+    {"_log_softmax_backward_data", channel_softmax_backward<true>},
+    {"amax", channel_maxima<true, false>},
+    {"argmax", channel_maxima<false, true>},
+    {"max", channel_maxima<true, true>},
 };
 
 }  // namespace
-}  // namespace formulas
 }  // namespace mkldnn_ext

@@ -1,14 +1,11 @@
 // What softmax, maxima and cross entropy over the channels have in common.
 #pragma once
 
-#include "lazy/expression.h"
+#include "lazy/keys.h"
 
 namespace mkldnn_ext {
 
-// Each channel's number, as an operand on the grid.
-Expression channel_numbers(const Grid& grid);
-
-// Whether our passes over such a grid are faster than torch's kernel.
-bool gains_over_channels(const Grid& grid);
+// Whether x is a kernel's result with that dimension innermost, and our pass over it is faster than torch's.
+bool gains_over_dimension(const Tensor& x, int64_t dim);
 
 }  // namespace mkldnn_ext

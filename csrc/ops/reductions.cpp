@@ -40,7 +40,7 @@ class Reduction {
 
   // With a size of 1 in each reduced dimension, in f32 or float64.
   Tensor sum_of(const Expression& terms) const {
-    if (!all_pixels_) return pixel_totals(terms, grid, kernels::Combination::sum);
+    if (!all_pixels_) return pixel_sums(terms, grid);
     const std::vector<double> sums = channel_sums(terms, grid, !reduced_[0]);
     Tensor result = pooled({std::ssize(sums) / grid.channels(), grid.channels()}, at::kDouble);
     std::ranges::copy(sums, result.mutable_data_ptr<double>());

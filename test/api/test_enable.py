@@ -3,6 +3,9 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -87,6 +90,35 @@ def test_a_module_keeps_the_layout_that_it_chose():
     with enabled():
         assert not dense(mkldnn(torch.randn(IMAGE))).is_mkldnn
         assert nn.Sequential(converted)(mkldnn(torch.randn(IMAGE))).is_mkldnn
+
+
+def test_workers_that_start_afterwards_are_enabled(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        textwrap.dedent("""
+        import concurrent.futures, multiprocessing, joblib
+
+        def is_enabled():
+            import torch
+            return hasattr(torch.nn.Module._call_impl, "routes_any_module")
+
+        def in_worker(function):
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                return pool.submit(function).result()
+
+        def here_and_in_worker():
+            return is_enabled(), in_worker(is_enabled)
+
+        if __name__ == "__main__":
+            import torch_mkldnn_ext
+            torch_mkldnn_ext.enable()
+            assert in_worker(here_and_in_worker) == (True, True)
+            assert joblib.Parallel(2)([joblib.delayed(is_enabled)()]) == [True]
+            torch_mkldnn_ext.disable()
+            assert not in_worker(is_enabled)
+        """)
+    )
+    subprocess.run([sys.executable, script], check=True, timeout=300)
 
 
 def test_is_converted():

@@ -30,5 +30,6 @@ def test_tier(tier):
         "readers",
         "losses",
         "grid_sample",
+        "rearrangement",
         **TIERS[tier] | ({"PLANS": "20"} if tier == "portable" else {}),  # it is slow, and `make plans` goes further
     )

@@ -13,6 +13,7 @@ from .._compile import allow_deeper_recursion, is_traced_within_model
 from .._native import native, ops
 from .._optim.fused import use_fused_kernels
 from .call import call_converted, tensors_in
+from .workers import start_workers_with
 
 MARK = "_torch_mkldnn_ext_forward"  # the key of a converted module's RoutedForward in its `__dict__`
 _torch_call = nn.Module._call_impl
@@ -59,7 +60,8 @@ def watch_calls() -> None:
 
 def enable() -> None:
     """Run every torch module in this process as if it were converted, whether it was made before or after. The loss
-    that follows a module is accelerated too, and so is the update of torch's optimizers.
+    that follows a module is accelerated too, and so is the update of torch's optimizers. Workers that multiprocessing
+    or joblib start from now on are enabled as well.
 
     No module or optimizer is changed, so what is saved meanwhile loads without this package.
     """
@@ -67,6 +69,7 @@ def enable() -> None:
     nn.Module._call_impl = _call_any  # type: ignore[method-assign, assignment]
     ops.follow_whole_steps(True)
     use_fused_kernels(True)
+    start_workers_with(enable)
 
 
 def disable() -> None:
@@ -74,3 +77,4 @@ def disable() -> None:
     nn.Module._call_impl = _call_when_disabled  # type: ignore[method-assign]
     ops.follow_whole_steps(False)
     use_fused_kernels(False)
+    start_workers_with(None)

@@ -65,6 +65,7 @@ _LINES = {
         routes="average_pool", rank=3, cast=F32_KEPT, functions="local_response_norm lp_pool3d", densifies=True
     ),
     "batch_norm": Line(routes="batch_norm", cast=NORM, densifies=True),
+    "col2im": Line(routes="fold"),
     "conv1d": Line(routes="convolution", overloads=("", "padding"), rank=1, cast=CONVOLUTION, densifies=True),
     "conv2d": Line(routes="convolution", overloads=("", "padding"), rank=2, cast=CONVOLUTION, densifies=True),
     "conv3d": Line(routes="convolution", overloads=("", "padding"), rank=3, cast=CONVOLUTION, densifies=True),
@@ -75,9 +76,13 @@ _LINES = {
     "cross_entropy_loss": Line(
         routes="cross_entropy", reading="passes", cast=PROMOTE, functions="cross_entropy linear_cross_entropy"
     ),
+    "div": Line(
+        routes="rescale", overloads=("Tensor",), reading="pointwise", capture=True, order="declared", promotes=True
+    ),
     "dropout": Line(routes="dropout", reading="passes"),
     "grid_sampler": Line(routes="grid_sample", cast=F32_KEPT),
     "group_norm": Line(routes="group_norm", cast=NORM, densifies=True),
+    "im2col": Line(routes="unfold"),
     "instance_norm": Line(routes="instance_norm", cast=NORM, densifies=True),
     "layer_norm": Line(routes="layer_norm", reading="passes", cast=NORM),
     "linear": Line(routes="linear", reading="passes", cast=LINEAR, densifies=True),
@@ -125,18 +130,17 @@ _LINES = {
     "elu_backward hardsigmoid_backward": Line(reading="pointwise", capture=True, order="declared"),
     "hardswish_backward hardtanh_backward": Line(reading="pointwise", capture=True, order="declared"),
     "mish_backward softplus_backward": Line(reading="pointwise", capture=True, order="declared"),
-    "add div sub where": Line(reading="pointwise", capture=True, order="declared", promotes=True),
+    "add sub where": Line(reading="pointwise", capture=True, order="declared", promotes=True),
     "mul": Line(reading="pointwise", capture=True, order="declared", promotes=True, updates=True),
     "leaky_relu_backward": Line(reading="pointwise", capture=True, order="swapped"),
     "_prelu_kernel": Line(reading="pointwise", capture=True, reported="prelu", order="like_first", cast=PROMOTE_KEPT),
     "_prelu_kernel_backward": Line(reading="pointwise", capture=True, reported="prelu", order="swapped"),
     "linalg_vector_norm std std_mean sum var var_mean": Line(reading="reduces", capture=True),
+    "pixel_shuffle pixel_unshuffle": Line(rank=2, reading="image", capture=True),
     "amax argmax max": Line(reading="reduces", capture=True),
-    "_log_softmax _softmax": Line(reading="rows", capture=True, order="contiguous"),
-    "_log_softmax_backward_data": Line(reading="captured", capture=True, reported="_log_softmax", order="contiguous"),
-    "_softmax_backward_data": Line(
-        reading="captured", capture=True, reported="_softmax", order="contiguous", cast=PROMOTE
-    ),
+    "_log_softmax _softmax": Line(reading="rows", capture=True),
+    "_log_softmax_backward_data": Line(reading="captured", capture=True, reported="_log_softmax"),
+    "_softmax_backward_data": Line(reading="captured", capture=True, reported="_softmax", cast=PROMOTE),
     "masked_fill": Line(reading="captured", capture=True, order="contiguous", promotes=True),
     "log_sigmoid_forward": Line(reading="captured", capture=True, reported="log_sigmoid", order="contiguous"),
     "log_sigmoid_backward": Line(reading="captured", capture=True, order="like_first"),
@@ -162,7 +166,7 @@ _LINES = {
     "to_mkldnn": Line(kind="to_mkldnn"),
     "view view_as": Line(kind="view", reading="passes"),
     # torch's kernels that need nothing to be materialized
-    "_adaptive_avg_pool2d channel_shuffle pixel_shuffle pixel_unshuffle": Line(rank=2, reading="image"),
+    "_adaptive_avg_pool2d channel_shuffle": Line(rank=2, reading="image"),
     "reflection_pad2d replication_pad2d": Line(rank=2, reading="image"),
     "_upsample_bicubic2d_aa _upsample_bilinear2d_aa": Line(rank=2, reading="image", cast=F32_KEPT),
     "adaptive_max_pool2d max_pool2d_with_indices": Line(rank=2, reading="image", densifies=True),

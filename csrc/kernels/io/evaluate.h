@@ -32,7 +32,7 @@ class EvaluationPass {
 
  private:
   // A chunk stays in the L2 cache while several programs visit its pixels, and its f32 sums have few terms.
-  static constexpr int64_t kChunkFloats = 64 * kBlockFloats;
+  static constexpr int64_t kChunkFloats = 32768;
   static constexpr int kMostSums = 2;
 
   [[gnu::noinline]] void write_fast(int64_t sample, const Program& program, Range pixels, Range channels) const {
@@ -68,9 +68,8 @@ class EvaluationPass {
                     [&](int64_t at, auto lanes) INLINE_LAMBDA { add_to(sums[i] + at, load(values + at, lanes)); });
       }
       if (e_.pixel_sums) {
-        const auto combine = e_.combination == Combination::sum ? combine_rows<Op::add> : combine_rows<Op::maximum>;
-        combine(evaluator[program.summed[0]], block.count, channels.count,
-                e_.pixel_sums + task.set * e_.pixels + block.first);
+        add_rows(evaluator[program.summed[0]], block.count, channels.count,
+                 e_.pixel_sums + task.set * e_.pixels + block.first);
       }
     });
 
@@ -108,21 +107,15 @@ class EvaluationPass {
     }
   }
 
-  // Combines the values of each row with that row's total. O is a sum or a maximum.
-  template <Op O>
-  static void combine_rows(const float* values, int64_t rows, int64_t channels, float* totals) {
-    const Vec neutral = splat(O == Op::add ? 0 : -kInfinity);
-    const auto combine = [](Vec a, Vec b) INLINE_LAMBDA { return computed<O>(a, b, a, b); };
-    const int64_t whole = channels & -kLanes;
-    const auto is_in_rest = lane_numbers() < static_cast<unsigned>(channels - whole);
+  static void add_rows(const float* values, int64_t rows, int64_t channels, float* sums) {
     for_vectors(rows, [&](int64_t first, auto count) INLINE_LAMBDA {
-      Vec partial[kLanes];
-      UNROLL for (int i = 0; i < kLanes; i++) {
-        const float* const row = values + (first + std::min(i, count - 1)) * channels;
-        partial[i] = is_in_rest ? load(row + whole, static_cast<int>(channels - whole)) : neutral;
-        for (int64_t c = 0; c < whole; c += kLanes) partial[i] = combine(partial[i], load(row + c));
-      }
-      store(totals + first, combine(load(totals + first, count), across_lanes(partial, combine)), count);
+      Vec partial[kLanes] = {};
+      for_vectors(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+        UNROLL for (int i = 0; i < kLanes; i++) {
+          if (i < count) partial[i] += load(values + (first + i) * channels + c, lanes);
+        }
+      });
+      store(sums + first, load(sums + first, count) + totals(partial), count);
     });
   }
 

@@ -21,25 +21,21 @@ ALWAYS_INLINE void transpose_block(Vec* rows) {
   if constexpr (Step > 1) transpose_block<Step / 2>(rows);
 }
 
-// Combines lanes that are Step apart: those of `a` in the first of each two places, and those of `b` in the second. One
-// of its two shuffles is a blend, which is cheaper than what `exchange` needs.
-template <int Step, class F, int... J>
-ALWAYS_INLINE Vec combine_pairs(Vec a, Vec b, F combine, std::integer_sequence<int, J...>) {
-  return combine(__builtin_shufflevector(a, b, (J & Step ? J + kLanes : J)...),
-                 __builtin_shufflevector(a, b, (J & Step ? J - Step + kLanes : J + Step)...));
+// Adds lanes that are Step apart: those of `a` in the first of each two places, and those of `b` in the second. One of
+// its two shuffles is a blend, which is cheaper than what `exchange` needs.
+template <int Step, int... J>
+ALWAYS_INLINE Vec pair_sums(Vec a, Vec b, std::integer_sequence<int, J...>) {
+  return __builtin_shufflevector(a, b, (J & Step ? J + kLanes : J)...) +
+         __builtin_shufflevector(a, b, (J & Step ? J - Step + kLanes : J + Step)...);
 }
 
-// Lane i of the result combines the lanes of rows[i].
-template <int Step = kLanes / 2, class F>
-ALWAYS_INLINE Vec across_lanes(Vec* rows, F combine) {
-  UNROLL for (int i = 0; i < Step; i++) rows[i] =
-      combine_pairs<Step>(rows[i], rows[i + Step], combine, std::make_integer_sequence<int, kLanes>{});
-  if constexpr (Step > 1) return across_lanes<Step / 2>(rows, combine);
-  return rows[0];
-}
-
+// Lane i of the result is the sum of the lanes of rows[i].
+template <int Step = kLanes / 2>
 ALWAYS_INLINE Vec totals(Vec* rows) {
-  return across_lanes(rows, [](Vec a, Vec b) INLINE_LAMBDA { return a + b; });
+  UNROLL for (int i = 0; i < Step; i++) rows[i] =
+      pair_sums<Step>(rows[i], rows[i + Step], std::make_integer_sequence<int, kLanes>{});
+  if constexpr (Step > 1) return totals<Step / 2>(rows);
+  return rows[0];
 }
 
 // to(j)[i] = from(i)[j], where `from` and `to` give the address of a row. A last partial block overlaps the one before.

@@ -7,8 +7,9 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// 2 KB, so that a typical program's blocks fill half of a 32 KB cache.
-constexpr int64_t kBlockFloats = 512;
+// With 2 KB, a typical program's blocks fill half of a 32 KB cache. But a step on fewer than 64 vectors spends much of
+// its time on its call.
+constexpr int64_t kBlockFloats = std::max(512, 64 * kLanes);
 
 // A norm's one formula.
 ALWAYS_INLINE Vec normalized(Vec x, Vec mean, Vec scale, Vec shift) { return multiply_add(x - mean, scale, shift); }

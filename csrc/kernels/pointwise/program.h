@@ -111,8 +111,6 @@ struct Input : Image {
   bool is_plain() const { return programs.empty(); }
 };
 
-enum class Combination { sum, maximum };  // a maximum is NaN if any value is
-
 // One pass over a grid. An image may be the memory of an array with the same strides.
 struct Evaluation {
   struct Target {
@@ -126,7 +124,6 @@ struct Evaluation {
   // The sums are added to one of these: [sample][summed value][channel], or [sample][pixel] for a single value.
   double* channel_sums = nullptr;
   float* pixel_sums = nullptr;
-  Combination combination = Combination::sum;  // of a pixel's channels, and of that with what `pixel_sums` holds
 };
 
 }  // namespace mkldnn_ext::kernels
