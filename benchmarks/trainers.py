@@ -49,14 +49,15 @@ def main() -> None:
         for job in args.jobs:
             print(job, output_of(job, [*RUN, "--report"], {}).stderr.rpartition("torch_mkldnn_ext: ")[2], sep="\n")
         return
-    print("| Job | Stock, ms | Under `run`, ms | Speed | Against tuned | By `compare` | Outside the model | Answers |")
+    print("| Job | Stock, ms | Under `run`, ms | Speed | Against tuned | By `compare` | Against tuned | Answers |")
     print("|---|" + "--:|" * 6 + "---|")
     for job in args.jobs:
         rounds = [{name: step_seconds(job, name) for name in CONTENDERS} for _ in range(args.rounds)]
         stock, tuned, ours = (min(own[name] for own in rounds) for name in CONTENDERS)
-        found = json.loads(output_of(job, ["-m", "torch_mkldnn_ext", "compare", "--json"], {}).stdout)
+        # The shortest jobs have 12 steps.
+        found = json.loads(output_of(job, ["-m", "torch_mkldnn_ext", "compare", "--json", "--steps=12"], {}).stdout)
         speeds = f"{stock * 1e3:.0f} | {ours * 1e3:.0f} | {stock / ours:.2f}x | {tuned / ours:.2f}x"
-        compared = f"{found['speedup']:.2f}x | {found['accelerated']['outside_share']:.0%} | {found['verdict']}"
+        compared = f"{found['speedup']:.2f}x | {found['tuned_speedup']:.2f}x | {found['verdict']}"
         print(f"| {job} | {speeds} | {compared} |", flush=True)
 
 

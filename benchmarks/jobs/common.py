@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import torchvision_schemas  # noqa: F401
 
-STEPS = 8
+STEPS = 12
 
 
 def log_step(loss: torch.Tensor, updates: int = 1) -> None:

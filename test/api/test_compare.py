@@ -1,229 +1,309 @@
-"""The compare command, its verdict, and the files that it must leave alone."""
+"""`compare` and `run --compare`: what a step is, how it is timed, and the verdict."""
 
+import contextlib
 import json
-import math
-import os
-import signal
-import sqlite3
-import subprocess
-import sys
-import textwrap
 
 import pytest
 import torch
-from helpers import command_line
+from helpers import Lambda, command_line
+from test_sandbox import contents, needs_namespaces
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import checkpoint
 
-from torch_mkldnn_ext._diagnostics.compare.runs import Run, run_script
-from torch_mkldnn_ext._diagnostics.compare.verdict import describe, judge
+import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._diagnostics import memory
+from torch_mkldnn_ext._diagnostics.compare.figures import Step, describe, figures_of
+from torch_mkldnn_ext._diagnostics.compare.recorder import Recorder
+from torch_mkldnn_ext._native import KEYS, native, ops
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    """Calls a function until a comparison in this process ends, and returns its result."""
+    for name in ("keep_pages", "stop_keeping_pages"):  # which would outlast the test
+        monkeypatch.setattr(memory, name, lambda: None)
+    monkeypatch.setattr(ext, "to_mkldnn", ext.to_mkldnn)
+
+    def run(iterate, steps=3):
+        results = []
+        recorder = Recorder(steps, None, results.append)
+        try:
+            for _ in range(300):
+                iterate()
+                if results and results[-1]["is_last"]:
+                    return results[-1]
+            pytest.fail("the comparison does not end")
+        finally:
+            recorder.close()
+            ext.disable()
+
+    return run
+
+
+def network():
+    stages = [[nn.Conv2d(c, 16, 3), nn.BatchNorm2d(16), nn.ReLU(inplace=True)] for c in (8, 16)]
+    return nn.Sequential(*stages[0], *stages[1], nn.MaxPool2d(2), nn.Dropout(), nn.Flatten(), nn.Linear(576, 4))
+
+
+def images():
+    return torch.randn(4, 8, 16, 16)
+
+
+def training(model, data=images, bf16=False, micro_batches=1):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def iterate():
+        optimizer.zero_grad()
+        for _ in range(micro_batches):
+            with torch.autocast("cpu", enabled=bf16):
+                loss = model(data()).float().square().mean()
+            loss.backward()
+        optimizer.step()
+
+    return iterate
+
+
+@contextlib.contextmanager
+def broken_convolution(function):
+    """`function` takes the place of our kernel for layers of 16 input channels."""
+
+    def convolution(x, weight, *rest):
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEYS[0])):
+            return (function if x.size(1) == 16 else torch.conv2d)(x, weight, *rest)
+
+    with torch.library._scoped_library("aten", "IMPL") as kernels:
+        kernels.impl("conv2d", convolution, "DeferredInit")
+        yield
+
+
+FAULTS = {
+    "weight gradient": lambda x, w, *rest: torch.conv2d(x, w + (w - w.detach()) / 20, *rest),
+    "input gradient": lambda x, w, *rest: torch.conv2d(x.detach(), w, *rest),
+    "output": lambda x, w, *rest: (y := torch.conv2d(x, w, *rest)) + y.detach() / 20,
+}
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_right_kernels_agree(bf16, compare):
+    result = compare(training(network(), bf16=bf16))
+    assert (result["verdict"], result["unjudged_layers"]) == ("agree", [])
+    assert result["differences"][0]["difference"] > 0  # zero would mean that the same kernels ran twice
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_found_in_its_layer_alone(fault, bf16, compare):
+    with broken_convolution(FAULTS[fault]):
+        result = compare(training(network(), bf16=bf16))
+    assert [(row["layer"], row["result"]) for row in result["differences"]] == [("Sequential.3", fault)]
+    assert "DISAGREE" in describe(result) and f"Sequential.3: the {fault} of conv2d" in describe(result)
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan])
+def test_zeros_and_nans_are_no_evidence(value, compare):
+    result = compare(training(nn.Conv2d(8, 8, 3), lambda: torch.full((2, 8, 16, 16), value)))
+    assert (result["verdict"], result["unjudged_layers"]) == ("undecided", ["Conv2d"])
+    assert "answers agree" not in describe(result)
+
+
+def test_calls_on_a_dummy_input_do_not_prevent_a_verdict(compare):
+    model = nn.Conv2d(8, 8, 3)
+    iterate, probes = training(model), [model, torch.no_grad()(nn.Conv2d(8, 8, 3)), model]
+    result = compare(lambda: probes.pop()(torch.zeros(1, 8, 16, 16)) if probes else iterate())
+    assert (result["verdict"], result["unjudged_layers"]) == ("agree", [])
+
+
+def test_a_result_that_is_all_rounding_error_is_no_fault(compare):
+    model = Lambda(lambda m, x: m.norm(m.conv(x)).mean((2, 3)), conv=nn.Conv2d(8, 16, 3), norm=nn.InstanceNorm2d(16))
+    assert compare(training(model))["verdict"] == "agree"
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_comparison_leaves_the_training_as_it_was(reentrant, compare):
+    def train(drive):
+        torch.manual_seed(0)
+        inner, hooked = network(), []
+        inner[3].weight.register_hook(lambda gradient: hooked.append(1))
+        model = Lambda(lambda m, x: checkpoint(m.inner, x.requires_grad_(), use_reentrant=reentrant), inner=inner)
+        drive(training(inner if reentrant is None else model))
+        return inner.state_dict(), len(hooked), torch.rand(3)
+
+    expected = train(lambda iterate: [iterate() for _ in range(10)])
+    torch.testing.assert_close(train(lambda iterate: compare(iterate, 10)), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_steps_take_turns_and_stock_has_neither_our_kernels_nor_our_pool(compare):
+    seen = []
+
+    def forward(module, x):
+        before = ops.pool_usage()[0]
+        large = torch.empty(1 << 20)
+        seen.append((native.is_routing(), ops.pool_usage()[0] >= before + large.nbytes))
+        return module.conv(x)
+
+    model = Lambda(forward, conv=nn.Conv2d(8, 8, 3))
+    result = compare(lambda: ext.to_mkldnn(model)(images()), 44)
+    assert result["unit"] == "calls of the model" and len(seen) == 44 and ext.is_converted(model)
+    assert [routed for routed, _ in seen[:9]] == [True, False, True, True, True, False, False, False, True]
+    assert all(routed == pooled for routed, pooled in seen) and seen[33:] == [(False, False)] * 11
+    assert result["tuned_stock"]["timed_steps"] == 10
+
+
+def test_it_can_end_among_other_hooks_of_an_optimizer(compare):
+    iterate, hooked = training(network()), []
+
+    def hooked_step():
+        with register_optimizer_step_post_hook(lambda *_: hooked.append(1)):
+            iterate()
+
+    assert compare(hooked_step)["steps"] == len(hooked) == 3
+
+
+def by_hand(model):
+    def iterate():
+        for parameter, gradient in zip(
+            model.parameters(), torch.autograd.grad(model(images()).sum(), list(model.parameters())), strict=True
+        ):
+            parameter.data -= gradient / 1000
+
+    return iterate
+
+
+def with_closure(model):
+    optimizer, x = torch.optim.LBFGS(model.eval().parameters(), 0.01, max_iter=5), images()
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    return lambda: optimizer.step(closure)
+
+
+def with_two_optimizers(model):
+    optimizers = [torch.optim.SGD(part.parameters(), 0.01) for part in (model[:3], model[3:])]
+    return lambda: (model(images()).mean().backward(), [optimizer.step() for optimizer in optimizers])
+
+
+def after_an_evaluation(model):
+    iterate, waits = training(model), iter(range(40))
+    return lambda: iterate() if next(waits, None) is None else model(images())
+
+
+@pytest.mark.parametrize(
+    ("loop", "unit"),
+    [
+        (by_hand, "backward passes"),
+        (with_closure, "optimizer steps"),
+        (with_two_optimizers, "optimizer steps"),
+        (after_an_evaluation, "optimizer steps"),
+        (lambda model: training(model, micro_batches=9), "optimizer steps"),
+        (lambda model: torch.inference_mode()(lambda: model[3:](model[:3](images()))), "calls of the model"),
+    ],
+)
+def test_any_loop_has_steps(loop, unit, compare):
+    result = compare(loop(network()), 8)
+    assert (result["unit"], result["steps"], result["verdict"]) == (unit, 8, "agree")
+    assert result["speedup"] > 0 and result["tuned_speedup"] > 0
+
+
+def test_a_compiled_model_takes_turns_too(compare):
+    model, accelerated = torch.compile(nn.Conv2d(8, 16, 3), backend="eager"), []
+
+    def iterate():
+        with ext.report() as report:
+            model(images()).sum().backward()
+        accelerated.append(bool(report.rows))
+
+    assert compare(iterate, 7)["verdict"] == "agree"
+    assert accelerated == [True, False, True, True, True, False, False]
+
+
+def test_a_step_is_timed_without_warm_up_or_rare_events():
+    def steps(side, speed):
+        times = [
+            (9, 0, False),
+            (1, 0, True),
+            (4, 1, True),
+            (1, 0, True),
+            (7, 0, True),
+            (4, 1, True),
+            (30, speed + 1, True),
+        ]
+        parts = {"loss": 0, "optimizer": 0, "data": 0}
+        return [Step(side, settled, kind=(kind,), seconds={"model": t / speed, **parts}) for t, kind, settled in times]
+
+    result = figures_of([Step("accelerated", False), *steps("stock", 1), *steps("accelerated", 2)])
+    assert (result["stock"]["step_seconds"], result["speedup"]) == pytest.approx(((4 * 1 + 2 * 4) / 6, 2))
+
 
 TRAINING = """
-import random, sys
-import numpy as np
-scale = np.random.rand() + np.random.default_rng().random() + random.random()
-import safetensors.torch, torch, torch_mkldnn_ext
+import sys, torch
 from torch import nn
 
-assert sys.argv[1:] == ["--json", "mine"]
-model = torch_mkldnn_ext.to_mkldnn(nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.SiLU(), nn.Dropout()))
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-def closure():
-    optimizer.zero_grad()
-    loss = model(torch.randn(2, 16, 24, 28) * scale).square().mean()
-    assert loss.grad_fn.name() == "MeanBackward0"
-    loss.backward()
-    return loss
-
-try:
-    while True:
-        optimizer.step(closure)
-        torch.save(model.state_dict(), "model.pt")
-        safetensors.torch.save_file(model.state_dict(), "model.safetensors")
-finally:
-    torch.save(model.state_dict(), "model.pt")
+def train(steps):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.SiLU())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(steps):
+        model(torch.randn(2, 16, 24, 28)).square().mean().backward()
+        optimizer.step()
+        torch.save(step, "model.pt")
 """
 
 
-def contents(folder):
-    return {
-        str(path.relative_to(folder)): (path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns))
-        for path in folder.rglob("*")
-    }
-
-
-def test_a_script_agrees_and_keeps_its_checkpoints(tmp_path):
-    (tmp_path / "train.py").write_text(TRAINING)
-    for name in ("model.pt", "model.safetensors"):
-        (tmp_path / name).write_text("trained")
+@needs_namespaces
+@pytest.mark.parametrize("start", ["train(10**6)", "import joblib; joblib.Parallel(2)([joblib.delayed(train)(10**6)])"])
+def test_a_script_is_stopped_and_keeps_its_checkpoint(start, tmp_path):
+    (tmp_path / "train.py").write_text(f"{TRAINING}\nassert sys.argv[1:] == ['--json']\n{start}")
+    (tmp_path / "model.pt").write_text("trained")
     before = contents(tmp_path)
-    result = command_line("compare", "--steps=5", "--json", "train.py", "--json", "mine", cwd=tmp_path)
+    result = command_line("compare", "--steps=12", "--json", "train.py", "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.startswith("compare: the script will run three times") and "step 4 of 5" in result.stderr
     assert contents(tmp_path) == before
     found = json.loads(result.stdout)
-    assert (found["verdict"], found["steps"], len(set(found["stock"]["losses"]))) == ("agree", 5, 5)
-    # Zero would mean that the same kernels ran twice, or the same weights.
-    assert all(0 < found["differences"]["first_gradients"][run] < 1e-4 for run in ("accelerated", "stock_again"))
-    assert 0 < found["stock"]["model_seconds"] < found["stock"]["step_seconds"]
-    assert found["stock"]["peak_megabytes"] > 50
+    assert (found["verdict"], found["steps"]) == ("agree", 12)
+    assert all(0 < found[side]["model_seconds"] < found[side]["step_seconds"] for side in ("stock", "tuned_stock"))
+    assert found["accelerated"]["peak_megabytes"] > 50
 
 
 BROKEN = """
-import torch
 from torch_mkldnn_ext._native import KEYS
 
-def convolution(x, weight, *rest):  # in place of ours, with a weight gradient that is 5% too large
+def convolution(x, weight, *rest):  # in place of ours
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEYS[0])):
-        return torch.conv2d(x, weight + (weight - weight.detach()) / 20, *rest)
+        return torch.conv2d(x, weight.detach(), *rest)
 
 kernels = torch.library.Library("aten", "IMPL")
 kernels.impl("conv2d", convolution, "DeferredInit")
-model = torch.nn.Conv2d(16, 16, 3)
-optimizer = torch.optim.Adam(model.parameters())
-for _ in range(3):
-    model(torch.randn(2, 16, 24, 28)).square().mean().backward()
-    optimizer.step()
+train(2)
 """
 
 
-def test_a_broken_kernel_is_found(tmp_path):
-    (tmp_path / "train.py").write_text(BROKEN)
-    result = command_line("compare", "train.py", cwd=tmp_path)
-    assert result.returncode == 1 and "DISAGREE in the first gradients" in result.stdout, result.stderr
-
-
+@needs_namespaces
 @pytest.mark.parametrize(
-    ("code", "messages"),
+    ("code", "status", "messages"),
     [
-        (None, ["there is no file train.py"]),
-        ("raise ValueError('mine')", ["ValueError: mine", "the script failed with status 1"]),
-        ("import os; os.kill(os.getpid(), 9)", ["killed by SIGKILL"]),
-        ("print('nothing to do')", ["nothing to do", "without an optimizer step"]),
+        (TRAINING + BROKEN, 1, ["DISAGREE", "Sequential.0: the weight gradient", "too few optimizer steps"]),
+        (None, 2, ["there is no file train.py"]),
+        ("raise ValueError('mine')", 2, ["ValueError: mine", "the script failed with status 1"]),
+        ("import os; os.kill(os.getpid(), 9)", 2, ["killed by SIGKILL"]),
+        ("import torch, torch_mkldnn_ext as e; e.to_mkldnn(torch.nn.Linear(2, 2), torch.bfloat16)", 2, ["counterpart"]),
     ],
+    ids=["broken", "absent", "raises", "killed", "bf16 weights"],
 )
-def test_it_says_why_there_is_nothing_to_compare(code, messages, tmp_path):
+def test_the_exit_status_comes_with_its_cause(code, status, messages, tmp_path):
     if code:
         (tmp_path / "train.py").write_text(code)
     result = command_line("compare", "train.py", cwd=tmp_path)
-    assert result.returncode == 2 and all(message in result.stderr for message in messages), result.stderr
+    assert result.returncode == status, result.stderr
+    assert all(message in result.stdout + result.stderr for message in messages), result.stdout + result.stderr
 
 
-WAITING = """
-import os, signal, sys, time
-def save(*_):
-    open("model.pt", "w").write("half")
-signal.signal(signal.SIGINT, save), signal.signal(signal.SIGTERM, save)
-save(), open("new.pt", "w").close()
-pipe = open(sys.argv[1], "w")
-print(os.getpid(), file=pipe, flush=True)
-parent = os.getppid()
-while os.getppid() == parent:
-    time.sleep(0.05)
-save()
-"""
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupt_replaces_nothing(number, tmp_path):
-    (tmp_path / "train.py").write_text(WAITING)
-    (tmp_path / "model.pt").write_text("trained")
-    os.mkfifo(tmp_path / "pipe")
-    command = [sys.executable, "-m", "torch_mkldnn_ext", "compare", "train.py", "pipe"]
-    environment = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment) as process, open(tmp_path / "pipe") as pipe:
-        assert pipe.readline()
-        process.send_signal(number)
-        assert pipe.read() == ""  # the script has ended
-    assert (tmp_path / "model.pt").read_text() == "trained"
-    assert (process.returncode, (tmp_path / "new.pt").exists()) == ((130, False) if number == 15 else (-9, True))
-
-
-# Each passes under plain python too, so the program sees its own changes.
-CHANGES = {
-    "write": "write('a', 'new'); assert read('a') == 'new' and os.path.getsize('a') == 3",
-    "append": "open('a', 'a').write('!'); assert read('a') == 'old a!'",
-    "through a link": "write('latest', 'new'); assert read('a') == 'new'",
-    "through a folder's descriptor": "os.write(os.open('b', os.O_RDWR, dir_fd=os.open('run', 0)), b'N')",
-    "through /proc": "write('/proc/self/cwd/a', 'new'); assert read('a') == 'new'",
-    "map": "mmap.mmap(os.open('a', os.O_RDWR), 0)[0] = 78; assert read('a') == 'Nld a'",
-    "truncate": "os.truncate('a', 2); assert read('a') == 'ol'",
-    "replace": "write('t', 'new'); os.replace('t', 'a'); assert read('a') == 'new' and not os.path.exists('t')",
-    "rotate": "os.rename('a', 'a.1'); open('a', 'x').write('new'); assert (read('a.1'), read('a')) == ('old a', 'new')",
-    "replace by an old file": "os.replace('run/b', 'a'); assert read('a') == 'old b'",
-    "copy with dates": "shutil.copy2('run/b', 'a'); assert read('a') == 'old b'",
-    "hard link": "os.link('a', 'best'); write('best', 'new')",
-    "relink": "os.remove('latest'); os.symlink('run/b', 'latest')",
-    "start afresh": "shutil.rmtree('run'); os.mkdir('run'); write('run/b', 'new'); write('run/c', 'new')",
-    "move a folder aside": "os.rename('run', 'old'); os.mkdir('run'); assert read('old/b') == 'old b'",
-    "replace a folder": "os.mkdir('t'); write('t/b', 'new'); shutil.rmtree('run'); os.rename('t', 'run'); "
-    "assert read('run/b') == 'new'",
-    "rename a new folder": "os.makedirs('t/u'); write('t/u/v', 'new'); os.rename('t', 'w'); write('w/u/v', 'newer')",
-    "exclusive": "assert subprocess.run('set -C; : > a', shell=True).returncode",
-    "another program": "subprocess.run('echo new > a; cp a t; mv t run/b; rm a', shell=True, check=True)",
-    "sqlite": "d = sqlite3.connect('db'); [(d.execute('insert into t values (1)'), d.commit()) for _ in range(2)]; "
-    "assert len(sqlite3.connect('db').execute('select * from t').fetchall()) == 2",
-}
-PRELUDE = """
-    import mmap, os, pathlib, shutil, sqlite3, subprocess, sys
-    os.chdir(sys.argv[1])
-    read, write = lambda name: pathlib.Path(name).read_text(), lambda name, text: pathlib.Path(name).write_text(text)
-"""
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_existing_files_stay_and_new_ones_go(name, tmp_path):
-    project, private = tmp_path / "project", tmp_path / "private"
-    (project / "run").mkdir(parents=True), private.mkdir()
-    (project / "a").write_text("old a"), (project / "run/b").write_text("old b"), (project / "latest").symlink_to("a")
-    sqlite3.connect(project / "db").execute("create table t (x)").connection.close()
-    before, command = contents(project), [sys.executable, "-Sc", textwrap.dedent(PRELUDE) + CHANGES[name], str(project)]
-    run = run_script(command, os.environ, private, print)
-    assert run.status == 0, run.output()
-    assert contents(project) == before and os.readlink(project / "latest") == "a"
-    subprocess.run(command, check=True)
-    assert (contents(project) != before) == (name != "exclusive")
-
-
-def recorded(folder, losses=(2.0, 1.0, 0.5), gradient=1.0, seconds=None, kinds=None):
-    folder.mkdir()
-    torch.save([torch.full((4,), gradient)], folder / "gradients-1-0.pt")
-    common = {"process": 1, "megabytes": 1, "precisions": ["f32"]}
-    steps = zip(losses, seconds or [1] * len(losses), kinds or [0] * len(losses), strict=True)
-    return Run(
-        folder, [{"losses": [x], "seconds": s, "model_seconds": s / 2, "kind": [k], **common} for x, s, k in steps]
-    )
-
-
-@pytest.mark.parametrize(
-    ("ours", "again", "verdict"),
-    [
-        ({"gradient": 1.001}, {}, "agree"),
-        ({"gradient": 1.05}, {}, "disagree"),
-        ({"gradient": 1.05}, {"gradient": 1.02}, "agree"),
-        ({"gradient": math.nan}, {}, "disagree"),
-        ({"losses": (2.01, 1.0, 0.5)}, {}, "disagree"),
-        ({"losses": (2.0, 1.0, 0.8)}, {}, "disagree"),
-        ({"losses": (2.0, 1.0, math.nan)}, {}, "disagree"),
-        ({"losses": (2.3, 1.0, 0.5)}, {"losses": (1.8, 1.0, 0.5)}, "undecided"),
-        ({"losses": (2.0, 1.0, 9.0)}, {"losses": (2.0, 1.0, math.nan)}, "undecided"),
-    ],
-)
-def test_the_verdict(ours, again, verdict, tmp_path):
-    result = judge(recorded(tmp_path / "a"), recorded(tmp_path / "b", **ours), recorded(tmp_path / "c", **again))
-    assert result["verdict"] == verdict and ("DISAGREE" in describe(result)) == (verdict == "disagree")
-
-
-def test_a_step_is_timed_without_warm_up_or_rare_events(tmp_path):
-    seconds, kinds = [50, 9, 1, 1, 4, 1, 7, 1, 4, 30], [0, 0, 0, 0, 1, 0, 0, 0, 1, 2]
-    runs = [
-        recorded(tmp_path / str(i), [1.0] * 10, 1.0, [s / speed for s in seconds], kinds)
-        for i, speed in enumerate((1, 2, 1))
-    ]
-    result = judge(*runs)
-    assert (result["stock"]["step_seconds"], result["speedup"]) == pytest.approx(((5 * 1 + 2 * 4) / 7, 2))
-
-
-@pytest.mark.parametrize("seconds", [1.1, 1.5])
-def test_it_says_when_the_times_are_unsteady(seconds, tmp_path):
-    result = judge(recorded(tmp_path / "a"), recorded(tmp_path / "b"), recorded(tmp_path / "c", seconds=[seconds] * 3))
-    assert (f"differ by {seconds - 1:.0%} in time" in describe(result)) == (seconds == 1.5)
+@pytest.mark.parametrize("steps", [8, 36])
+def test_run_compares_once_and_trains_to_the_end(steps, tmp_path):
+    (tmp_path / "train.py").write_text(f"{TRAINING}\ntrain(20)\nassert nn.Module._call_impl.routes_any_module")
+    result = command_line("run", "--compare", f"--steps={steps}", "train.py", cwd=tmp_path)
+    assert result.returncode == 0 and torch.load(tmp_path / "model.pt") == 19, result.stderr
+    assert result.stderr.count("answers agree") == 1 and f"Of {min(steps, 20)} optimizer steps" in result.stderr
+    assert ("keeps its pages" in result.stderr) == (steps == 8)

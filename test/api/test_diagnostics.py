@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._diagnostics import stopwatch
 from torch_mkldnn_ext._diagnostics.report import steps
 from torch_mkldnn_ext._diagnostics.report.entries import Entry
 from torch_mkldnn_ext._diagnostics.report.summary import summarize
@@ -78,7 +79,7 @@ def test_the_summary_names_the_largest_fallback():
     shares, loss, *_ = str(report).splitlines()
     kernels, fallbacks, order, elsewhere = map(int, re.findall(r"(\d+)%", shares))
     assert abs(kernels + fallbacks + order + elsewhere - 100) <= 2 and fallbacks > 0
-    assert loss.startswith("The largest part that is not accelerated is slow, a fallback (no kernel of ours)")
+    assert loss.startswith("The largest part that could be faster is slow, a fallback (no kernel of ours)")
     times = report.by_module()
     assert times["Lambda"].fallback_seconds >= 0.3 and times["Lambda.conv"].fallback_seconds == 0
     assert times["Lambda"].order_seconds > 0 and times["Lambda.conv"].order_seconds > 0
@@ -95,7 +96,7 @@ class ManualTime:
 
 @pytest.mark.parametrize(("wait", "optimizes"), [(0, True), (300, True), (300, False)])
 def test_shares_are_of_the_training_steps(wait, optimizes, monkeypatch):
-    monkeypatch.setattr(steps, "time", clock := ManualTime())
+    monkeypatch.setattr(stopwatch, "time", clock := ManualTime())
     model, augment = ext.to_mkldnn(nn.Conv2d(16, 16, 3)), ext.to_mkldnn(nn.AvgPool2d(1))
     optimizer = torch.optim.SGD(model.parameters())
     with ext.report() as report:
@@ -120,6 +121,37 @@ def test_shares_are_of_the_training_steps(wait, optimizes, monkeypatch):
 
     assert (forward_calls(report.rows), forward_calls(report._entries(of_steps=True))) == (8, 6)
     assert not hasattr(torch.autograd._engine_run_backward, "__wrapped__")
+
+
+def test_the_summary_splits_a_step_and_names_a_slow_optimizer(monkeypatch):
+    monkeypatch.setattr(stopwatch, "time", clock := ManualTime())
+
+    def wait(seconds):
+        clock.now += seconds
+
+    model = ext.to_mkldnn(nn.Conv2d(16, 16, 3))
+    model.weight.register_hook(lambda _: wait(450))
+    optimizer = torch.optim.SGD(model.parameters())
+    with ext.report() as report:
+        for step in range(2):
+            wait(200 * step)
+            loss = model(torch.randn(IMAGE)).sum()
+            wait(100)
+            loss.register_hook(lambda _: wait(70))
+            loss.backward()
+            wait(280)
+            optimizer.step()
+    assert "The loss takes 17% of a step, the optimizer 28%, and the data 10%." in report.summary()
+    assert "could be faster is the optimizer, at 28%" in report.summary()
+
+
+def test_the_summary_says_when_guards_have_acted():
+    model, x = ext.to_mkldnn(nn.Conv2d(64, 64, 3)), torch.randn(4, 64, 32, 32)
+    for outlier in (1, 1e7):
+        x[0, :, 9, 9] *= outlier
+        with ext.report() as report, torch.no_grad():
+            model(x)
+        assert ("that a guard repaired" in report.summary()) == (outlier > 1)
 
 
 def test_the_table_totals_by_operator_and_names_a_linear_layer():
@@ -157,7 +189,10 @@ def test_the_summary_says_why_nothing_was_accelerated(convert, dtype, why):
 
 
 def test_backward_counts_towards_the_module_that_ran_forward(tmp_path):
-    models = [ext.to_mkldnn(nn.Sequential(nn.Sequential(nn.Conv2d(16, 16, 1), nn.LogSigmoid()))) for _ in range(2)]
+    models = [
+        ext.to_mkldnn(nn.Sequential(nn.Sequential(nn.Conv2d(16, 16, 1), Lambda(lambda _, x: x.erfc()))))
+        for _ in range(2)
+    ]
     with ext.report():
         loss = models[1](models[0](torch.randn(IMAGE))).sum()
         with ext.report() as report:

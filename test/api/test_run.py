@@ -1,6 +1,7 @@
 """The run command: a script behaves as under python, and is accelerated."""
 
 import ast
+import json
 import os
 import re
 import signal
@@ -130,6 +131,45 @@ def test_settings_reach_threads_and_children_and_each_child_reports_its_own_work
     assert len(set(re.findall(r"torch_mkldnn_ext, process (\d+):", result.stderr))) == 3
 
 
+LAUNCHER = """
+import multiprocessing
+
+def infer():
+    import torch
+    with torch.no_grad():
+        torch.nn.Conv2d(32, 32, 3)(torch.randn(2, 32, 24, 24))
+
+worker = multiprocessing.get_context("fork").Process(target=infer)
+worker.start()
+worker.join()
+"""
+
+
+@pytest.mark.parametrize("imports", ["", "import torch"])
+def test_a_parent_leaves_the_report_to_its_workers(imports, tmp_path):
+    (tmp_path / "launch.py").write_text(imports + LAUNCHER)
+    printed = command_line("run", "--report", "launch.py", cwd=tmp_path).stderr
+    assert printed.count("went to our kernels") == 1 and "Nothing was accelerated" not in printed
+
+
+def test_a_notebook_runs_as_a_script(tmp_path):
+    sources = [
+        ["%matplotlib inline\n", "import asyncio, sys, torch, neighbour\n", "!echo shell"],
+        "%%time\nawait_me = asyncio.sleep(0, 'größe')",
+        "torch.nn.Conv2d(16, 16, 3)(torch.randn(2, 16, 24, 24))\nprint(await await_me, __name__, sys.argv)",
+        "raise ValueError('mine')",
+        "print('too far')",
+    ]
+    cells = [{"cell_type": "markdown", "source": "# Title"}, *({"cell_type": "code", "source": s} for s in sources)]
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/neighbour.py").touch()
+    (tmp_path / "work/a b.ipynb").write_text(json.dumps({"cells": cells}, ensure_ascii=False), "utf-8-sig")
+    result = command_line("run", "--report", "work/a b.ipynb", "-x", cwd=tmp_path)
+    assert "shell" in result.stdout and result.stdout.endswith("größe __main__ ['work/a b.ipynb', '-x']\n")
+    assert result.returncode == 1 and "ValueError: mine" in result.stderr and "cell 5 of" in result.stderr
+    assert "went to our kernels" in result.stderr
+
+
 # Nothing may hold the group when it is destroyed, or gloo's threads live on and can abort the exit. The model holds it,
 # and so would the default arguments in torch.distributed.nn, if torch imported that module after the group was made.
 DISTRIBUTED = """
@@ -236,12 +276,15 @@ def test_signals_reach_the_script(number, tmp_path):
         ([], 2, "name a script"),
         (["absent.py"], 2, "can't open file"),
         (["--chart=absent/chart.png", "empty.py"], 2, "no folder absent"),
+        (["empty.ipynb"], 2, "cannot read the notebook empty.ipynb"),
+        (["--compare", "empty.py"], 0, "never imported torch"),
         (["--chart=.", "empty.py"], 2, "is a folder"),
         (["--report", "empty.py"], 0, "Nothing was accelerated: this process never imported torch"),
     ],
 )
 def test_it_says_why_nothing_happened(words, status, message, tmp_path):
     (tmp_path / "empty.py").touch()
+    (tmp_path / "empty.ipynb").touch()
     result = command_line("run", *words, cwd=tmp_path)
     assert result.returncode == status and message in result.stderr
 

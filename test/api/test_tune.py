@@ -1,7 +1,10 @@
 """The tune command, and the prices that it stores."""
 
+import argparse
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from helpers import ROOT, command_line
 from layers import Layer
 
 from torch_mkldnn_ext import _prices
+from torch_mkldnn_ext._cli import check, tune
 from torch_mkldnn_ext._diagnostics.check import environment
 from torch_mkldnn_ext._native import ops
 from torch_mkldnn_ext._prices.fit import fit
@@ -66,5 +70,17 @@ def test_a_fit_finds_the_prices_behind_exact_times():
     assert fit(samples, {"a": 1, "b": 1, "unseen": 7}) == pytest.approx(expected, rel=0.02)
 
 
-def test_check_says_that_the_prices_for_arm_are_a_model():
-    assert "model" in _prices.built_in("neon").source
+def test_check_says_that_the_prices_for_arm_are_a_model(own_file, capsys):
+    _prices.use(ops.tier(), _prices.built_in(ops.tier())._replace(source=_prices.built_in("neon").source))
+    assert check.execute(argparse.Namespace(json=False), argparse.ArgumentParser()) == 0
+    assert re.search(r"^prices .*model", capsys.readouterr().out, re.M)
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_the_output_is_written_through_a_link(link, tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "keep_pages", lambda: None)
+    monkeypatch.setattr(tune, "fitted_prices", lambda seconds: ({"fma": 2.0}, ""))
+    (shared := tmp_path / "shared.json").touch()
+    link(output := tmp_path / "prices.json", shared)
+    tune.execute(argparse.Namespace(output=output, seconds=1, reset=False), argparse.ArgumentParser())
+    assert output.samefile(shared) and _prices.read(shared).cycles == {"fma": 2.0}

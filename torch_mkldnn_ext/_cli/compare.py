@@ -1,99 +1,125 @@
-"""Run the first steps of a script as stock and accelerated, and compare the time, the memory and the answers."""
+"""Let a script's first steps take turns as stock and accelerated, and compare the time, memory and answers."""
 
 import argparse
-import functools
 import json
 import os
+import re
+import select
 import signal
+import socket
+import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from .._affinity import restore_affinity
 from .._diagnostics.check import environment
-from .._diagnostics.compare.runs import Run, run_script
-from .._diagnostics.compare.verdict import NUDGES, coarsest_precision, describe, judge
+from .._diagnostics.compare import sandbox
+from .._diagnostics.compare.figures import UNITS, describe
 from . import launch
-from .bench import positive
+
+_REFUSED_WRITE = re.compile("read-only file system|readonly database|unable to open database|defined data type", re.I)
+_OVERLAY_ADVICE = "Only the working, home and temporary folders take writes. Name any other with --overlay FOLDER."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--steps",
-        type=positive,
-        metavar="N",
-        help="optimizer steps of each run (default: 12, or more if they are short)",
-    )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--overlay", action="append", default=[], metavar="FOLDER", help="let the script write to a private view of it"
+    )
     launch.add_arguments(parser)
 
 
-def _say(text: str, end: str = "\n") -> None:
-    print(f"compare: {text}", end=end, file=sys.stderr, flush=True)
+def _collect(listener: socket.socket, process: subprocess.Popen[bytes], steps: int) -> list[dict[str, Any]]:
+    """Returns the latest result of each of the script's processes, once one of them or the script has finished."""
+    latest: dict[int, dict[str, Any]] = {}
+    while process.poll() is None:
+        if not select.select([listener], [], [], 0.2)[0]:
+            continue
+        with listener.accept()[0] as connection, connection.makefile() as stream:
+            if not (line := stream.readline()).endswith("\n"):  # the sender has been killed
+                continue
+            result = json.loads(line)
+            latest[result.pop("process")] = result
+            if result["is_last"] and result["rank"] == min(other["rank"] for other in latest.values()):
+                process.terminate()  # before the sender, which waits for the connection to close, can go on
+                process.wait()
+            elif (step := result.get("steps")) and result["rank"] == 0 and (sys.stderr.isatty() or step % 8 == 0):
+                print(f"compare: step {step} of {steps}", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr)
+    return list(latest.values())
 
 
-def _show_step(name: str, steps: int | None, step: int) -> None:
-    if sys.stderr.isatty() or step & (step - 1) == 0:  # a log gets the powers of two
-        _say(f"{name}: step {step}{f' of {steps}' if steps else ''}", "\r" if sys.stderr.isatty() else "\n")
+def _run(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, Any]], int, str]:
+    """Returns the results, the script's exit status and the end of its output."""
+    temporary = ["/tmp", "/var/tmp", "/dev/shm", *filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))]
+    folders = [os.path.abspath(folder) for folder in (".", os.path.expanduser("~"), *temporary, *args.overlay)]
+    variables = launch.environment_of(args, compare="supervised", address=(address := launch.new_address()))
+    with socket.socket(socket.AF_UNIX) as listener, open(os.memfd_create("output"), "rb") as output:
+        listener.bind(address)
+        listener.listen()
+        with subprocess.Popen(
+            [sys.executable, "-IS", sandbox.__file__, json.dumps(folders), *command],
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as process:
+            try:
+                results = _collect(listener, process, args.steps)
+            finally:
+                process.terminate()
+            if refusal := process.communicate()[1].decode(errors="replace").strip():
+                raise OSError(
+                    f"the script cannot get a private view of your files, because {refusal}. `run --compare` prints "
+                    "the same figures during a real run, which writes its files as usual."
+                )
+        output.seek(max(output.seek(0, os.SEEK_END) - 20000, 0))
+        return results, process.returncode, "\n".join(output.read().decode(errors="replace").splitlines()[-25:])
 
 
-def _problem(run: Run, name: str) -> str:
-    if run.status:
-        how = (
-            f"was killed by {signal.Signals(-run.status).name}"
-            if run.status < 0
-            else f"failed with status {run.status}"
-        )
-        return f'the script {how} in the run "{name}", after {len(run.steps)} optimizer steps'
-    if not run.steps:
-        return (
-            f'the script ended without an optimizer step in the run "{name}". A step is a call of a torch.optim '
-            "optimizer's step(), or of a Keras optimizer. If the script found its work done, point it to a new folder"
-        )
+def _problem(results: list[dict[str, Any]], status: int) -> str:
+    if problems := [result["problem"] for result in results if "problem" in result]:
+        return str(problems[0])
+    if status - 128 in list(signal.Signals):
+        return f"the script was killed by {signal.Signals(status - 128).name}"
+    if status:
+        return f"the script failed with status {status}"
+    if not results:
+        return "the script ended without calling a model. If it found its work done, point it to a new folder"
     return ""
-
-
-def _three_runs(
-    command: list[str], args: argparse.Namespace, parser: argparse.ArgumentParser, private: Path
-) -> dict[str, Any]:
-    runs: list[Run] = []
-    for name in ("stock", "accelerated", "stock again"):
-        folder = private / str(len(runs))
-        folder.mkdir()
-        steps = len(runs[0].steps) if runs else args.steps
-        nudge = NUDGES[coarsest_precision(*runs)] if name == "stock again" else 0
-        settings = {"folder": str(folder), "accelerated": name == "accelerated", "steps": steps, "nudge": nudge}
-        variables = {"PYTHONHASHSEED": "0", **launch.environment_of(args, comparison=settings)}
-        _say(f"run {len(runs) + 1} of 3, {name}".ljust(40))
-        runs.append(run := run_script(command, variables, folder, functools.partial(_show_step, name, steps)))
-        if problem := _problem(run, name):
-            output = run.output()
-            parser.exit(2, (f"\n{output}\n\n" if output else "") + f"compare: {problem}.\n")
-    return {"environment": environment(), **judge(*runs)}
 
 
 def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     command = launch.command_of(args, parser)
     if not args.module and not os.path.exists(script := launch.program_of(args)[0]):
         parser.error(f"there is no file {script}")
-    _say(
-        "the script will run three times, for a few optimizer steps each. Existing files stay as they are, and new "
-        "ones are removed. Anything else that it does, such as logging to a server, happens three times."
+    for folder in args.overlay:
+        if not Path(folder).is_dir():
+            parser.error(f"--overlay: there is no folder {folder}")
+    print(
+        f"compare: the script runs for {args.steps} steps, and its changes to files are discarded. Anything else that "
+        "it does, such as logging to a server, happens as usual.",
+        file=sys.stderr,
     )
     restore_affinity()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        with tempfile.TemporaryDirectory(prefix="torch_mkldnn_ext-") as private:
-            result = _three_runs(command, args, parser, Path(private))
+        results, status, output = _run(command, args)
     except KeyboardInterrupt:
         parser.exit(130, "\ncompare: interrupted. No file has changed.\n")
     except OSError as error:
         parser.exit(2, f"compare: {error}\n")
-    if args.json:  # which has no word for infinity or NaN
-        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
+    advice = f"compare: a write was refused. {_OVERLAY_ADVICE}\n" if _REFUSED_WRITE.search(output) else ""
+    if problem := _problem(results, status):
+        parser.exit(2, f"\n{output}\n\ncompare: {problem}.\n{advice}")
+    print(advice, end="", file=sys.stderr)
+    result = max(results, key=lambda r: (r["verdict"] == "disagree", UNITS.index(r["unit"]), -r["rank"], r["steps"]))
+    if args.json:  # which has no word for infinity
+        text = json.dumps({"environment": environment(), **result})
+        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
     else:
         print(describe(result))
     return int(result["verdict"] == "disagree")

@@ -3,15 +3,21 @@
 import argparse
 import json
 import os
+import secrets
 import sys
 from pathlib import Path
 from typing import Any
+
+from .bench import positive
 
 _STARTUP = Path(__file__).with_name("startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [OPTIONS] (script.py | -m module) [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] (script.py | notebook.ipynb | -m module) [ARGS ...]"
+    parser.add_argument(
+        "--steps", type=positive, default=36, metavar="N", help="steps of a comparison (default: %(default)s)"
+    )
     parser.add_argument(
         "--fp32-precision", choices=["ieee", "tf32", "bf16"], help="the least precision of products of float32 values"
     )
@@ -19,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-fusion", dest="fusion", action="store_false", help="as flags(fusion=False)")
     parser.add_argument("--onednn", action="store_true", help="as flags(onednn=True)")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script, notebook or module, and its arguments")
 
 
 def _interpreter_options() -> list[str]:
@@ -38,15 +44,27 @@ def command_of(args: argparse.Namespace, parser: argparse.ArgumentParser) -> lis
         parser.error("name a script, or a module with -m")
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("python's options -E, -I and -S prevent this; call torch_mkldnn_ext.enable() in the script")
-    return [sys.executable, *_interpreter_options(), "-m" if args.module else "--", *program_of(args)]
+    if args.module:
+        start = ["-m"]
+    elif program_of(args)[0].lower().endswith(".ipynb"):
+        start = ["-P", str(_STARTUP / "_torch_mkldnn_ext_notebook.py")]
+    else:
+        start = ["--"]
+    return [sys.executable, *_interpreter_options(), *start, *program_of(args)]
+
+
+def new_address() -> str:
+    """For a socket on which the script's processes report. It is an abstract one, so it leaves no file behind."""
+    return f"\0torch_mkldnn_ext-{secrets.token_hex(8)}"
 
 
 def environment_of(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
     """Each process that inherits it hands the settings to `running.start` once it has imported torch."""
     flags = {name: getattr(args, name) for name in ("winograd", "fusion", "onednn")}
+    settings |= {"flags": flags, "fp32_precision": args.fp32_precision, "steps": args.steps}
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
-        "_TORCH_MKLDNN_EXT_RUN": json.dumps({"flags": flags, "fp32_precision": args.fp32_precision, **settings}),
+        "_TORCH_MKLDNN_EXT_RUN": json.dumps(settings),
         "_TORCH_MKLDNN_EXT_PYTHON": f"{sys.prefix} {sys.version}",
     }

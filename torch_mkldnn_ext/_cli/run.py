@@ -1,4 +1,4 @@
-"""Run a script or a module as python would, with every torch module in it accelerated."""
+"""Run a script, a notebook or a module as python would, with every torch module in it accelerated."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ from . import launch
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", action="store_true", help="at the end, print to stderr where the time went")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="at the end, draw the same into an image file")
+    parser.add_argument("--compare", action="store_true", help="compare the first steps with stock, and then go on")
     launch.add_arguments(parser)
 
 
@@ -31,8 +32,5 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> NoRetu
             parser.error(f"--chart: {args.chart} is a folder")
     chart = args.chart and str(args.chart.absolute())
     restore_affinity()
-    os.execve(
-        command[0],
-        command,
-        launch.environment_of(args, pid=os.getpid(), report=args.report, chart=chart, start=time.time()),
-    )
+    settings = {"report": args.report, "chart": chart, "compare": args.compare, "address": launch.new_address()}
+    os.execve(command[0], command, launch.environment_of(args, pid=os.getpid(), start=time.time(), **settings))

@@ -1,41 +1,51 @@
-"""Tells an observer when a training loop runs a backward pass or steps an optimizer, on any thread."""
+"""Tells an observer when a training loop calls a module, runs a backward pass or steps an optimizer."""
 
 import contextlib
 import functools
+import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import optimizer as optimizers
-
-Gradients = Callable[[], list[Tensor]]
 
 
 class Observer:
-    """Only the outermost of nested calls is told, as when an optimizer wraps another."""
+    """It hears of every thread, but only of the outermost of nested calls, as when an optimizer wraps another."""
 
-    def backward_begins(self, roots: Sequence[Any], weights: Sequence[Tensor | None], accumulates: bool) -> None:
-        """It `accumulates` into `.grad` unless it is a call of torch.autograd.grad."""
+    def call_begins(self, module: nn.Module) -> None:
+        """A checkpoint's calls during a backward pass are left out."""
+
+    def call_ends(self, module: nn.Module, output: Any) -> None:
+        """The output is None if the module has raised."""
+
+    def backward_begins(self) -> None:
+        """A pass within a module's call is part of that call, and is left out."""
 
     def backward_ends(self) -> None:
         pass
 
-    def update_begins(self, optimizer: object, gradients: Gradients) -> None:
+    def update_begins(self, optimizer: object) -> None:
         pass
 
-    def update_ends(self, optimizer: object, gradients: Gradients) -> None:
+    def update_ends(self, optimizer: object) -> None:
         pass
 
 
-class _Depths(threading.local):
-    backward = updates = 0
+class _Nesting(threading.local):
+    """What this thread is in the middle of."""
+
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []  # the outermost comes first
+        self.backward_passes = self.updates = 0
 
 
+nesting = _Nesting()
+compiled_variant = 0  # compiled modules are traced anew for each value
 _observers: list[Observer] = []
-_depths = _Depths()
 _undo = contextlib.ExitStack()
 
 
@@ -44,8 +54,14 @@ def is_model(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def in_backward() -> bool:
-    return _depths.backward > 0
+def _tell(event: str, *details: Any) -> None:
+    if torch.compiler.is_compiling():  # a compiled step leaves its graph for this
+        torch.compiler.disable(_tell)(event, *details)
+        return
+    if not _observers and not nesting.updates:
+        _undo.close()
+    for observer in list(_observers):
+        getattr(observer, event)(*details)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -63,45 +79,67 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
             setattr(owner, name, original)
 
 
-def _run_backward(run: Callable[..., Any], roots: Any, grad_tensors: Any, *args: Any, **kwargs: Any) -> Any:
+def _watch_modules() -> None:
+    """The wrapper is written out, because every module's call passes through it."""
+    importlib.import_module("torch._dynamo")  # which has to find torch's own method, as in `enable`
+    torch_call = nn.Module.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            # Reading this makes Dynamo guard on it, and so keep one compiled version for each side of a comparison.
+            assert compiled_variant >= 0
+            return torch_call(module, *args, **kwargs)
+        if nesting.backward_passes:
+            return torch_call(module, *args, **kwargs)
+        modules, output = nesting.modules, None
+        if not modules:
+            _tell("call_begins", module)
+        modules.append(module)
+        try:
+            output = torch_call(module, *args, **kwargs)
+            return output
+        finally:
+            modules.pop()
+            if not modules:
+                _tell("call_ends", module, output)
+
+    nn.Module.__call__ = call  # type: ignore[method-assign]
+    _undo.callback(setattr, nn.Module, "__call__", torch_call)
+
+
+def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _watch_keras()
-    told = [] if _depths.backward else list(_observers)
-    for observer in told:
-        observer.backward_begins(roots, grad_tensors, kwargs.get("accumulate_grad", False))
-    _depths.backward += 1
+    is_outermost = not nesting.backward_passes and not nesting.modules
+    if is_outermost:
+        _tell("backward_begins")
+    nesting.backward_passes += 1
     try:
-        return run(roots, grad_tensors, *args, **kwargs)
+        return run(*args, **kwargs)
     finally:
-        _depths.backward -= 1
-        for observer in told:
-            observer.backward_ends()
+        nesting.backward_passes -= 1
+        if is_outermost:
+            _tell("backward_ends")
 
 
-def _begin_update(optimizer: object, gradients: Gradients) -> None:
-    _depths.updates += 1
-    for observer in _observers if _depths.updates == 1 else ():
-        observer.update_begins(optimizer, gradients)
+def _begin_update(optimizer: object, *_: object) -> None:
+    nesting.updates += 1
+    if nesting.updates == 1:
+        _tell("update_begins", optimizer)
 
 
-def _end_update(optimizer: object, gradients: Gradients) -> None:
-    _depths.updates = max(_depths.updates - 1, 0)  # the watch may have begun within a step
-    for observer in _observers if _depths.updates == 0 else ():
-        observer.update_ends(optimizer, gradients)
+def _end_update(optimizer: object, *_: object) -> None:
+    nesting.updates = max(nesting.updates, 1)  # the watch may have begun within a step
+    if nesting.updates == 1:
+        _tell("update_ends", optimizer)
+    nesting.updates -= 1
 
 
-def _gradients_of(optimizer: torch.optim.Optimizer) -> Gradients:
-    return lambda: [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
-def _apply_keras(apply: Callable[..., Any], optimizer: object, grads: Any, *args: Any, **kwargs: Any) -> Any:
-    def gradients() -> list[Tensor]:
-        return [grad for grad in grads if isinstance(grad, Tensor)]
-
-    _begin_update(optimizer, gradients)
+def _apply_keras(apply: Callable[..., Any], optimizer: object, *args: Any, **kwargs: Any) -> Any:
+    _begin_update(optimizer)
     try:
-        return apply(optimizer, grads, *args, **kwargs)
+        return apply(optimizer, *args, **kwargs)
     finally:
-        _end_update(optimizer, gradients)
+        _end_update(optimizer)
 
 
 def _watch_keras() -> None:
@@ -115,24 +153,17 @@ def _watch_keras() -> None:
 @contextlib.contextmanager
 def watching(observer: Observer) -> Iterator[None]:
     if not _observers:
-        _depths.updates = 0  # an optimizer that raises calls no hook afterwards
+        _undo.close()
+        nesting.updates = 0  # an optimizer that raises calls no hook afterwards
         _wrap(torch.autograd, "_engine_run_backward", _run_backward)
-        for register, tell in (
-            (optimizers.register_optimizer_step_pre_hook, _begin_update),
-            (optimizers.register_optimizer_step_post_hook, _end_update),
-        ):
-            _undo.enter_context(register(functools.partial(_tell_eagerly, tell)))
+        _watch_modules()
+        _undo.enter_context(optimizers.register_optimizer_step_pre_hook(_begin_update))
+        _undo.enter_context(optimizers.register_optimizer_step_post_hook(_end_update))
     _observers.append(observer)
     try:
         yield
     finally:
         _observers.remove(observer)
-        if not _observers:
+        # Within an update torch may be looping over its hooks, so there the next event removes them.
+        if not _observers and not nesting.updates:
             _undo.close()
-
-
-def _tell_eagerly(tell: Callable[[object, Gradients], None], optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():  # a compiled step leaves its graph for this
-        torch.compiler.disable(tell)(optimizer, _gradients_of(optimizer))
-    else:
-        tell(optimizer, _gradients_of(optimizer))

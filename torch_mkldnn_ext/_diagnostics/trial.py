@@ -2,11 +2,10 @@
 
 import contextlib
 import copy
-import dataclasses
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .._routing.convert import to_dense
+from .tensors import float_tensors
 
 Loss = Callable[[Any], Tensor]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def float_tensors(value: Any) -> list[Tensor]:
-    """Those in a model's output, at any depth of sequences, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        return [value] if value.is_floating_point() and value.numel() else []
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return [tensor for item in value for tensor in float_tensors(item)] if isinstance(value, list | tuple) else []
 
 
 def mean_squares(output: Any) -> Tensor:

@@ -49,26 +49,32 @@ class _AfterImport:
         return spec
 
 
-def _seed_generators() -> None:
-    """The recorder seeds torch's."""
-    import random  # not under `run`, where a script may have a module of that name
+def _listen_for_children(address: str) -> Callable[[], bool]:
+    """Returns a function that tells whether a child has announced that it runs a model."""
+    import _socket  # `socket` would import modules whose names a script may use for its own
 
-    def seed_numpy(module: ModuleType) -> None:
-        module.seed(0)
-        module.bit_generator.randbits = random.Random(0).getrandbits  # for generators that are made without a seed
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+    listener.bind(address)
 
-    random.seed(0)
-    _AfterImport("numpy.random", seed_numpy)
+    def has_heard() -> bool:
+        try:
+            return bool(listener.recv(1, _socket.MSG_PEEK | _socket.MSG_DONTWAIT))
+        except OSError:
+            return False
+
+    return has_heard
 
 
 def install() -> None:
     settings = json.loads(os.environ["_TORCH_MKLDNN_EXT_RUN"])
-    if "comparison" in settings:
-        _seed_generators()
+    # The process that the user has started explains why there is no report, unless its children have one.
+    explains = settings.get("pid") == os.getpid() and (settings["report"] or settings["compare"])
+    children_report = _listen_for_children(settings["address"]) if explains else lambda: False
     _AfterImport("torch", lambda _: importlib.import_module(_PACKAGE))
-    hook = _AfterImport(_PACKAGE, lambda _: importlib.import_module(f"{_PACKAGE}._cli.running").start(settings))
+    running = f"{_PACKAGE}._cli.running"
+    hook = _AfterImport(_PACKAGE, lambda _: importlib.import_module(running).start(settings, children_report))
 
     @atexit.register
     def explain_silence() -> None:
-        if hook in sys.meta_path and settings.get("report") and settings["pid"] == os.getpid():
+        if hook in sys.meta_path and explains and settings["pid"] == os.getpid() and not children_report():
             print(f"{_PACKAGE}: Nothing was accelerated: this process never imported torch.", file=sys.stderr)

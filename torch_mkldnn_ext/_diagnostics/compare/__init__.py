@@ -1,1 +1,1 @@
-"""`compare`: a script run as stock and accelerated."""
+"""`compare` and `run --compare`: a script's steps take turns on stock's kernels and on ours."""

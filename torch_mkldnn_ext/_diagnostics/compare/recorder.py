@@ -1,168 +1,213 @@
-"""Runs inside the script. It writes a line of JSON for each optimizer step, and stops the script after the last."""
+"""Runs inside the script. It cuts the script's work into steps, gives each a side, and times or judges it."""
 
+import collections
 import contextlib
-import functools
-import importlib
-import json
+import gc
+import itertools
 import os
-import sys
-import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import nn
 
-from ..memory import peak_megabytes
-from ..training import Gradients, Observer, in_backward, is_model, watching
+from ..._native import empty_cache
+from ..._routing.convert import is_converted
+from ..._routing.scope import is_enabled
+from .. import memory
+from ..report import report
+from ..report.entries import guarded_seconds
+from ..stopwatch import Stopwatch
+from ..training import is_model, nesting, watching
+from .figures import UNITS, Step, figures_of
+from .judge import Judge
+from .sides import postponed_conversions, switch
 
-WARM_UP = 2  # steps
-# Unless the user sets a number, the first run takes at least so many steps, and goes on for so long or to so many.
-_LEAST_STEPS, _SECONDS, _MOST_STEPS = 12, 3.0, 300
-
-
-class _Calls(threading.local):
-    depth = 0
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # this rank's part of a DTensor
-    return local.detach().as_subclass(Tensor) if local.layout == torch.strided else local.detach().to_dense()
-
-
-def coarsest(precisions: Collection[str]) -> str:
-    return next((precision for precision in ("bf16", "tf32") if precision in precisions), "f32")
+_CALLS, _BACKWARD_PASSES, _UPDATES = range(len(UNITS))
+_MOST_JUDGED_STEPS = 8  # a script may build a new model for each step
+# When to stop waiting for training to begin: after so many calls of one model, or if the script has made an optimizer,
+# after so many backward passes or seconds.
+_PATIENT_CALLS, _PATIENT_BACKWARD_PASSES, _PATIENT_SECONDS = 32, 256, 60
 
 
-def _precision(module: nn.Module) -> str:
-    """The coarsest in which the module's products may be formed."""
-    own = {parameter.dtype for parameter in module.parameters(recurse=False)}
-    if torch.is_autocast_enabled("cpu") or own & {torch.bfloat16, torch.float16}:
-        return "bf16"
-    return coarsest({torch._C._get_fp32_precision_getter("mkldnn", operator) for operator in ("conv", "matmul")})
+def _turns() -> Iterator[tuple[str, str]]:
+    """The side and the purpose of each step. A turn's first step lets caches and malloc settle, and is not timed.
+
+    Turns grow, so that steps of several kinds cannot fall into a rhythm with them.
+    """
+    yield from [("accelerated", "judge"), ("stock", "settle")]
+    for turn in itertools.count():
+        yield "accelerated", "judge" if turn in (1, 2) else "report"
+        yield from [("accelerated", "time")] * min(turn + 2, 8)
+        yield "stock", "settle"
+        yield from [("stock", "time")] * min(turn + 2, 8)
 
 
-class Recorder(Observer):
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.folder, self.steps, self.nudge = Path(settings["folder"]), settings["steps"], settings["nudge"]
-        self.generator = torch.Generator().manual_seed(0)
-        self.calls = _Calls()
-        self.seen = WeakIdKeyDictionary()  # modules, and the parameters that have been nudged
-        self.optimizers = WeakIdKeyDictionary()  # their numbers
-        self.saved: set[int] = set()  # optimizers whose first gradients are on file
-        self.precisions: set[str] = set()
-        self.taken, self.timed_seconds, self.backward_start = 0, 0.0, 0.0
-        self._begin_step()
+def _identity(module: nn.Module) -> object:
+    """A slice of a Sequential is made anew for each call, and so are many modules without weights, such as losses."""
+    if isinstance(module, nn.Sequential):
+        return tuple(map(id, module))
+    return id(module) if is_model(module) else type(module)
+
+
+class Recorder(Stopwatch):
+    """`publish` receives the result after each step. It says whether it is the last, or holds only a `problem`."""
+
+    def __init__(self, steps: int, fp32_precision: str | None, publish: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._fp32_precision, self._publish = fp32_precision, publish
+        # malloc cannot be put back as it was, so the steps for which it keeps its pages come last.
+        self._planned, self._tuned = steps, steps // 4 if steps >= 8 else 0
+        self._whole_run, self._this_step = contextlib.ExitStack(), contextlib.ExitStack()
+        self._this_call = collections.defaultdict[int, contextlib.ExitStack](contextlib.ExitStack)
+        self._whole_run.enter_context(watching(self))
+        self._postpone = self._whole_run.enter_context(postponed_conversions(self._give_up))
+        self._is_open = True
+        self._begin_process()
+        os.register_at_fork(after_in_child=self._begin_process)
+
+    def _begin_process(self) -> None:
+        if self._is_open:
+            self._this_step.close()
+            self._judge, self._judged_models = Judge(), set[object]()
+            self._optimizers: dict[int, int] = {}
+            self._calls_of: collections.Counter[object] = collections.Counter()
+            self._count_in(_CALLS)
+            self._begin_step()
+
+    def _count_in(self, unit: int) -> None:
+        self._unit, self._turns, self._steps = unit, _turns(), list[Step]()
+        self._judged_steps, self._skipped, self._deadline = 0, 0, 0.0
+
+    def _take_side(self, accelerated: bool) -> None:
+        if accelerated != is_enabled() or self._fp32_precision:  # the script may have called `enable` itself
+            switch(accelerated, self._fp32_precision)
 
     def _begin_step(self) -> None:
-        self.losses: list[float] = []
-        self.model_seconds, self.model_calls, self.backward_passes = 0.0, 0, 0
-        self.start = time.perf_counter()
+        left = self._planned - len(self._steps)
+        if left > self._tuned:
+            side, purpose = next(self._turns)
+        elif self._deadline:
+            side, purpose = "accelerated", "wait"
+        else:
+            side, purpose = "tuned_stock", "time" if left < self._tuned else "settle"
+            memory.keep_pages()
+        self._step, self._purpose = Step(side, is_settled=purpose == "time"), purpose
+        self._calls = self._backward_passes = 0
+        self._take_side(side == "accelerated")
+        # Neither side is to be charged with the memory that the other has left behind.
+        if side != "accelerated":
+            empty_cache()
+        elif purpose in ("judge", "report"):
+            memory.return_free_pages()
+        if purpose == "judge":
+            self._judged_models.clear()
+            self._this_step.enter_context(
+                torch.compiler.set_stance("force_eager") if self._steps else contextlib.nullcontext()
+            )
+        self._report = self._this_step.enter_context(report()) if purpose == "report" else None
+        memory.reset_peak()
+        self.take()
 
-    def _nudge(self, module: nn.Module) -> None:
-        for parameter in module.parameters():
-            is_plain = type(parameter) is nn.Parameter and parameter.device.type == "cpu"
-            if is_plain and parameter.requires_grad and parameter not in self.seen:
-                self.seen[parameter] = None
-                signs = torch.randint(2, parameter.shape, generator=self.generator, dtype=torch.int8, device="cpu")
-                parameter.data.addcmul_(parameter.data, 2 * signs - 1, value=self.nudge)
+    def _awaits_training(self) -> bool:
+        """Whether a larger unit may still come, as after an evaluation or while gradients accumulate."""
+        if self._unit == _UPDATES:
+            return False
+        if not self._deadline:
+            self._has_optimizer = any(issubclass(type(item), torch.optim.Optimizer) for item in gc.get_objects())
+            self._deadline = time.monotonic() + _PATIENT_SECONDS
+        count = len(self._steps) + self._skipped
+        if time.monotonic() > self._deadline:
+            return False
+        if self._has_optimizer:
+            return self._unit == _CALLS or count < _PATIENT_BACKWARD_PASSES
+        return self._unit == _CALLS and count < _PATIENT_CALLS
 
-    def call_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.taken == 0:
-            self.precisions.add(_precision(module))
-        if self.calls.depth or in_backward() or not is_model(module):
-            return call(module, *args, **kwargs)
-        if self.nudge and module not in self.seen:
-            self.seen[module] = None
-            self._nudge(module)
-        self.calls.depth, start = 1, time.perf_counter()
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            self.calls.depth = 0
-            self.model_seconds += time.perf_counter() - start
-            self.model_calls += 1
+    def _end_step(self, unit: int, source: int = 0) -> None:
+        step = self._step
+        if unit > self._unit and step.side != "tuned_stock":
+            if len(self._steps) > 1:  # the model has been judged before it was trained, perhaps on a dummy input
+                self._judged_models.clear()
+            self._count_in(unit)
+            next(self._turns)  # what has run since the last step stands for the first
+            self._purpose, step.is_settled = "settle", False
+        elif unit != self._unit or not (self._calls or self._backward_passes):
+            return  # optimizers that follow one another share a step
+        step.seconds, step.megabytes = self.take(), memory.peak_megabytes()
+        step.kind = source, self._calls, self._backward_passes
+        if self._report and not step.is_judged:
+            step.guarded_seconds = guarded_seconds(self._report.rows)
+        self._this_step.close()
+        self._judged_steps += step.is_judged
+        if self._purpose == "wait":
+            self._skipped += 1
+        else:
+            self._steps.append(step)
+        if len(self._steps) == self._planned - self._tuned and not self._awaits_training():
+            self._deadline = 0.0
+        is_last = len(self._steps) == self._planned and not self._deadline
+        if is_last:
+            self.close()
+        if is_last or self._purpose != "wait":
+            result = {"unit": UNITS[self._unit], **figures_of(self._steps), **self._judge.findings()}
+            self._publish(result | {"is_last": is_last})
+        if not is_last:
+            self._begin_step()
 
-    def backward_begins(self, roots: Sequence[Any], weights: Sequence[Tensor | None], accumulates: bool) -> None:
-        for root, weight in zip(roots, weights, strict=False) if accumulates else ():
-            if isinstance(root, Tensor) and weight is not None:
-                self.losses.append((_plain(root).cpu().double() * _plain(weight).cpu()).sum().item())
-        self.backward_start = time.perf_counter()
+    def close(self) -> None:
+        """From here on the process is as under `run`."""
+        self._is_open = False
+        self._this_step.close()
+        self._whole_run.close()
+        switch(True, self._fp32_precision)
+        if self._step.side == "tuned_stock":
+            memory.stop_keeping_pages()
+
+    def _give_up(self, problem: str) -> None:
+        self.close()
+        self._publish({"problem": problem, "is_last": True})
+
+    def call_begins(self, module: nn.Module) -> None:
+        if torch.utils.data.get_worker_info():
+            return self.close()
+        super().call_begins(module)
+        model = _identity(module), torch.is_grad_enabled()
+        is_judged = model not in self._judged_models and self._judged_steps < _MOST_JUDGED_STEPS
+        self._take_side(is_judged or self._step.side == "accelerated")
+        if is_judged:
+            for part in filter(is_converted, module.modules()):  # it was loaded from a file
+                self._postpone(part)
+            self._judged_models.add(model)
+            self._step.is_judged, self._step.is_settled = True, False
+            undo = self._this_call[id(nesting.modules)]  # each thread has its own list
+            undo.callback(empty_cache)
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(self._judge.watch(module))
+
+    def call_ends(self, module: nn.Module, output: Any) -> None:
+        self._this_call[id(nesting.modules)].close()
+        super().call_ends(module, output)
+        if is_model(module):
+            self._calls += 1
+            if self._unit == _CALLS:  # of several models, the one that is called most ends the steps
+                record = max(self._calls_of.values(), default=0)
+                self._calls_of[_identity(module)] += 1
+                if self._calls_of[_identity(module)] > record:
+                    self._end_step(_CALLS)
+
+    def backward_begins(self) -> None:
+        super().backward_begins()
+        # A checkpoint must be recomputed by the side that ran it. One of ours returns to our kernels by itself.
+        if not self._step.is_settled:
+            self._take_side(False)
 
     def backward_ends(self) -> None:
-        self.backward_passes += 1
-        if not self.calls.depth:
-            self.model_seconds += time.perf_counter() - self.backward_start
+        super().backward_ends()
+        self._take_side(self._step.side == "accelerated")
+        self._backward_passes += 1
+        self._end_step(_UPDATES if nesting.updates else _BACKWARD_PASSES)  # each call of a closure is a step
 
-    def _save_first_gradients(self, optimizer: object, gradients: Gradients) -> int:
-        number: int = self.optimizers.setdefault(optimizer, len(self.optimizers))
-        if number not in self.saved and (found := gradients()):
-            start = time.perf_counter()
-            self.saved.add(number)
-            torch.save(list(map(_plain, found)), self.folder / f"gradients-{os.getpid()}-{number}.pt")
-            self.start += time.perf_counter() - start
-        return number
-
-    def update_begins(self, optimizer: object, gradients: Gradients) -> None:
-        self._save_first_gradients(optimizer, gradients)
-
-    def update_ends(self, optimizer: object, gradients: Gradients) -> None:
-        number = self._save_first_gradients(optimizer, gradients)  # a closure computes them within the update
-        seconds = time.perf_counter() - self.start
-        self.taken += 1
-        self.timed_seconds += seconds * (self.taken > WARM_UP)
-        enough = self.taken >= _MOST_STEPS or (self.taken >= _LEAST_STEPS and self.timed_seconds >= _SECONDS)
-        is_last = self.taken >= self.steps if self.steps else enough
-        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) in ("0", "-1"):
-            step = {
-                "process": os.getpid(),
-                "kind": [number, self.model_calls, self.backward_passes],
-                "seconds": seconds,
-                "model_seconds": self.model_seconds,
-                "losses": self.losses,
-                "megabytes": peak_megabytes(),
-                "precisions": sorted(self.precisions),
-                "is_last": is_last,
-            }
-            with open(self.folder / "steps", "a") as file:
-                file.write(json.dumps(step) + "\n")
-            if is_last:
-                time.sleep(30)  # `compare` ends all processes at once, so that no launcher restarts this one
-                os._exit(0)
-        self._begin_step()
-
-
-def _keep_stock() -> None:
-    """The script may use the package itself."""
-    package = importlib.import_module(__name__.partition(".")[0])
-    convert = package.to_mkldnn
-
-    @functools.wraps(convert)
-    def to_mkldnn(model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
-        if dtype != torch.float32:
-            sys.exit(f"Stock has no counterpart of to_mkldnn(model, {dtype}). Compare under autocast, or use bench.")
-        return model
-
-    vars(package).update(enable=lambda: None, to_mkldnn=to_mkldnn)
-
-
-_for_good = contextlib.ExitStack()
-
-
-def start(settings: dict[str, Any]) -> None:
-    torch.default_generator.manual_seed(0)
-    if not settings["accelerated"]:
-        _keep_stock()
-    importlib.import_module("torch._dynamo")  # which has to find torch's own __call__, as in `enable`
-    recorder, torch_call = Recorder(settings), nn.Module.__call__
-
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch_call(module, *args, **kwargs)
-        return recorder.call_module(torch_call, module, args, kwargs)
-
-    nn.Module.__call__ = call  # type: ignore[method-assign]
-    _for_good.enter_context(watching(recorder))
+    def update_ends(self, optimizer: object) -> None:
+        super().update_ends(optimizer)
+        self._end_step(_UPDATES, self._optimizers.setdefault(id(optimizer), len(self._optimizers)))

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
 FALLBACKS = ("dense fallback", "oneDNN")
+# Parts of the reasons that the extension gives when a guard has repaired a pass, or has sent it to a slower kernel.
+_GUARD_REASONS = ("computed again", "values vary", "filters are", "not finite")
 
 
 @dataclasses.dataclass
@@ -58,6 +60,11 @@ def split(entries: Iterable[Entry]) -> Split:
         else:
             result.kernel_seconds += entry.seconds - copying
     return result
+
+
+def guarded_seconds(rows: Iterable[Row]) -> float:
+    """The whole time of the passes in which a guard has acted."""
+    return sum(row.seconds for row in rows if any(words in row.reason for words in _GUARD_REASONS))
 
 
 def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections.abc import Container
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,10 +22,15 @@ def number_of(module: nn.Module, outermost: bool) -> int | None:
     return number
 
 
-def _name_all(root: nn.Module) -> None:
-    kind, taken = type(root).__name__, {names[number] for number in _known.values()}
+def unused_name(root: nn.Module, taken: Container[str]) -> str:
+    """The name of its class, with a number if another model has that already."""
+    kind = type(root).__name__
     candidates = itertools.chain([kind], (f"{kind}#{count}" for count in itertools.count(2)))
-    for name, module in root.named_modules(prefix=next(name for name in candidates if name not in taken)):
+    return next(name for name in candidates if name not in taken)
+
+
+def _name_all(root: nn.Module) -> None:
+    for name, module in root.named_modules(prefix=unused_name(root, {names[number] for number in _known.values()})):
         if name not in _numbers:
             _numbers[name] = len(names)
             names.append(name)

@@ -5,14 +5,14 @@ and the first after an evaluation, begins when the model is called.
 """
 
 import dataclasses
-import time
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._native import ops
-from ..training import Gradients, Observer, in_backward, is_model
+from ..stopwatch import Stopwatch
+from ..training import is_model, nesting
 
 
 @dataclasses.dataclass
@@ -22,51 +22,54 @@ class Steps:
     backward_passes: int = 0
     updates: int = 0
     seconds: float = 0.0
-    waiting_seconds: float = 0.0  # before the model is called
+    loss_seconds: float = 0.0
+    optimizer_seconds: float = 0.0
+    data_seconds: float = 0.0
 
     def since(self, before: "Steps") -> "Steps":
         return Steps(*(a - b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(before), strict=True)))
 
 
-class StepClock(Observer):
+class StepClock(Stopwatch):
     def __init__(self) -> None:
+        super().__init__()
         self.totals = Steps()
         self._trained = WeakIdKeyDictionary()
-        self._counted_until: float | None = None  # None outside steps
-        self._is_waiting, self._waited = False, 0.0
+        self._is_training = False
 
     def restart(self) -> None:
-        self._counted_until = None
+        self._is_training = False
 
     def module_called(self, module: nn.Module) -> None:
-        """For outermost calls."""
-        if in_backward() or not is_model(module):
+        """For outermost calls of converted modules."""
+        if nesting.backward_passes or not is_model(module):
             return
-        now = time.perf_counter()
         if torch.is_grad_enabled():
             if module not in self._trained:
                 self._trained.update(dict.fromkeys(module.modules()))
-            if self._counted_until is None:
-                ops.place_calls(False)
-                self._counted_until, self._is_waiting, self._waited = now, False, 0.0
+            if not self._is_training:
+                self._count()
         elif not module.training and any(part in self._trained for part in module.modules()):
-            self._counted_until = None
-        if self._is_waiting and self._counted_until is not None:
-            self._is_waiting, self._waited = False, now - self._counted_until
+            self._is_training = False
 
     def _count(self) -> bool:
-        now, in_step = time.perf_counter(), self._counted_until is not None
+        """Adds the time since the last count to the totals if it lay in a step, and tells whether it did."""
+        seconds, in_step = self.take(), self._is_training
         ops.place_calls(in_step)
-        if self._counted_until is not None:
-            self.totals.seconds += now - self._counted_until
-            self.totals.waiting_seconds += self._waited
-        self._counted_until, self._is_waiting, self._waited = now, True, 0.0
+        if in_step:
+            self.totals.seconds += sum(seconds.values())
+            self.totals.loss_seconds += seconds["loss"]
+            self.totals.optimizer_seconds += seconds["optimizer"]
+            self.totals.data_seconds += seconds["data"]
+        self._is_training = True
         return in_step
 
     def backward_ends(self) -> None:
+        super().backward_ends()
         self.totals.backward_passes += self._count()
 
-    def update_ends(self, optimizer: object, gradients: Gradients) -> None:
+    def update_ends(self, optimizer: object) -> None:
+        super().update_ends(optimizer)
         self.totals.updates += self._count()
 
 

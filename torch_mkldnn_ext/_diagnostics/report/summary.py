@@ -1,7 +1,7 @@
 """The opening of a report: where the time went, and what could be gained."""
 
 from ..._routing.scope import is_enabled
-from .entries import FALLBACKS, Entry, split, splits
+from .entries import FALLBACKS, Entry, guarded_seconds, split, splits
 from .steps import Steps
 
 # By the start of a reason that the extension gives.
@@ -40,7 +40,7 @@ def _why_nothing(entries: list[Entry], modules_ran: bool) -> str:
     )
 
 
-def _largest_rest(entries: list[Entry], total: float) -> str:
+def _largest_rest(entries: list[Entry], steps: Steps, total: float) -> str:
     """An operator that was left to torch because that is as fast has nothing to gain."""
     slower = [entry for entry in entries if not entry.is_as_fast]
     candidates = {
@@ -50,10 +50,17 @@ def _largest_rest(entries: list[Entry], total: float) -> str:
     advice = "Something there needs stock's order, such as a reshape, a hook, or a return from the outermost module."
     for module, time in splits(entries, lambda entry: entry.module).items():
         candidates[f"a change of order in {module}", advice] = time.order_seconds
+    candidates["the loss", "Only `run` and enable() accelerate a loss that is not a converted module."] = (
+        steps.loss_seconds
+    )
+    candidates["the optimizer", "SGD, Adam, AdamW and Adagrad have fused kernels, which `run` and enable() use."] = (
+        steps.optimizer_seconds
+    )
+    candidates["the data", "That includes all else that happens between two steps."] = steps.data_seconds
     (what, advice), seconds = max(candidates.items(), key=lambda item: item[1])
     if seconds < _NEGLIGIBLE * total:
         return f"No fallback or change of order could give back {_NEGLIGIBLE:.0%} of the time."
-    return f"The largest part that is not accelerated is {what}, at {seconds / total:.0%}. {advice}"
+    return f"The largest part that could be faster is {what}, at {seconds / total:.0%}. {advice}"
 
 
 def summarize(entries: list[Entry], steps: Steps, seconds: float, modules_ran: bool) -> str:
@@ -64,22 +71,29 @@ def summarize(entries: list[Entry], steps: Steps, seconds: float, modules_ran: b
     total = max(steps.seconds or seconds, time.seconds)  # threads can record more than has passed
     count = steps.updates or steps.backward_passes
     span = f"{total:.3g} s" + (f" in {count} training step{'s' * (count > 1)}" if count else "")
-    elsewhere, waiting = 1 - time.seconds / total, steps.waiting_seconds / total
+    elsewhere, waiting = 1 - time.seconds / total, steps.data_seconds / total
     as_fast = split(entry for entry in entries if entry.is_as_fast).fallback_seconds / total
     lines = [
         f"Of {span}, {time.kernel_seconds / total:.0%} went to our kernels, {time.fallback_seconds / total:.0%} to "
         f"fallbacks, {time.order_seconds / total:.0%} to changes of order, and {elsewhere:.0%} elsewhere."
     ]
     explained = f"Fallbacks that are as fast as our kernels take {as_fast:.0%}. " if as_fast >= 0.005 else ""
-    lines.append(explained + _largest_rest(entries, total))
+    lines.append(explained + _largest_rest(entries, steps, total))
+    if steps.seconds:
+        lines.append(
+            f"The loss takes {steps.loss_seconds / total:.0%} of a step, the optimizer "
+            f"{steps.optimizer_seconds / total:.0%}, and the data {waiting:.0%}."
+        )
+    if guarded := guarded_seconds(entries):
+        lines.append(f"Passes that a guard repaired or sent to a slower kernel take {guarded / total:.0%}.")
     if waiting > _LONG_WAIT:
         lines.append(
             f"The run waits for its data: {waiting:.0%} of the time passes between one step and the next call of the "
             "model. Give the DataLoader more workers, make its transforms cheaper, or log less often."
         )
-    elif elsewhere > 0.5:
+    elif elsewhere - (steps.loss_seconds + steps.optimizer_seconds) / total - waiting > 0.5:
         lines.append(
-            "Most of the time is outside what we accelerate: the loss, the optimizer, Python, compiled code, or a "
-            "model that is not converted. torch.profiler shows which."
+            "Most of the time is outside what we accelerate: Python, compiled code, or a model that is not "
+            "converted. torch.profiler shows which."
         )
     return "\n".join(lines)
