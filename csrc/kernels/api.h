@@ -44,15 +44,15 @@ struct Convolution {
   Precision precision = Precision::f32;  // that the guards keep
   Moments* moments = nullptr;            // of what is written; filled in if that saves reading it again
   FusedBackward* fused = nullptr;
+  std::atomic<int64_t>* repaired = nullptr;  // counts the elements that a guard has computed again
   // A depthwise or joint input gradient computes the weight gradient as well if it is given these.
   Input saved_x = {};
   Weights weight_gradient = {};
 };
 
-// How a pass went. The first two leave a result. The others ask for another plan: Winograd's guard has failed the
-// values or the weights, or a weight gradient is not finite and its kernel may be to blame.
-enum class Verdict { clean, repaired, unfit_values, unfit_weights, not_finite };
-constexpr bool has_result(Verdict verdict) { return verdict <= Verdict::repaired; }
+// How a pass went. All but the first ask for another plan: a guard expects too many repairs from a sample of the values
+// or of the weights, or a weight gradient is not finite and its kernel may be to blame.
+enum class Verdict { done, unfit_values, unfit_weights, not_finite };
 
 // The state of torch's generator.
 struct Twister {
@@ -122,8 +122,8 @@ struct Table {
   Verdict (*convolve)(const Convolution&, Pass, const Plan&);
   void (*attend)(const Attention&);
   void (*evaluate)(const Evaluation&);
-  // Writes `count` pixels of the first sample, `step` apart, to contiguous rows.
-  void (*sample)(const Input& x, int64_t step, int64_t count, float* to);
+  // The share of the values that are not zero, judged by that many pixels.
+  double (*density)(const Input& x, int64_t pixels);
   Moments (*moments)(const Input& x, bool per_sample);  // an expression's are always for each sample
   void (*draw_bits)(Twister&, std::uint64_t limit, int64_t count, std::uint16_t* bits);
   void (*transpose_bits)(const std::uint16_t* from, const Extent& shape, std::uint16_t* to);

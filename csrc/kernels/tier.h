@@ -9,8 +9,10 @@
 #include "kernels/conv/direct/weight_gradient.h"
 #include "kernels/conv/planar/gather.h"
 #include "kernels/conv/planar/weight_gradient.h"
+#include "kernels/conv/sparse/density.h"
+#include "kernels/conv/sparse/forward.h"
 #include "kernels/conv/sparse/masked.h"
-#include "kernels/conv/sparse/pointwise.h"
+#include "kernels/conv/sparse/weight_gradient.h"
 #include "kernels/conv/winograd/gather.h"
 #include "kernels/conv/winograd/weight_gradient.h"
 #include "kernels/io/evaluate.h"
@@ -37,22 +39,22 @@ struct Kernels {
   const Pass pass;
   const bool backward = pass == Pass::input_gradient;
 
-  Verdict operator()(const DirectPlan& plan) const { return DirectGather(conv, backward, plan).run(), Verdict::clean; }
-  Verdict operator()(const ScatterPlan& plan) const { return Scatter(conv, plan).run(), Verdict::clean; }
-  Verdict operator()(const JointPlan& plan) const { return JointGradients(conv, plan).run(), Verdict::clean; }
-  Verdict operator()(const SparsePlan& plan) const { return SparseForward(conv, plan).run(), Verdict::clean; }
+  Verdict operator()(const DirectPlan& plan) const { return DirectGather(conv, backward, plan).run(), Verdict::done; }
+  Verdict operator()(const ScatterPlan& plan) const { return Scatter(conv, plan).run(), Verdict::done; }
+  Verdict operator()(const JointPlan& plan) const { return JointGradients(conv, plan).run(), Verdict::done; }
+  Verdict operator()(const SparsePlan& plan) const { return SparseForward(conv, plan).run(), Verdict::done; }
   Verdict operator()(const SparseGradientPlan& plan) const {
-    return sparse_weight_gradient(conv, plan), Verdict::clean;
+    return SparseGradient(conv, plan.lists_y).run(plan) ? Verdict::done : Verdict::not_finite;
   }
-  Verdict operator()(const MaskedPlan& plan) const { return MaskedGradient(conv, plan).run(), Verdict::clean; }
-  Verdict operator()(const PlanarPlan& plan) const { return PlanarGather(conv, backward, plan).run(), Verdict::clean; }
+  Verdict operator()(const MaskedPlan& plan) const { return MaskedGradient(conv, plan).run(), Verdict::done; }
+  Verdict operator()(const PlanarPlan& plan) const { return PlanarGather(conv, backward, plan).run(), Verdict::done; }
   Verdict operator()(const WinogradPlan& plan) const { return winograd_gather(conv, backward, plan); }
   Verdict operator()(const WinogradGradientPlan& plan) const { return WinogradWeightGradient(conv, plan).run(); }
   Verdict operator()(const OnednnPlan&) const { __builtin_trap(); }  // which works on tensors
 
   Verdict operator()(const DirectGradientPlan& plan) const {
     DirectWeightGradient(conv, plan).run();
-    return is_bf16(plan.product) ? after_filling_y(plan) : Verdict::clean;
+    return is_bf16(plan.product) ? after_filling_y(plan) : Verdict::done;
   }
   Verdict operator()(const PlanarGradientPlan& plan) const {
     return PlanarWeightGradient(conv, plan).run(), after_filling_y(plan);
@@ -66,7 +68,7 @@ struct Kernels {
     const Weights& gradient = pass == Pass::weight_gradient ? conv.weights : conv.weight_gradient;
     return gradient.data && !conv.window.is_pointwise() && !is_finite(gradient, conv.y.channels, plan.threads)
                ? Verdict::not_finite
-               : Verdict::clean;
+               : Verdict::done;
   }
 };
 
@@ -84,7 +86,7 @@ const Table kTable{
     .convolve = convolve,
     .attend = attend,
     .evaluate = evaluate,
-    .sample = sample_pixels,
+    .density = density_of,
     .moments = moments,
     .draw_bits = draw_bits,
     .transpose_bits = transpose_bits,

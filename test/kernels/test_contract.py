@@ -108,9 +108,16 @@ def not_finite(rng, layer, y, x, weight):
         y.view(-1)[places[rng.randrange(len(places))]] = value
 
 
+def one_hot(rng, layer, y, x, weight):
+    """Classes such as DNA or tokens, or their probabilities. A result has few terms, whose weights may all be small."""
+    for t in (y, x):
+        logits = t.unflatten(1, (layer.groups, -1)) * rng.choice([4, 16, 1e6, 1e6])
+        t.copy_(logits.softmax(2).flatten(1, 2))
+
+
 KINDS = [
     *(heavy_tails, stars, masked_fill_value, quiet_regions, rare_channels, disjoint_channels, channels_of_any_size),
-    *(masked_weights, extreme_sizes, not_finite),
+    *(masked_weights, extreme_sizes, not_finite, one_hot),
 ]
 
 

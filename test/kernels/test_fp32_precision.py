@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import F32, assert_close, planned, relative_error, routed
 from layers import ENTRIES, HAS, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
-from test_contract import KINDS, operands_of
+from test_contract import KINDS, one_hot, operands_of
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._native import ops
@@ -93,6 +93,31 @@ def test_the_contract_holds_in_int16(setting, kind):
             assert_within_contract(layer, which, operands, got, f"seed {seed}", CONTRACT[setting])
             passes |= granted
     assert passes
+
+
+@pytest.mark.parametrize(
+    ("setting", "method", "product"),
+    [("ieee", "Winograd", "f32"), *(entry for entry in NARROW if entry[2] == "int16")],
+)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer([2, 64, 3000], [128, 64, 3], [0], [1], [1], 1),
+        Layer([2, 4, 3000], [128, 4, 7], [3], [1], [1], 1),
+        Layer([1, 20, 2000], [64, 20, 13], [6], [1], [1], 1),
+        Layer([2, 32, 40, 40], [64, 32, 2, 2], [1, 1], [1, 1], [1, 1], 1),
+        Layer([2, 32, 40, 40], [64, 32, 3, 3], [1, 1], [1, 1], [1, 1], 1),
+        Layer([1, 16, 12, 12, 12], [32, 16, 2, 3, 2], [1, 1, 1], [1, 1, 1], [1, 1, 1], 1),
+    ],
+)
+def test_the_contract_holds_on_long_one_hot_inputs(setting, method, product, layer):
+    """It takes many results for all weights of one to be small."""
+    for seed in range(max(SEEDS // 20, 2)):
+        operands = operands_of(one_hot, random.Random(seed), layer, F32)
+        for which in range(3):
+            with precision(setting), planned(method, product, passes=[which]):
+                got = layer.run(which, operands)
+            assert_within_contract(layer, which, operands, got, f"seed {seed}", CONTRACT.get(setting))
 
 
 @needs_int16

@@ -99,8 +99,11 @@ inline void look_ahead(const Weights& w, int64_t taps, Range k, Range c, Lookahe
     const auto rows_to = [&](int64_t offset) {
       return [first = to + offset, step = w.k_stride](int64_t j) { return first + j * step; };
     };
-    if (taps == 1 && w.k_stride == 1) {
-      for (int64_t j = 0; j < c.count; j++) convert(from + j * pitch, to + j * w.c_stride, k.count);
+    if (w.k_stride == 1) {
+      for (int64_t j = 0; j < c.count; j++) {
+        for (int64_t t = 0; t < taps; t++)
+          convert(from + t * plane + j * pitch, to + j * w.c_stride + t * w.tap_stride, k.count);
+      }
       return;
     }
     if (taps > 1 && w.tap_stride == 1) {

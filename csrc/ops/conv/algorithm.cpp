@@ -15,6 +15,7 @@ using kernels::Precision;
 namespace {
 
 thread_local std::set<int64_t> granted_passes;
+thread_local int64_t repaired_elements = 0;
 
 Precision precision_of(at::Float32Op op) {
   const auto setting = at::globalContext().float32Precision(at::Float32Backend::MKLDNN, op);
@@ -23,20 +24,30 @@ Precision precision_of(at::Float32Op op) {
                                                  : Precision::f32;
 }
 
-// The share of the values that are not zero, judged by a few pixels.
-double density_of(kernels::Input x) {
-  const int64_t pixels = x.is_plain() ? x.pixels() : kernels::volume(x.size);
-  const int64_t step = pixels / 13 | 1, count = pixels / step;  // odd, so as not to stay in one column
-  x.channels = std::min<int64_t>(x.channels, 128);
-  std::vector<float> values(count * x.channels);
-  kernels::table().sample(x, step, count, values.data());
-  return 1 - 1.0 * std::ranges::count(values, 0.f) / values.size();
+// The eighths of the values that are not zero, judged by that many pixels.
+int64_t eighths_of(const kernels::Input& x, int64_t pixels) {
+  return std::ceil(8 * kernels::table().density(x, pixels) - 0.25);
 }
 
-double density_of(const FastForm& activation) {
+int64_t eighths_of(const FastForm& activation, int64_t pixels) {
   kernels::Program program;
   program.fast = activation.raw(), program.channels = {0, program.fast->channels};
-  return density_of({*program.fast, {&program, 1}});
+  return eighths_of({*program.fast, {&program, 1}}, pixels);
+}
+
+// Looks for zeros where a sparse kernel could skip them, and the layer is large enough to repay the look.
+void sample_densities(kernels::Problem& p, const Geometry& g, const ConvolutionPass& pass,
+                      const ConvolutionOperands& operands) {
+  constexpr double kProductsPerPixel = 1e6;  // which take ten times as long as a sampled pixel, or longer
+  const int64_t pixels = std::min(g.products() / kProductsPerPixel, 48.0);
+  if (pixels < 10 || p.outputs() < 16) return;
+  if (pass.pass == Pass::weight_gradient) {
+    p.x_eighths = eighths_of(Reader(operands.x.expression).input(), pixels);
+    p.y_eighths = eighths_of(Reader(operands.y.expression).input(), pixels);
+  } else if (p.is_one_row_of_pixels() && p.y_channels >= 64) {
+    if (!p.backward()) p.x_eighths = eighths_of(Reader(operands.x.expression).input(), pixels);
+    if (p.backward() && p.x_eighths < 8) p.x_eighths = eighths_of(*pass.epilogue, pixels);
+  }
 }
 
 // Pass number `which` of a layer with plain operands, and the machine that would run it.
@@ -85,6 +96,8 @@ TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
         const std::set<int64_t> passes = std::exchange(granted_passes, {});
         return std::vector(passes.begin(), passes.end());
       });
+  // Returns those since the last call.
+  m.def("repaired_elements", +[] { return std::exchange(repaired_elements, 0); });
   m.def(
       "model_threads", +[](int64_t threads) {
         std::tuple<std::vector<int64_t>, std::vector<std::vector<double>>> lists;
@@ -112,6 +125,8 @@ const char* Algorithm::name() const {
 void Algorithm::note_run(Pass pass) const {
   if (plan->forced) granted_passes.insert(static_cast<int64_t>(pass));
 }
+
+void note_repairs(int64_t elements) { repaired_elements += elements; }
 
 void Algorithm::fall_back(kernels::Verdict verdict) {
   const bool by_weights = verdict == kernels::Verdict::unfit_weights;
@@ -166,14 +181,7 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
 Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands,
                            int64_t threads) {
   Algorithm a{{}, problem_of(g, pass, operands)};
-  // Zeros matter only in a 1x1 layer that is large enough to repay the look.
-  if (kernels::Problem& p = a.problem; p.window.is_pointwise() && (!p.backward() || p.x_eighths < 8) && p.groups == 1 &&
-                                       p.y_channels >= 64 &&
-                                       1.0 * p.batch * p.x_size[2] * p.x_channels * p.y_channels > 1e7) {
-    const double density =
-        p.backward() ? density_of(*pass.epilogue) : density_of(Reader(operands.x.expression).input());
-    p.x_eighths = std::ceil(8 * density - 0.25);
-  }
+  sample_densities(a.problem, g, pass, operands);
   static_cast<kernels::Choice&>(a) = kernels::choose(a.problem, threads);
   if (a.plan.is<kernels::OnednnPlan>()) {
     a.reason = pass.flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";
@@ -182,6 +190,8 @@ Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const
   } else if (a.plan->product != kernels::Product::f32 && !a.problem.bf16) {
     a.reason = a.plan->product == kernels::Product::int16 ? "fp32_precision allows int16 products"
                                                           : "fp32_precision allows bf16 products";
+  } else if (a.plan.is<kernels::SparseGradientPlan>()) {
+    a.reason = "it skips the zeros";
   } else if (!a.plan.is<kernels::WinogradPlan, kernels::WinogradGradientPlan, kernels::DepthwisePlan>()) {
     const char* const obstacle = kernels::winograd_obstacle(a.problem);
     a.reason = obstacle ? obstacle : "too few channels or pixels to gain by transforms";

@@ -20,6 +20,9 @@ struct Algorithm : kernels::Choice {
   void fall_back(kernels::Verdict verdict);
 };
 
+// Lets a test see how many elements the guards have computed again.
+void note_repairs(int64_t elements);
+
 // What torch's fp32_precision says now. As in stock, a backward pass goes by the setting at its own time.
 kernels::Precision allowed_precision(const ConvolutionPass& pass);
 

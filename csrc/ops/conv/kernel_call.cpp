@@ -28,6 +28,7 @@ KernelCall::KernelCall(const Geometry& g, const ConvolutionPass& pass, const Alg
            p.window,
            p.groups,
            pass.dtype == at::kBFloat16 ? kernels::Precision::bf16 : p.precision};
+  conv_.repaired = &repaired;
   if (pass.expects_norm) conv_.moments = &moments_;
   if (pass.epilogue) fused_.x = sized(pass.epilogue->raw(), p.x_size), conv_.fused = &fused_;
   if (weight_gradient.defined())

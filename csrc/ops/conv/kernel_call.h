@@ -20,7 +20,10 @@ class KernelCall {
 
   Computed take_result();
 
+  bool has_result() const { return verdict == kernels::Verdict::done; }
+
   kernels::Verdict verdict = {};
+  std::atomic<int64_t> repaired = 0;  // elements that a guard has computed again
 
  private:
   const ConvolutionPass& pass_;

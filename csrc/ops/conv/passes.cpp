@@ -43,9 +43,9 @@ Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels:
 
 // Completes the record of a kernel's run. The result is undefined if the kernel asks for another plan.
 Computed conclude(KernelCall& call, Trace& trace) {
-  if (!has_result(call.verdict)) return trace.cancel(), Computed{};
-  if (call.verdict == kernels::Verdict::repaired)
-    trace.explain("some results were computed again, directly and in f32");
+  if (!call.has_result()) return trace.cancel(), Computed{};
+  note_repairs(call.repaired);
+  if (call.repaired > 0) trace.explain("some results were computed again, directly and in f32");
   return call.take_result();
 }
 
@@ -163,7 +163,7 @@ std::optional<Gradients> run_jointly(const Geometry& g, const ConvolutionPass& i
   KernelCall call(g, input_pass, joint, operands, {}, weight_gradient);
   call.run();
   joint.note_run(Pass::input_gradient), joint.note_run(Pass::weight_gradient);
-  return {{call.take_result(), has_result(call.verdict) ? weight_gradient : Tensor()}};
+  return {{call.take_result(), call.has_result() ? weight_gradient : Tensor()}};
 }
 
 // Each on half of the threads, if the layer is too small to keep all of them busy. Either may be undefined, as above.

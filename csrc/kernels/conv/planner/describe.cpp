@@ -29,7 +29,7 @@ void add(std::ostream& text, const SparsePlan& p) { text << " results=" << p.res
 void add(std::ostream& text, const MaskedPlan& p) { text << " results=" << p.results; }
 
 void add(std::ostream& text, const SparseGradientPlan& p) {
-  text << " x_channels=" << p.x_channels << " y_channels=" << p.y_channels;
+  text << " lists=" << (p.lists_y ? 'y' : 'x') << " channels=" << p.channels << " panels=" << p.panels;
 }
 
 void add(std::ostream& text, const PlanarPlan& p) {

@@ -59,6 +59,7 @@ struct Problem {
   bool only_direct = false;  // with f32 products
   bool onednn = false;       // is asked for
   int64_t x_eighths = 8;     // of its values that are not zero, or whose gradient a ReLU lets through
+  int64_t y_eighths = 8;     // the same, for a weight gradient
   // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
   double input_gradient_cost = 0;
 

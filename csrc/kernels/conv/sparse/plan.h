@@ -1,7 +1,7 @@
-// The plans of pointwise.h and masked.h, and their scratch.
+// The plans of forward.h, weight_gradient.h and masked.h, and their scratch.
 #pragma once
 
-#include "kernels/conv/planner/problem.h"
+#include "kernels/conv/winograd/tiling.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -27,20 +27,40 @@ struct SparseScratch : ScratchLayout {
 };
 
 struct SparseGradientPlan : WeightPlan {
-  int64_t x_channels, y_channels;  // of a block
+  bool lists_y;              // and not x
+  int64_t channels, panels;  // of a block: listed channels, and panels of the other operand's
 
   const char* name() const { return "sparse"; }
 };
 
-struct SparseGradientScratch : ScratchLayout {
-  SparseGradientScratch(const SparseGradientPlan& plan, int64_t lanes)
-      : pitch(staged_pitch(plan.x_channels, lanes)),
-        x(take(staged_floats(plan.box.points(), pitch))),
-        transposed(take(plan.x_channels * sparse_depth(lanes))),
-        y(take(staged_floats(plan.box.points(), kSparseVectors * lanes))) {}
+// The time of its products over that of a direct kernel's, since each needs a load.
+constexpr double kSparseSlowdown = 1.3;
 
-  const int64_t pitch;
-  const ScratchPart x, transposed, y;  // y is staged a panel at a time
+// How a sparse weight gradient cuts its operands. The listed one has that `size`, and the other has that many channels
+// in a group.
+struct SparseGradientShape {
+  static constexpr int64_t kMostPixels = 256;     // of a box, so that a byte can number them
+  static constexpr int64_t kMostChannels = 256;   // that a block lists
+  static constexpr int64_t kStagedChannels = 64;  // that are transposed at a time
+
+  SparseGradientShape(Registers r, const Window& window, int64_t batch, const Extent& size, int64_t others,
+                      bool lists_y);
+
+  std::vector<Tiling> tilings;                       // one for each phase, whose results are the listed pixels
+  int64_t width, panels;                             // of the other operand
+  int64_t boxes = 1, pixels = 1, staged_pixels = 1;  // the most of any phase
+};
+
+struct SparseGradientScratch : ScratchLayout {
+  SparseGradientScratch(const SparseGradientShape& shape, int64_t channels)
+      : row(odd_lines(shape.pixels + 8)),
+        staged(take(staged_floats(shape.pixels, staged_pitch(shape.kStagedChannels, 16)))),
+        values(take(channels * row)),
+        lists(take(channels * row / 4)),
+        other(take(staged_floats(shape.staged_pixels, shape.width))) {}
+
+  const int64_t row;  // the floats in a channel's values, and the bytes in its list
+  const ScratchPart staged, values, lists, other;
 };
 
 // The channels of x that share a mask. Their weights for one panel of y stay in the first cache.

@@ -1,4 +1,4 @@
-// The plans of pointwise.h and masked.h.
+// The plans of forward.h, weight_gradient.h and masked.h.
 #include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
@@ -67,44 +67,99 @@ struct SparseSearch {
     const int box = boxes.below(std::min<double>(m.cache_floats / 2 / p.x_channels, pixels / (4 * m.threads)));
     search.explore({boxes.size(), y_blocks.size()}, {box, y_blocks.size()}, estimate);
   }
-
-  void weight_gradient() const {
-    const Ladder y_blocks = blocks_of_y();
-    const BoxSize box = box_size(p.batch, axes, depth);
-    const int64_t count = box.count(p.batch, axes);
-    const Ladder x_blocks = Ladder::cutting(p.x_channels, 64, 1024, m.lanes);
-    const auto estimate = [&](const Search::Point& at) -> std::optional<SparseGradientPlan> {
-      const int64_t channels = x_blocks[at[1]], block = y_blocks[at[2]], floats = channels * block;
-      if (floats > m.cache_floats / 2) return {};
-      const int64_t x_cuts = ceil_div(p.x_channels, channels), y_cuts = ceil_div(p.y_channels, block);
-      const int64_t blocks = x_cuts * y_cuts, runs = count * box.samples;
-      SparseGradientPlan plan{{{.box = box}, parts_for(m, blocks, floats, count, at[0])}, channels, block};
-      const double own = SparseGradientScratch(plan, m.lanes).floats;
-      Estimate e(c, plan);
-      const double of_each_channel =
-          c.price.transposed * m.vectors(box.points()) * y_cuts + c.price.sparse_rows * panels;
-      e.weight_regions(plan.parts, blocks, floats,
-                       products + count * p.x_channels * of_each_channel +
-                           c.stage(c.x, pixels, runs, blocks, channels) +
-                           c.stage(c.y, pixels, runs, x_cuts * panels, width) + c.move(c.x.bytes, y_cuts) +
-                           c.move(c.y.bytes, x_cuts) + c.spill(own + floats, own / m.lanes * count * blocks),
-                       channels);
-      return e.finish(), plan;
-    };
-    const int of_x = x_blocks.below(256);
-    search.explore({kPartRungs, x_blocks.size(), y_blocks.size()},
-                   {2, of_x, y_blocks.below(m.cache_floats / 2 / x_blocks[of_x])}, estimate);
-  }
 };
+
+void search_weight_gradient(const Costs& c, Search& search, bool lists_y) {
+  const Problem& p = c.problem;
+  const Machine& m = c.machine;
+  const Side &listed = lists_y ? c.y : c.x, &other = lists_y ? c.x : c.y;
+  const int64_t channels = listed.channels / p.groups, others = other.channels / p.groups;
+  const double density = (lists_y ? p.y_eighths : p.x_eighths) / 8.0;
+  // The price is that of a 1x1 layer. A window's runs come from the first cache less smoothly.
+  const double of_product = c.price.sparse_fma * (p.taps() > 1 ? 1.4 : 1);
+  const double of_vector = of_product * density * c.y.pixels * p.taps() * listed.channels;
+  if (!search.has_room_for(c.price.calls + of_vector * m.vectors(others) / m.threads)) return;
+
+  const SparseGradientShape shape(m, p.window, p.batch, lists_y ? p.y_size : p.x_size, others, lists_y);
+  if (shape.tilings.empty()) return;
+  const double vectors = m.vectors(shape.width), visits = 1.0 * shape.boxes * shape.tilings.size();
+  const double cells = listed.channels * shape.panels, cell_vectors = p.taps() * vectors;
+  // A list costs a wrongly predicted branch, and its sums come from the second cache.
+  const double products =
+      of_vector * vectors * shape.panels +
+      cells * (visits * c.price.sparse_rows + shape.boxes * (cell_vectors - kSparseVectors) * c.price.spilled);
+  const BoxSize& box = shape.tilings[0].box;
+  const double listed_rows = visits * box.points() / box.size[2],
+               other_rows = visits * box.staged_rows(shape.tilings[0].input_axes());
+  const Ladder channel_blocks = Ladder::cutting(channels, m.lanes, shape.kMostChannels, m.lanes);
+  const Ladder panel_blocks = Ladder::cutting(shape.panels, 1, 32);
+  const auto estimate = [&](const Search::Point& at) -> std::optional<SparseGradientPlan> {
+    const int64_t own_channels = channel_blocks[at[1]], own_panels = panel_blocks[at[2]];
+    const int64_t floats = own_channels * own_panels * p.taps() * shape.width;
+    if (floats > m.cache_floats / 2 && at[1] + at[2] > 0) return {};
+    const int64_t cuts = ceil_div(channels, own_channels), other_cuts = ceil_div(shape.panels, own_panels);
+    const int64_t blocks = p.groups * cuts * other_cuts, piece = std::min(own_channels, shape.kStagedChannels);
+    SparseGradientPlan plan{
+        {{.box = box}, parts_for(m, blocks, floats, shape.boxes, at[0])}, lists_y, own_channels, own_panels};
+    const double own = SparseGradientScratch(shape, own_channels).floats;
+    const double listing = c.price.transposed * visits * m.vectors(box.points()) * listed.channels * other_cuts +
+                           c.stage(listed, listed.pixels, listed_rows, blocks * ceil_div(own_channels, piece), piece) +
+                           c.move(listed.bytes, other_cuts);
+    const double staging =
+        c.stage(other, visits * shape.staged_pixels, other_rows, p.groups * cuts * shape.panels, shape.width) +
+        c.move(other.bytes, cuts * shape.tilings.size());
+    Estimate e(c, plan);
+    e.weight_regions(plan.parts, blocks, floats,
+                     products + listing + staging + c.spill(own + floats, own / m.lanes * visits * blocks),
+                     own_channels);
+    e.serial(c.price.tilings * shape.tilings.size() * 20);
+    e.finish();
+    return plan;
+  };
+  const int likely = channel_blocks.below(128);
+  const double room = m.cache_floats / 2.0 / (channel_blocks[likely] * p.taps() * shape.width);
+  search.explore({kPartRungs, channel_blocks.size(), panel_blocks.size()}, {2, likely, panel_blocks.below(room)},
+                 estimate);
+}
 
 }  // namespace
 
+SparseGradientShape::SparseGradientShape(Registers r, const Window& window, int64_t batch, const Extent& size,
+                                         int64_t others, bool lists_y) {
+  const Gather gather(window, size, !lists_y);
+  tilings = kernels::tilings(gather, kSinglePixels, {1, size});
+  // A panel is so wide that its sums for all taps fill about half of the registers.
+  int64_t taps = 1;
+  for (const Tiling& tiling : tilings) taps = std::max(tiling.taps(), taps);
+  const uint64_t vectors = std::clamp<int64_t>(r.count * 5 / 8 / taps, 1, kSparseVectors);
+  panels = ceil_div(others, std::bit_floor(vectors) * r.lanes);
+  width = whole_vectors(ceil_div(others, panels), r.lanes);
+  if (tilings.empty()) return;
+
+  // The other operand's panel has to fit the first cache, unless that leaves the lists too short.
+  constexpr int64_t kFirstCacheFloats = 8192, kFewestPixels = 48;
+  const Axes axes = std::ranges::max_element(tilings, {}, &Tiling::taps)->input_axes();
+  BoxSize box = box_size(batch, axes, kMostPixels);
+  for (int64_t most = kMostPixels; most > kFewestPixels && box.staged_pixels(axes) * width > kFirstCacheFloats;)
+    box = box_size(batch, axes, most -= 16);
+  for (Tiling& tiling : tilings) {
+    tiling.box = box;
+    boxes = std::max(box.count(batch, tiling.input_axes()), boxes);
+    staged_pixels = std::max(box.staged_pixels(tiling.input_axes()), staged_pixels);
+  }
+  pixels = box.points();
+}
+
 void search_sparse(const Costs& c, Search& search) {
   const Problem& p = c.problem;
+  if (p.pass == Pass::weight_gradient) {
+    for (const bool lists_y : {false, true}) search_weight_gradient(c, search, lists_y);
+    return;
+  }
   if (!p.is_one_row_of_pixels() || p.y_channels % (kSparseVectors * c.machine.lanes)) return;
   const SparseSearch sparse{c, search};
   if (!search.has_room_for(c.price.calls + sparse.products / c.machine.threads)) return;
-  p.backward() ? sparse.input_gradient() : p.pass == Pass::forward ? sparse.forward() : sparse.weight_gradient();
+  p.backward() ? sparse.input_gradient() : sparse.forward();
 }
 
 }  // namespace mkldnn_ext::kernels

@@ -9,8 +9,8 @@ namespace mkldnn_ext::kernels::TIER {
 
 class Filters {
  public:
-  Filters(const Window& window, const Tiling& tiling, bool joins)
-      : fold(joins ? window.stride[2] : 1), kernel_(window.kernel), tiling_(tiling), multiplying_(tiling.planes()) {
+  Filters(const Window& window, const Tiling& tiling)
+      : fold(tiling.fold), kernel_(window.kernel), tiling_(tiling), multiplying_(tiling.planes()) {
     for (int64_t plane = 0; plane < tiling.planes(); plane++) {
       for (int64_t b = 0; b < tiling.branches(); b++) {
         if (tiling.multiplies(b, plane)) multiplying_[plane].push_back(b);

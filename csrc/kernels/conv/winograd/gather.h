@@ -2,13 +2,13 @@
 // plane, on a box of tiles that stays in cache. A task is one box for one block of result channels, and takes the
 // reduced channels a chunk at a time. It makes V and U as it goes, unless the plan shares them.
 //
-// On the way, one task for each box rates its tiles (contrast.h), and one for each block looks at its weights
-// (weight_profile.h). The results that those two cannot vouch for are then computed again (repair.h).
+// On the way each task rates its box, and the weights are judged while they are packed. The task leaves out the results
+// that fail the guard, and computes them directly (guards/repair.h).
 #pragma once
 
+#include "kernels/conv/guards/repair.h"
 #include "kernels/conv/winograd/filters.h"
 #include "kernels/conv/winograd/quantize.h"
-#include "kernels/conv/winograd/repair.h"
 #include "kernels/gemm/microkernel.h"
 
 namespace mkldnn_ext::kernels::TIER {
@@ -26,23 +26,18 @@ class WinogradGather {
         backward_(backward),
         first_box_(first_box) {}
 
-  bool fails_often(float penalty) const { return !plan_.forced && repair_.costs_too_much(limit_ / penalty); }
-
-  // The first phase finds the weights' penalty, and the others are given it.
-  Verdict run(std::optional<float>& penalty) {
-    if (!penalty) weight_sums_.emplace(profile_, plan_.shares_weights ? channel_pieces_ : 1, results_);
-    if (!multiply(penalty)) return *penalty == kInfinity ? Verdict::unfit_weights : Verdict::unfit_values;
-    if (!penalty) penalty = weight_sums_->penalty();
-    if (*penalty == kInfinity) return Verdict::unfit_weights;
-    return rates_ && repair_.run(plan_.threads, contrasts_.data(), limit_ / *penalty) ? Verdict::repaired
-                                                                                      : Verdict::clean;
+  // Whether a sample of the tiles says that another plan would be faster than this one and its repairs.
+  bool fails_often() const {
+    return !plan_.forced &&
+           repair_.sampled_cost(limit_ / profile_.sampled_penalty) > repair_budget(tiling_, plan_.product);
   }
 
- private:
-  // Gives up if the weights turn out to be unfit before the first product.
-  bool multiply(std::optional<float>& penalty) {
+  // The first phase finds the penalty of each panel's weights, and the others are given them.
+  void run(std::vector<float>& penalties) {
     const int64_t boxes = reader_.boxes.count(), chunks = conv_.groups * chunks_;
-    contrasts_ = Scratch(boxes * conv_.groups * tiling_.box.points());
+    if (penalties.empty()) weight_sums_.emplace(profile_, plan_.shares_weights ? channel_pieces_ : boxes, results_);
+    penalties.resize(conv_.groups * blocks_ * panels_);
+    penalties_ = penalties;
     if (plan_.shares_input) {
       shared_v_ = Scratch(boxes * chunks * shared_floats_);
       parallel_tasks(plan_.threads, boxes * chunks, layout_.reading, [&](int64_t task, float* scratch) {
@@ -51,7 +46,7 @@ class WinogradGather {
         reader_.boxes.look_ahead(from_, (task + 1) / chunks, channels_of((task + 1) % chunks), ahead);
         ahead.pace(reader_.work(tiling_.box.points(), vectors_));
         float *const v = shared_v_.data() + task * shared_floats_, *const sums = v + planes_ * v_plane_;
-        fill(sums, 0, layout_.guard.floats);
+        fill(sums, 0, layout_.guard_sums);
         read(task / chunks, channels_of(task % chunks), scratch, v, rates_ ? sums : nullptr, ahead);
       });
     }
@@ -65,20 +60,31 @@ class WinogradGather {
       parallel_tasks(threads, units * pieces_, layout_.packing, [&](int64_t task, float* scratch) {
         const int64_t unit = task / pieces_;
         transform_weights(own.first + unit / panels_ / chunks_, unit / panels_ % chunks_, unit % panels_,
-                          task % pieces_, scratch, shared_u_.data() + unit * planes_ * u_plane_, true);
+                          task % pieces_, 0, scratch, shared_u_.data() + unit * planes_ * u_plane_);
       });
-      if (!penalty && plan_.shares_weights && plan_.rounds == 1) {
-        penalty = weight_sums_->penalty();
-        if (*penalty == kInfinity ||
-            (quantized() && *penalty > 1.5f * profile_.sampled_penalty && fails_often(*penalty)))
-          return false;
-      }
+      if (weight_sums_ && plan_.shares_weights) judge_shared_weights(own);
       parallel_tasks(plan_.threads, own.count * boxes, layout_.floats, [&](int64_t task, float* scratch) {
         const float* const u = plan_.shares_weights ? shared_u_.data() + task / boxes * block_floats : nullptr;
         run_task(own.first + task / boxes, task % boxes, u, scratch);
       });
     }
-    return true;
+  }
+
+ private:
+  void judge_shared_weights(Range blocks) const {
+    const int64_t count = blocks.count * panels_, sums = channel_pieces_ * volume(conv_.window.kernel) * width_;
+    parallel_tasks(threads_for(0.5 * count * sums, plan_.threads), count, 0, [&](int64_t task, float*) {
+      const int64_t block = blocks.first + task / panels_, p = task % panels_;
+      penalties_[block * panels_ + p] = weight_sums_->penalty(block / blocks_, panel(block, p), {0, channel_pieces_});
+    });
+  }
+
+  // A task that packs its own weights has to judge them too.
+  float penalty_of(int64_t block, int64_t p, int64_t box) const {
+    if (!weight_sums_ || plan_.shares_weights) return penalties_[block * panels_ + p];
+    const float penalty = weight_sums_->penalty(block / blocks_, panel(block, p), {box, 1});
+    if (box == 0) penalties_[block * panels_ + p] = penalty;
+    return penalty;
   }
 
   bool quantized() const { return plan_.product == Product::int16; }
@@ -127,9 +133,9 @@ class WinogradGather {
   }
 
   // Makes one piece of a panel's U: a few channels or, with int16, one vector of lanes. Then each plane ends in the
-  // lanes' units.
-  void transform_weights(int64_t block, int64_t i, int64_t p, int64_t index, float* packed, float* u,
-                         bool scans) const {
+  // lanes' units. `box` is that of the task, unless the weights are shared.
+  void transform_weights(int64_t block, int64_t i, int64_t p, int64_t index, int64_t box, float* packed,
+                         float* u) const {
     const auto [weights, first_row] = profile_.weights_of(block / blocks_);
     const Range k = panel(block, p), c = chunk(i);
     const Range own = quantized() ? piece(k.count, kLanes, index) : piece(c.count, piece_channels_, index);
@@ -137,8 +143,8 @@ class WinogradGather {
     const int64_t taps = volume(conv_.window.kernel), width = round_up(k.count, kLanes);
     const auto pack = [&](Range filters, Range channels, int64_t pitch, int64_t number) {
       pack_panel(weights, taps, {first_row + filters.first, filters.count}, channels, packed, pitch);
-      if (!scans || !weight_sums_) return;
-      weight_sums_->add(packed, pitch, block / blocks_, filters, channels, plan_.shares_weights ? number : 0,
+      if (!weight_sums_) return;
+      weight_sums_->add(packed, pitch, block / blocks_, filters, channels, plan_.shares_weights ? number : box,
                         !plan_.shares_weights && number > 0);
     };
     if (!quantized()) {
@@ -187,8 +193,9 @@ class WinogradGather {
     float *const m = layout_.products.in(scratch), *const other = layout_.other.in(scratch);
     const Box box = reader_.boxes[index];
     const int64_t group = block / blocks_, tiles = box.points();
-    float* const sums = rates_ && index % blocks_ == block % blocks_ ? layout_.guard.in(scratch) : nullptr;
-    if (sums) fill(sums, 0, layout_.guard.floats);
+    float* const sums = rates_ ? layout_.guard.in(scratch) : nullptr;
+    if (sums) fill(sums, 0, layout_.guard_sums);
+    Repair::Failures failures;
     const Range written{group * results_ + results_of(block).first, results_of(block).count};
     thread_local Lookahead later;
     for (int64_t i = 0; i < chunks_; i++) {
@@ -206,36 +213,37 @@ class WinogradGather {
       const float* v = own_v;
       if (plan_.shares_input) {
         v = shared_v_.data() + ((index * conv_.groups + group) * chunks_ + i) * shared_floats_;
-        for (int64_t j = 0; sums && j < layout_.guard.floats; j += kLanes)
+        for (int64_t j = 0; sums && j < layout_.guard_sums; j += kLanes)
           add_to(sums + j, load(v + planes_ * v_plane_ + j));
       } else {
         read(index, c, chunks_ == 1 ? m : other, own_v, sums, later);
       }
-      if (sums && !next)
-        contrast_.rate(box, sums, other, contrasts_.data() + (index * conv_.groups + group) * tiling_.box.points());
+      if (sums && !next) contrast_.rate(box, sums);
 
       for (int64_t p = 0; panel(block, p).count; p++) {
         const Range k{group * results_ + panel(block, p).first, panel(block, p).count};
-        for (int64_t j = 0; j < pieces_ && !shared_u; j++)
-          transform_weights(block, i, p, j, other, own_u, index == block % reader_.boxes.count());
+        for (int64_t j = 0; j < pieces_ && !shared_u; j++) transform_weights(block, i, p, j, index, other, own_u);
+        if (sums && !next) repair_.find(contrast_, box, group, sums, limit_ / penalty_of(block, p, index), failures);
         const float* const u = shared_u ? shared_u + (i * panels_ + p) * planes_ * u_plane_ : own_u;
         float* const products = m + (chunks_ > 1 ? p : 0) * planes_ * m_plane_;
-        multiply_planes({.a = v,
-                         .a_step = v_vector_,
-                         .b = u,
-                         .b_step = round_up(k.count, kLanes),
-                         .c = products,
-                         .rows = tiles,
-                         .lanes = k.count,
-                         .segments = nullptr,
-                         .segment_count = 0,
-                         .length = length,
-                         .ahead = &later,
-                         .product = plan_.product},
-                        vectors(c), i > 0, fetches_v_ || (plan_.shares_input && p == 0));
+        const Gemm first_plane{.a = v,
+                               .a_step = v_vector_,
+                               .b = u,
+                               .b_step = round_up(k.count, kLanes),
+                               .c = products,
+                               .rows = tiles,
+                               .lanes = k.count,
+                               .segments = nullptr,
+                               .segment_count = 0,
+                               .length = length,
+                               .ahead = &later,
+                               .product = plan_.product};
+        if (!failures.is_whole_box)
+          multiply_planes(first_plane, vectors(c), i > 0, fetches_v_ || (plan_.shares_input && p == 0));
         if (next) continue;
         PanelWriter output(epilogue_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);
-        writer_.write(products, box, k, output, other);
+        if (!failures.is_whole_box) writer_.write(products, box, k, failures.left_out(), output, other);
+        repair_.compute(failures, group, block * panels_ + p, panel(block, p), output);
         output.finish();
       }
     }
@@ -249,13 +257,13 @@ class WinogradGather {
   const bool backward_;
   const int64_t first_box_;
   const Input& from_ = backward_ ? conv_.y : conv_.x;
-  const Filters filters_{conv_.window, tiling_, plan_.tiles.joins};
+  const Filters filters_{conv_.window, tiling_};
   const int64_t planes_ = tiling_.planes(), products_ = volume(tiling_.each(&TiledAxis::products));
   const int64_t branches_ = tiling_.branches();
 
   // A group's channels, and the pieces that they are cut into.
   const int64_t reduced_ = from_.channels / conv_.groups, results_ = epilogue_.to.channels / conv_.groups;
-  const WinogradScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window, plan_.tiles.joins), reduced_};
+  const WinogradScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window), reduced_};
   const int64_t chunks_ = ceil_div(reduced_, plan_.chunk), vectors_ = vectors(chunk(0));
   const int64_t blocks_ = ceil_div(results_, plan_.results), panels_ = layout_.panels, width_ = layout_.width;
   const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.rounds / plan_.threads;
@@ -275,18 +283,20 @@ class WinogradGather {
 
   // The guard. An f32 phase of one plane has no transforms, and needs none.
   const bool rates_ = planes_ > 1 || quantized();
-  const float limit_ = contrast_limit(tiling_, plan_.product, branches_* plan_.chunk* filters_.fold, conv_.precision);
-  const Contrast contrast_{tiling_, writer_, from_.batch, tiling_.box};
-  Repair repair_{from_, tiling_, epilogue_, writer_, profile_, conv_, first_box_};
+  const float limit_ = contrast_limit(plan_.product, (branches_ * plan_.chunk * filters_.fold), conv_.precision);
+  const TileNoise noise_{tiling_};
+  const Contrast contrast_{tiling_, noise_, writer_, from_.batch, tiling_.box};
+  const Repair repair_{conv_, from_, tiling_, noise_, writer_, profile_, conv_.groups * blocks_ * panels_};
   std::optional<WeightProfile::Sums> weight_sums_;
-  const int64_t shared_floats_ = planes_ * v_plane_ + layout_.guard.floats;  // of one chunk of one box
+  std::span<float> penalties_;                                             // [block][panel]
+  const int64_t shared_floats_ = planes_ * v_plane_ + layout_.guard_sums;  // of one chunk of one box
 
   const bool fetches_u_ = kPrefetchesAllPlanes && plan_.shares_weights &&
                           chunks_ * panels_ * planes_ * u_plane_ + layout_.v.floats + layout_.products.floats >
                               cache_floats();
   const bool fetches_v_ = (kPrefetchesAllPlanes || plan_.shares_input) && planes_ * v_plane_ > cache_floats() / 2;
 
-  Scratch shared_v_, shared_u_, contrasts_;
+  Scratch shared_v_, shared_u_;
 };
 
 inline Verdict winograd_gather(const Convolution& conv, bool backward, const WinogradPlan& plan) {
@@ -301,17 +311,15 @@ inline Verdict winograd_gather(const Convolution& conv, bool backward, const Win
   const Epilogue epilogue(conv, to, first_boxes.back(), residues_of(phases[0].input_axes()) % plan.box.samples == 0);
   // The phase with the largest tiles goes first, since it is the likeliest to fail.
   const size_t largest = std::ranges::max_element(phases, {}, &Tiling::planes) - phases.begin();
-  Verdict verdict = Verdict::clean;
-  std::optional<float> penalty;
+  std::vector<float> penalties;
   for (size_t turn = 0; turn < phases.size(); turn++) {
     const size_t i = (largest + turn) % phases.size();
     WinogradGather gather(conv, backward, plan, phases[i], epilogue, profile, first_boxes[i]);
-    if (turn == 0 && gather.fails_often(profile.sampled_penalty)) return Verdict::unfit_values;
-    verdict = std::max(verdict, gather.run(penalty));
-    if (!has_result(verdict)) return verdict;
+    if (turn == 0 && gather.fails_often()) return Verdict::unfit_values;
+    gather.run(penalties);
   }
   epilogue.finish();
-  return verdict;
+  return Verdict::done;
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -14,6 +14,8 @@ struct Tiles {
   const char* name() const { return volume(m) > 1 ? "Winograd" : "direct"; }
 };
 
+constexpr Tiles kSinglePixels{{1, 1, 1}, {1, 1, 1}, false};
+
 // What the layouts need to know of one phase's tiles, and of a box of them.
 struct TileCounts {
   int64_t planes, branches, fold, area, padded_taps;
@@ -30,16 +32,21 @@ struct WinogradPlan : CommonPlan {
   const char* name() const { return tiles.name(); }
 };
 
-// The floats of a map with one for each staged pixel (contrast.h), and of one of its rows.
-struct ContrastMaps {
-  ContrastMaps(int64_t pixels, int64_t row, int64_t lanes)
-      : map(odd_lines(staged_floats(pixels, 1) + lanes)), line(round_up(row, 16)) {}
+// What the guard keeps of a box (guards/contrast.h): four maps with a float for each staged pixel, two of their rows,
+// and a float for each tile.
+struct ContrastMaps : ScratchLayout {
+  ContrastMaps(int64_t pixels, int64_t row, int64_t tiles, int64_t lanes)
+      : map(odd_lines(staged_floats(pixels, 1) + lanes)),
+        sums(take(2 * map)),
+        windows(take(2 * map)),
+        lowest(take(row)),
+        highest(take(row)),
+        contrasts(take(tiles)) {}
 
-  // The sums over some channels of a box, and the scratch that rating them needs.
-  int64_t sums_floats() const { return 2 * map; }
-  int64_t scratch_floats() const { return 2 * map + 2 * line; }
-
-  const int64_t map, line;
+  const int64_t map;
+  const ScratchPart sums;     // over each pixel's channels: of the magnitudes, and then of the squares
+  const ScratchPart windows;  // at each window's first pixel: its floor, and then its sum of squares
+  const ScratchPart lowest, highest, contrasts;
 };
 
 // V is [plane][branch][vector][tile][channel], U is [plane][branch][channel][width], and their products are
@@ -65,15 +72,16 @@ struct WinogradScratch : ScratchLayout {
     packing = quantized ? t.padded_taps * plan.chunk * r.lanes + t.planes * column
                         : t.padded_taps * (plan.tiles.joins ? reduced : std::min(plan.chunk, kPackedChannels)) * width;
 
-    const ContrastMaps maps(t.staged_pixels, t.staged_row, r.lanes);
+    const ContrastMaps maps(t.staged_pixels, t.staged_row, t.tiles, r.lanes);
     const int64_t own_reading = plan.shares_input ? 0 : reading;
     v = take(plan.shares_input ? 0 : t.planes * v_plane);
     u = take(plan.shares_weights ? 0 : t.planes * u_plane);
     // With one chunk, the products reuse the staged copy's memory.
     products = take(in_one ? std::max(t.planes * m_plane, own_reading) : panels * t.planes * m_plane);
-    other = take(std::max({in_one ? 0 : own_reading, plan.shares_weights ? 0 : packing,
-                           std::max(kWrittenRows, t.area) * r.panel(), maps.scratch_floats()}));
-    guard = take(maps.sums_floats());
+    other = take(std::max(
+        {in_one ? 0 : own_reading, plan.shares_weights ? 0 : packing, std::max(kWrittenRows, t.area) * r.panel()}));
+    guard = take(maps.floats);
+    guard_sums = maps.sums.floats;
   }
 
   int64_t panels, width;  // of a task's results
@@ -81,6 +89,7 @@ struct WinogradScratch : ScratchLayout {
   int64_t row, column;    // of V and U before they are quantized
   int64_t v_vector, v_units, v_plane, u_units, u_plane, m_plane;
   int64_t staged, reading, packing;  // the floats of the staged copy, and all that making V or a piece of U takes
+  int64_t guard_sums;                // the floats at the start of `guard` that add up over the chunks
   ScratchPart v, u, products, other, guard;
 };
 

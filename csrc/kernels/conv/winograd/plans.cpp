@@ -208,8 +208,8 @@ void search_gather(const Costs& c, const Tile& t, Starts& starts, Search& search
           c.stage(c.from, staged, cut.rows * t.phases, reads, chunk) +
           reads * (t.transform(c.price, t.inputs, depth) + c.price.quantized * t.quantized() * t.inputs * depth) +
           c.move(c.from.bytes, t.phases * (shares_input ? 1 : blocks)) +
-          c.price.measured * staged * p.groups * (chunks * (m.vectors(chunk) + 3) + p.window.kernel[2] / m.lanes);
-      const double filtering = c.pack(taps, filters * t.phases) + c.price.measured * 2 * taps +
+          c.price.measured * staged * (reads * (m.vectors(chunk) + 3) + all_blocks * (p.window.kernel[2] / m.lanes));
+      const double filtering = c.pack(taps, filters * t.phases) + c.price.measured * 2 * taps * filters +
                                weights * filters * (c.price.filtered * t.steps + c.price.quantized * t.quantized());
       const double own = v + sums + scratch.staged + (shares_weights ? std::min(block_u, cache / 2) : u);
       double work = t.multiply(c.price, t.products * p.groups * reduced * t.fold, vectors, blocks * panels,
@@ -254,8 +254,9 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
   const int64_t inputs = p.inputs(), outputs = p.outputs();
   const double cache = m.cache_floats, vectors = m.vectors(outputs), y_pixels = t.outputs / t.planes * t.area;
   const double rows = p.groups * inputs * t.fold, weights = t.filters * rows * vectors;
-  // The guard pairs up the channels. Among few pixels many do not meet, and it looks at those one by one.
-  const double pairing = c.price.measured * p.taps() * p.x_channels * vectors * (c.y.pixels < 32 ? 16 : 0.25);
+  // The guard pairs up the channels. Among few pixels many do not meet, and it adds up their terms.
+  const double guarding =
+      p.taps() * p.x_channels * vectors * (c.y.pixels < 64 ? c.price.sparse_fma * c.y.pixels : 0.5 * c.price.measured);
   const Ladder x_blocks = t.joins() ? Ladder{inputs} : Ladder::cutting(inputs, m.lanes, 512, m.lanes);
   const Ladder y_blocks = Ladder::cutting(round_up(outputs, m.lanes), m.panel() / 2, 512, m.lanes);
   const Axes axes = t.axes();
@@ -308,7 +309,7 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
       work += shares_z ? c.move(4 * all_z, x_cuts) : making_z;
       if (shares_v) e.region(count * x_reads, making_v + plan.rounds * c.move(4 * round_v));
       if (shares_z) e.region(count * y_reads, making_z + c.move(4 * all_z));
-      e.region(p.groups * ceil_div(inputs, 16), pairing);
+      e.region(p.groups * ceil_div(inputs, 16), guarding);
       e.hold(shares_v * round_v + shares_z * all_z + m.threads * own);
       e.weight_regions(plan.parts, blocks, floats, work, of_x);
       e.serial(c.price.regions * 2 * (plan.rounds - 1) + c.price.tilings * (t.planes * t.branches + 100));

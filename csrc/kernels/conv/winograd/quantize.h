@@ -2,7 +2,7 @@
 // bits, and by the Cauchy-Schwarz inequality no sum can overflow 32.
 #pragma once
 
-#include "kernels/conv/winograd/error_limit.h"
+#include "kernels/conv/guards/contract.h"
 #include "kernels/io/transpose.h"
 
 namespace mkldnn_ext::kernels::TIER {

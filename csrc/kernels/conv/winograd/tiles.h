@@ -118,7 +118,9 @@ class TileWriter {
     }
   }
 
-  [[gnu::noinline]] void write(float* m, const Box& box, Range k, PanelWriter& output, float* values) const {
+  // `left_out` is null, or says for each result of each tile whether the caller will write it afterwards.
+  [[gnu::noinline]] void write(float* m, const Box& box, Range k, const char* left_out, PanelWriter& output,
+                               float* values) const {
     const Image& y = epilogue_.to;
     const int64_t vectors = ceil_div(k.count, kLanes), width = vectors * kLanes, area = volume(tile_);
     const bool in_place = epilogue_.is_plain() && !epilogue_.bias && !epilogue_.streamed && k.count == width;
@@ -134,15 +136,20 @@ class TileWriter {
       }
       for (int64_t count; t < tiles; t += count) {
         count = std::min(run_, tiles - t);
+        const char* const skips = left_out ? left_out + t * area : nullptr;
+        const int64_t skipped = skips ? std::count(skips, skips + count * area, 1) : 0;
+        if (skipped == count * area) continue;
         float* const rows = area == 1 && width == kPanel ? m + t * width : values;  // one plane needs no transform
         if (rows == values) to_rows_(m + t * width, values, {count, width, area * kPanel}, {vectors, kLanes, kLanes});
-        if (t + count <= whole) {
+        if (t + count <= whole && !skipped) {
           output.take(rows, base + t * tile_step, rows_.data(), count * area);
         } else {
-          take_inside(output, rows, base + t * tile_step, count, width, {room[0], room[1], room[2] - t * tile_[2]});
+          take_some(output, rows, base + t * tile_step, count, width, {room[0], room[1], room[2] - t * tile_[2]},
+                    skips);
         }
       }
       m += tiles * width;
+      if (left_out) left_out += tiles * area;
     });
   }
 
@@ -155,19 +162,20 @@ class TileWriter {
     return steps;
   }
 
-  // Leaves out the results that lie beyond the image.
-  void take_inside(PanelWriter& output, float* values, int64_t base, int64_t tiles, int64_t width,
-                   const Extent& room) const {
+  // Leaves out the results that lie beyond the image, and those that `skips` names.
+  void take_some(PanelWriter& output, float* values, int64_t base, int64_t tiles, int64_t width, const Extent& room,
+                 const char* skips) const {
     int64_t rows[kMostPlanes], count = 0;
     for (int64_t t = 0; t < tiles; t++) {
       const int64_t columns = std::min(tile_[2], room[2] - t * tile_[2]);
       for (int64_t d = 0; d < std::min(tile_[0], room[0]); d++) {
         for (int64_t h = 0; h < std::min(tile_[1], room[1]); h++) {
           const int64_t first = ((t * tile_[0] + d) * tile_[1] + h) * tile_[2];
-          for (int64_t i = first; i < first + columns; i++, count++) {
+          for (int64_t i = first; i < first + columns; i++) {
+            if (skips && skips[i]) continue;
             for (int64_t c = 0; c < width && i != count; c += kLanes)
               store(values + count * kPanel + c, load(values + i * kPanel + c));
-            rows[count] = rows_[i];
+            rows[count++] = rows_[i];
           }
         }
       }

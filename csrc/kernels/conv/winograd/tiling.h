@@ -35,6 +35,15 @@ inline double product_error(Product product, double length) {
   return product == Product::int16 ? 1.4e-4 * std::sqrt(length / 128) : 1.7e-7 * std::sqrt(std::max(length / 128, 1.0));
 }
 
+// How F(m, r) spreads rounding errors: the variance of each result, in units of r squared product errors, if all inputs
+// and weights have a size of 1. That of a tile's first and last results is up to ten times that of the middle one.
+struct ErrorSpread {
+  using Parts = std::array<std::array<float, kMostPoints>, kMostPoints>;
+  Parts inputs, taps;  // [result][input or tap]: the part of the variance that grows with its square
+  float highest;       // variance
+};
+const ErrorSpread& error_spread(int64_t m, int64_t r);
+
 // The taps that packed weights need room for, if `fold` pixels count as one.
 inline int64_t padded_taps(const Extent& kernel, int64_t fold) {
   return kernel[0] * kernel[1] * round_up(kernel[2], fold);
@@ -68,42 +77,36 @@ struct TiledAxis : AxisTiles {
   std::vector<Phase::Tap> taps;  // with their offsets from a result's first input, in the staged tile
 };
 
+// For the weight gradient, the weight of each position of a staged tile of x or of y. Along one axis, the variance of
+// an element's error is at most about the product of the two operands' weighted sums of squares.
+std::vector<float> gradient_error_weights(const TiledAxis& axis, bool of_x, int64_t fold);
+
 struct Tiling {
   std::array<TiledAxis, 3> axes;
   BoxSize box;
+  int64_t fold;  // pixels of a row that count as one
 
   template <class F>
   Extent each(F value) const {
     return {std::invoke(value, axes[0]), std::invoke(value, axes[1]), std::invoke(value, axes[2])};
   }
 
-  // Calls body(number in the kernel, offsets in the staged tile) for each tap of this phase.
-  template <class F>
-  void for_taps(const Extent& kernel, F body) const {
-    for (const Phase::Tap& d : axes[0].taps) {
-      for (const Phase::Tap& h : axes[1].taps) {
-        for (const Phase::Tap& w : axes[2].taps)
-          body((d.index * kernel[1] + h.index) * kernel[2] + w.index, Extent{d.offset, h.offset, w.offset});
-      }
-    }
-  }
+  // The taps of this phase: their numbers in the kernel, and their offsets in a staged copy with these strides.
+  std::vector<Phase::Tap> staged_taps(const Extent& kernel, const Extent& strides) const;
 
   Axes input_axes() const { return {axes[0].input, axes[1].input, axes[2].input}; }
   Axes result_axes() const { return {axes[0].results, axes[1].results, axes[2].results}; }
   int64_t planes() const { return volume(each(&TiledAxis::n)); }
   int64_t branches() const { return axes[0].branches.size() * axes[1].branches.size() * axes[2].branches.size(); }
   int64_t taps() const { return axes[0].taps.size() * axes[1].taps.size() * axes[2].taps.size(); }
-  double amplification() const;
   // How many times fewer multiplications it takes than a direct convolution.
   double saving() const { return 1.0 * volume(each(&TiledAxis::m)) * taps() / volume(each(&TiledAxis::products)); }
-  // Its time over that of a direct convolution in f32. Transforms take about 0.28, and int16 without them 0.7 in all.
-  double cost() const { return planes() > 1 ? 0.28 + 1 / saving() : 0.7; }
-  TileCounts counts(const Window& window, bool joins) const;
+  TileCounts counts(const Window& window) const;
   std::array<Branch, 3> branch(int64_t index) const;
   bool multiplies(int64_t branch, int64_t plane) const;
 };
 
-// One for each phase of the results, so several for the input gradient of a strided layer.
+// One for each phase of the results that has taps, so several for the input gradient of a strided layer.
 std::vector<Tiling> tilings(const Gather& gather, const Tiles& tiles, const BoxSize& box);
 
 }  // namespace mkldnn_ext::kernels

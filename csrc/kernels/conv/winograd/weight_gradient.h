@@ -2,13 +2,13 @@
 // the tiles. A block of channels of x and of y needs those channels' V and Z. It makes them as it goes, unless the plan
 // shares them.
 //
-// The channels' sizes are measured on the way. The channels that the guard marks (overlap.h) are then computed again
-// (marked_channels.h).
+// The channels are measured on the way. Afterwards the guard computes again what it cannot vouch for
+// (guards/witnesses.h).
 #pragma once
 
+#include "kernels/conv/guards/witnesses.h"
 #include "kernels/conv/weight_blocks.h"
 #include "kernels/conv/winograd/filters.h"
-#include "kernels/conv/winograd/marked_channels.h"
 #include "kernels/conv/winograd/quantize.h"
 #include "kernels/conv/winograd/tiles.h"
 #include "kernels/gemm/microkernel.h"
@@ -30,8 +30,9 @@ class GradientOperand : public OperandPlanes {
         branches_(is_x_ ? tiling.branches() : 1),
         planes_(tiling.planes()),
         reader_(what, image_.batch, tiling, is_x_ ? layout.x_pitch : layout.y_pitch, plane),
-        squares_(2 * boxes().count() * image_.channels) {}
+        energies_(image_, reader_.boxes, tiling, plan.product, is_x_) {}
 
+  Energies& energies() { return energies_; }
   const Boxes& boxes() const { return reader_.boxes; }
   int64_t blocks_per_group() const { return ceil_div(per_group_, block_); }
 
@@ -69,7 +70,7 @@ class GradientOperand : public OperandPlanes {
     const Box box = boxes()[index];
     const bool is_plane = reader_.is_identity() && boxes().staged_end(box) == box.points() * pitch;
     boxes().stage(image_, box, channels(block), is_plane ? own : staged);
-    if (measures) measure(is_plane ? own : staged, index, channels(block));
+    if (measures) energies_.measure(is_plane ? own : staged, index, channels(block));
     if (!is_plane)
       reader_.read(staged, box, ceil_div(channels(block).count * fold_, kLanes), own, {branch, pitch, kLanes}, ahead);
     return own;
@@ -89,80 +90,13 @@ class GradientOperand : public OperandPlanes {
     if (quantized_) ahead.add(values + units, pitch * sizeof(float));
   }
 
-  // Each channel's root mean square, once all boxes have been read. It is infinite for a channel that is out of range.
-  std::vector<float> sizes() const {
-    std::vector<float> sizes(image_.channels + kChannelSlack);
-    const float pixels = image_.pixels();
-    for_vectors(image_.channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
-      Vec squares{};
-      Bits bits{};
-      for (int64_t box = 0; box < boxes().count(); box++) {
-        const float* const own = squares_.data() + 2 * box * image_.channels + c;
-        squares += load(own, lanes), bits |= Bits(load(own + image_.channels, lanes));
-      }
-      const Vec mean = squares / pixels;  // int16 counts what lies under kLeastSquare as zero, which has to be little
-      const Vec size = squares < kMostSquare && mean > 1e6f * kLeastSquare ? sqrt(mean) / kPrescale : splat(kInfinity);
-      store(&sizes[c], bits << 1 == 0 ? Vec{} : size);
-    });
-    return sizes;
-  }
-
  private:
-  // Keeps the sum of each channel's squares, and the OR of its bits, which tells zeros from values too small to square.
-  [[gnu::noinline]] void measure(const float* staged, int64_t index, Range c) const {
-    const int64_t step = boxes().strides()[2];
-    float* const own = squares_.data() + 2 * index * image_.channels + c.first;
-    const Box box = boxes()[index];
-    // Whole vectors at a time: `period` floats from each pixel, or with few channels from each kLanes pixels.
-    const bool is_compact = step < kLanes;
-    const int64_t period = is_compact ? step * kLanes : round_up(c.count, kLanes);
-    alignas(64) float compact[2 * kLanes * kLanes];
-    for (int64_t j = 0; j < period; j += 4 * kLanes) {
-      with_constant<4>((period - j) / kLanes, [&](auto vectors) INLINE_LAMBDA {
-        constexpr int kSets = vectors() > 2 ? 1 : 2;  // of sums, to hide the FMA's latency
-        Vec squares[kSets][vectors()] = {};
-        Bits bits[vectors()] = {};
-        const auto add = [&](int set, int v, Vec value) INLINE_LAMBDA {
-          bits[v] |= Bits(value), value *= kPrescale;
-          squares[set][v] += value * value;
-        };
-        boxes().for_staged_runs(box, [&](Range run) INLINE_LAMBDA {
-          const int64_t stride = is_compact ? period : step;
-          const float *from = staged + run.first * step + j, *const end = staged + run.end() * step;
-          int64_t rows = is_compact ? run.count / kLanes : run.count;
-          for (; rows >= kSets; rows -= kSets) {
-            UNROLL for (int set = 0; set < kSets; set++, from += stride) {
-              UNROLL for (int v = 0; v < vectors.value; v++) add(set, v, load(from + v * kLanes));
-            }
-          }
-          for (; from < end; from += stride) {
-            UNROLL for (int v = 0; v < vectors.value; v++)
-                add(0, v, load(from + v * kLanes, std::clamp<int>(end - from - v * kLanes, 0, kLanes)));
-          }
-        });
-        UNROLL for (int v = 0; v < vectors.value; v++) {
-          const Vec sum = kSets == 1 ? squares[0][v] : squares[0][v] + squares[kSets - 1][v];
-          const int64_t at = j + v * kLanes;
-          const int lanes = is_compact ? kLanes : std::min<int64_t>(c.count - at, kLanes);
-          store((is_compact ? compact : own) + at, sum, lanes);
-          store((is_compact ? compact + period : own + image_.channels) + at, Vec(bits[v]), lanes);
-        }
-      });
-    }
-    if (!is_compact) return;
-    Vec squares{};
-    Bits bits{};
-    for (int64_t i = 0; i < period; i += step)
-      squares += load(compact + i, c.count), bits |= Bits(load(compact + period + i, c.count));
-    store(own, squares, c.count), store(own + image_.channels, Vec(bits), c.count);
-  }
-
   const bool is_x_;
   const Input& image_;
   const bool quantized_;
   const int64_t block_, per_group_, fold_, branches_, planes_;
   const TileReader reader_;
-  const Scratch squares_;  // [box][squares, bits][channel]
+  Energies energies_;
   Scratch shared_;
   int64_t first_shared_ = 0;
 };
@@ -172,29 +106,17 @@ class WinogradWeightGradient {
   WinogradWeightGradient(const Convolution& conv, const WinogradGradientPlan& plan) : conv_(conv), plan_(plan) {}
 
   Verdict run() {
-    // In TF32's precision, ordinary int16 sums are near the limit. So few of the meetings that the guard counts are far
-    // above its threshold, and it needs a wider margin.
-    const float margin = conv_.precision == Precision::tf32 && plan_.product == Product::int16 ? 3 : 1;
-    Overlap guard(conv_, contrast_limit(tiling_, plan_.product, tiling_.box.points(), conv_.precision) / margin);
-    if (!plan_.forced && (guard.x.has_outliers || guard.y.has_outliers)) return Verdict::unfit_values;
-    // Costs are in units of a direct convolution's.
-    double marks_cost = guard.mark();
-    if (!plan_.forced && marks_cost > 0 && tiling_.cost() + marks_cost > 1) return Verdict::unfit_values;
+    const bool quantized = plan_.product == Product::int16;
+    // In f32, adding a box's sums to the total rounds like one more term.
+    const int64_t tiles = tiling_.box.points(), length = quantized ? tiles : tiles + x_.boxes().count() / plan_.parts;
+    const float limit = contrast_limit(plan_.product, length, conv_.precision);
+    // With int16 a product of energies has all pairs of a box's tiles, and the error model counts the mean of those.
+    Witnesses guard(conv_, x_.energies(), y_.energies(), limit * std::sqrt(quantized ? tiles : 1), plan_.threads);
+    if (!plan_.forced && guard.would_be_slow(tiling_, plan_.product)) return Verdict::unfit_values;
     multiply();
-
-    bool was_misled = false;  // by a sample that missed a channel's large values
-    for (const auto& [side, operand] : {std::pair(&guard.x, &x_), std::pair(&guard.y, &y_)}) {
-      const std::vector<float> sampled = std::exchange(side->size, operand->sizes());
-      for (int64_t c = 0; c < side->channels(); c++) {
-        if (side->size[c] == kInfinity) return Verdict::unfit_values;
-        for (int64_t tap = 0; side->size[c] > 4 * sampled[c] && tap < side->taps; tap++)
-          was_misled |= !side->is_marked(c, tap);
-      }
-    }
-    if (was_misled) marks_cost = guard.mark();
-    if (!plan_.forced && marks_cost > 1) return Verdict::unfit_values;
-    return marks_cost > 0 && MarkedChannels(conv_, tiling_, guard).run(plan_.threads) ? Verdict::repaired
-                                                                                      : Verdict::clean;
+    if (!x_.energies().normalize() || !y_.energies().normalize()) return Verdict::not_finite;
+    guard.run();
+    return Verdict::done;
   }
 
  private:
@@ -298,8 +220,8 @@ class WinogradWeightGradient {
   const Convolution& conv_;
   const WinogradGradientPlan& plan_;
   const Tiling tiling_ = tilings(Gather(conv_.window, conv_.y.size, false), plan_.tiles, plan_.box)[0];
-  const Filters filters_{conv_.window, tiling_, plan_.tiles.joins};
-  const WinogradGradientScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window, plan_.tiles.joins)};
+  const Filters filters_{conv_.window, tiling_};
+  const WinogradGradientScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window)};
   GradientOperand x_{Carried::input, conv_, plan_, tiling_, layout_, filters_.fold},
       y_{Carried::gradient, conv_, plan_, tiling_, layout_, 1};
   const int64_t planes_ = tiling_.planes(), panels_ = layout_.panels, width_ = layout_.width;

@@ -1,9 +1,9 @@
 // What the guard of a forward pass or an input gradient knows of the weights. It models a weight's magnitude as its
 // input channel's share times its filter's level. A few filters give the shares. All weights are then compared with the
-// model while they are packed, and the filter that departs furthest from it sets a penalty for the whole pass.
+// model while they are packed, and the filter that departs furthest from it sets a penalty for its panel.
 #pragma once
 
-#include "kernels/conv/winograd/error_limit.h"
+#include "kernels/conv/guards/contract.h"
 #include "kernels/gemm/packing.h"
 
 namespace mkldnn_ext::kernels::TIER {
@@ -32,7 +32,9 @@ class WeightProfile {
                  piece(reduced, kPiece, i), 0, i > 0);
       }
     }
-    sampled_penalty = sums.penalty();
+    sampled_penalty = 0;
+    for (int64_t group = 0; group < conv.groups; group++)
+      sampled_penalty = std::max(sums.penalty(group, {0, filters}, {0, 1}), sampled_penalty);
   }
 
   // Sums over the packed weights of each filter. Tasks that see other channels of one filter use other slots.
@@ -40,7 +42,6 @@ class WeightProfile {
    public:
     Sums(const WeightProfile& profile, int64_t slots, int64_t filters)
         : profile_(profile),
-          slots_(slots),
           filters_(filters),
           pitch_(profile.conv_.groups * filters),
           sums_(slots * kinds_ * pitch_) {}
@@ -75,23 +76,10 @@ class WeightProfile {
       });
     }
 
-    // The largest ratio of a filter's root mean square to its level at its weakest tap. It is infinite if weights are
-    // masked or not finite. A zero or two come by chance, and a filter or a channel of zeros does no harm.
-    float penalty() const {
-      const int64_t pieces = ceil_div(filters_, kPiece), tasks = profile_.conv_.groups * pieces;
-      std::vector<float> ratios(tasks), zeros(tasks);
-      parallel_tasks(threads_for(0.5 * slots_ * kinds_ * pitch_), tasks, 0, [&](int64_t task, float*) {
-        std::tie(ratios[task], zeros[task]) = judge(task / pieces, piece(filters_, kPiece, task % pieces));
-      });
-      return std::reduce(zeros.begin(), zeros.end()) > 2 + pitch_ / 4 ? kInfinity : std::ranges::max(ratios);
-    }
-
-   private:
-    enum Kind { kSquares, kZeros, kLogarithms };
-    static constexpr float kWeightPrescale = 0x1p30f;  // which keeps the squares of 1e-28 to 1e8 in range
-
-    // The level is a geometric mean, which a few large weights cannot lift.
-    std::pair<float, float> judge(int64_t group, Range k) const {
+    // Among filters `k`, the largest ratio of a filter's root mean square to its level at its weakest tap. The level is
+    // a geometric mean, which a few large weights cannot lift. The ratio is infinite if weights are masked or not
+    // finite. A zero or two come by chance, and a filter or a channel of zeros does no harm.
+    [[gnu::noinline]] float penalty(int64_t group, Range k, Range slots) const {
       constexpr float kMeanOverGeometricMean = 1.5f;  // of a normal variable's magnitude
       const auto [total_share, typical_share] = profile_.totals_[group];
       Vec worst{}, all_zeros{};
@@ -99,7 +87,8 @@ class WeightProfile {
         const auto sum_of = [&](int64_t kind) INLINE_LAMBDA {
           const float* const sums = sums_.data() + kind * pitch_ + group * filters_ + k.first + first;
           Vec sum{};
-          for (int64_t slot = 0; slot < slots_; slot++) sum += load(sums + slot * kinds_ * pitch_, lanes);
+          for (int64_t slot = slots.first; slot < slots.end(); slot++)
+            sum += load(sums + slot * kinds_ * pitch_, lanes);
           return sum;
         };
         Vec lowest = splat(logarithm(splat(kInfinity))[0]);
@@ -112,11 +101,15 @@ class WeightProfile {
         worst = max(squares == 0.f ? Vec{} : ratio < kInfinity && zeros < 3.f ? ratio : splat(kInfinity), worst);
         all_zeros += zeros;
       });
-      return {largest(worst), total(all_zeros)[0]};
+      return total(all_zeros)[0] > 2 + k.count / 4 ? kInfinity : largest(worst);
     }
 
+   private:
+    enum Kind { kSquares, kZeros, kLogarithms };
+    static constexpr float kWeightPrescale = 0x1p30f;  // which keeps the squares of 1e-28 to 1e8 in range
+
     const WeightProfile& profile_;
-    const int64_t slots_, filters_, kinds_ = kLogarithms + profile_.sets_, pitch_;
+    const int64_t filters_, kinds_ = kLogarithms + profile_.sets_, pitch_;
     const Scratch sums_;  // [slot][kind][group][filter]
   };
 
@@ -125,6 +118,8 @@ class WeightProfile {
     if (backward_) return {swapped(conv_.weights, group * reduced_), 0};
     return {conv_.weights, group * results_};
   }
+
+  int64_t filters() const { return results_; }  // of one group
 
   // Between 0 and 1, which stands for the mean of the group's channels or more.
   const float* shares(int64_t group) const { return &shares_[group * reduced_]; }
