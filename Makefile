@@ -6,7 +6,7 @@ PIP := $(PYTHON) -m pip install --quiet --disable-pip-version-check --constraint
 NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes bench trainers jobs lint format sanitize \
+.PHONY: build demo test programs expressions plans sweep-onednn sweep-shapes sweep-operators bench trainers jobs lint format sanitize \
 	sanitize-kernels check-clang test-torches test-arm wheel test-wheel
 
 build: $(VENV)/editable
@@ -36,6 +36,9 @@ sweep-onednn: build
 sweep-shapes: build
 	$(PYTHON) benchmarks/shapes.py $(ARGS)
 
+sweep-operators: build
+	$(PYTHON) benchmarks/operators.py $(ARGS)
+
 bench: build
 	$(PYTHON) benchmarks/steps.py $(ARGS)
 
@@ -45,6 +48,7 @@ trainers:
 
 jobs: build $(VENV)/extras-test $(VENV)/extras-trainers
 	$(PIP) --no-deps ultralytics==8.4.190 ultralytics-thop==2.2.3  # whose own requirements bring an OpenCV that needs a screen
+	$(PIP) --no-deps fastai==2.8.12 segmentation-models-pytorch==0.6.0  # whose own bring spaCy, and clash with the pins
 	$(PYTHON) benchmarks/trainers.py $(ARGS)
 
 lint: $(VENV)/extras-lint $(VENV)/extras-test

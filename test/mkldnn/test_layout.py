@@ -165,7 +165,9 @@ def test_batch_norm_modules(shape, affine, training, dtype):
     norm = getattr(nn, f"BatchNorm{max(len(shape) - 2, 1)}d")(4, affine=affine).train(training)
     norm.running_mean.normal_()
     reference = copy.deepcopy(norm.to(dtype)).double()
-    check_function(reference, mkldnn(torch.randn(shape, dtype=dtype)), run=norm)
+    x = mkldnn(torch.randn(shape, dtype=dtype))
+    check_function(lambda t: copy.deepcopy(reference)(t), x, run=norm)
+    reference(x.to_dense().double())
     assert_close(norm.running_mean, reference.running_mean)
     assert_close(norm.running_var, reference.running_var)
 

@@ -157,18 +157,28 @@ def test_random_expression(seed):
         own = {name: value.to(x.dtype, copy=True).requires_grad_() for name, value in parameters.items()}
         return convert(lambda t: derivatives(seed, t, own))(x.detach().requires_grad_())
 
-    def check(expected, convert=routed, limit=LIMITS[F32]):
-        for i, (got, want) in enumerate(zip(results(x, convert), expected, strict=True)):
+    def compare(found, expected, limit):
+        for i, (got, want) in enumerate(zip(found, expected, strict=True)):
             # A parameter's gradient is a sum over the image of terms of about 1, which may cancel.
             assert_close(got, want, limit, f"result {i}", x.numel() ** 0.5 * (1 if want.shape != x.shape else 0.1))
 
+    def check_both_ways(expected):
+        """A Winograd pass may use up a fifth of the limit, and a chain adds those up. Without them there is no excuse."""
+        with ext.report() as report:
+            got = results(x, routed)
+        transforms = sum(row.calls for row in report.rows if row.implementation == "Winograd")
+        compare(got, expected, LIMITS[F32] * (1 + transforms / 5))
+        if transforms:
+            with ext.flags(winograd=False):
+                compare(results(x, routed), expected, LIMITS[F32])
+        assert any(row.operator == "pointwise" for row in report.rows)
+
     try:
-        with threads([2, 1, 5][seed % 3]), ext.report() as report:
-            check_against(results, check, x)
+        with threads([2, 1, 5][seed % 3]):
+            check_against(results, check_both_ways, x)
     except AssertionError:
         try:
-            check(results(x.double()), lambda function: function, LIMITS[F32] / 3)
+            compare(results(x), results(x.double()), LIMITS[F32] / 3)
         except AssertionError:
             pytest.skip("the expression is so ill-conditioned that stock's f32 is near the limit too")
         raise
-    assert any(row.operator == "pointwise" for row in report.rows)

@@ -3,16 +3,18 @@
 PROGRAMS sets how many are run; `make programs` runs thousands.
 """
 
+import contextlib
 import os
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, channels_last, check_against, mkldnn, mkldnn_channels_last, routed
+from helpers import assert_close, channels_last, check_against, enabled, mkldnn, mkldnn_channels_last, routed
 from torch.utils.checkpoint import checkpoint
 
 SIZE = (2, 16, 24, 24)
+POINTS = (torch.arange(2 * 24 * 24 * 2) * 37 % 257 / 128 - 1).view(2, 24, 24, 2)  # exact in f32
 
 # Each takes two images and the parameters. Images keep SIZE.
 MAKERS = {
@@ -43,6 +45,12 @@ MAKERS = {
     ),
     "halves": lambda x, y, p: torch.cat([F.silu(x.chunk(2, 1)[1]), y[:, :8]], 1),
     "parts": lambda x, y, p: torch.cat([x[:, 8:], y[:, 3:11]], 1),
+    "softmax": lambda x, y, p: x.softmax(1) * 16 + y.log_softmax(1),
+    "losses": lambda x, y, p: F.smooth_l1_loss(x, y, reduction="none") + F.mse_loss(x, y.detach()),
+    "with logits": lambda x, y, p: F.binary_cross_entropy_with_logits(x, y.detach().sigmoid(), reduction="none"),
+    "shuffle": lambda x, y, p: F.pixel_unshuffle(F.pixel_shuffle(x, 2).flip(3), 2),
+    "patches": lambda x, y, p: F.fold(F.unfold(x, 3, padding=1).sin(), SIZE[2:], 3, padding=1) / 4,
+    "warp": lambda x, y, p: F.grid_sample(x, POINTS.to(x.dtype), align_corners=False),
     "unlisted": lambda x, y, p: x.roll(1, 3),
     "checkpoint": lambda x, y, p: checkpoint(
         lambda t: F.silu(F.group_norm(F.conv2d(t, p["dense"], padding=1), 2, p["gain"])), x, use_reentrant=False
@@ -126,8 +134,10 @@ def test_random_program(seed):
     def check(expected, stock=False):
         runs = [(function, mkldnn), (routed(function), torch.clone)]
         runs.append((routed(function), rng.choice([channels_last, mkldnn_channels_last])))
+        runs.append((None, torch.clone))  # under enable(), outside any module
         for run, layout in [(function, torch.clone)] if stock else runs:
-            got = results(run, layout(x), parameters, schedule)
+            with contextlib.nullcontext() if run else enabled():
+                got = results(run or function, layout(x), parameters, schedule)
             assert len(got) >= len(expected), f"backward is legal on dense: {program}"
             for i, want in enumerate(expected):
                 # A parameter's gradient is a sum over the image of terms of about 1, which a norm can make cancel.

@@ -82,7 +82,7 @@ LAYERS = {
     "average pool": pool("avg_pool", 1, 2),
     "adaptive pools": lambda x: [pool(f"adaptive_{k}_pool", size)(x) for k in ("avg", "max") for size in (1, 3)],
     "interpolate": lambda x: [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", LINEAR[x.dim()])],
-    "bicubic": lambda x: F.interpolate(x if x.dim() == 4 else x.flatten(2)[..., None], size=(7, 30), mode="bicubic"),
+    "bicubic": lambda x: F.interpolate(x if x.dim() == 4 else x.flatten(2)[..., None], None, 2, "bicubic"),
     "shuffle": lambda x: (F.channel_shuffle(x, 2), x.unflatten(1, (2, -1)).transpose(1, 2).contiguous().flatten(1, 2)),
     "copies": lambda x: (x.clone(), x.contiguous(), x.double(), x[:, ::2].clone(), x.movedim(1, -1).contiguous()),
     "softmax": lambda x: (x.softmax(1), x.movedim(1, -1).log_softmax(-1)),
