@@ -1,6 +1,7 @@
 """`compare` and `run --compare`: what a step is, how it is timed, and the verdict."""
 
 import contextlib
+import functools
 import json
 
 import pytest
@@ -109,7 +110,7 @@ def test_zeros_and_nans_are_no_evidence(value, compare):
 
 def test_calls_on_a_dummy_input_do_not_prevent_a_verdict(compare):
     model = nn.Conv2d(8, 8, 3)
-    iterate, probes = training(model), [model, torch.no_grad()(nn.Conv2d(8, 8, 3)), model]
+    iterate, probes = training(model), [model, model, nn.Conv2d(8, 8, 3), model]
     result = compare(lambda: probes.pop()(torch.zeros(1, 8, 16, 16)) if probes else iterate())
     assert (result["verdict"], result["unjudged_layers"]) == ("agree", [])
 
@@ -148,6 +149,15 @@ def test_steps_take_turns_and_stock_has_neither_our_kernels_nor_our_pool(compare
     assert [routed for routed, _ in seen[:9]] == [True, False, True, True, True, False, False, False, True]
     assert all(routed == pooled for routed, pooled in seen) and seen[33:] == [(False, False)] * 11
     assert result["tuned_stock"]["timed_steps"] == 10
+
+
+def test_a_model_that_comes_converted_takes_turns_unless_it_has_bf16_weights(compare):
+    plain, rounded = ext.to_mkldnn(network()), ext.to_mkldnn(network(), torch.bfloat16)
+    converted = []
+    plain.register_forward_hook(lambda *_: converted.append(native.is_routing()))
+    assert compare(training(plain))["verdict"] == "agree" and converted == [True, False, True]
+    assert "no counterpart" in compare(lambda: rounded(images()))["problem"]
+    assert ext.is_converted(plain) and rounded[0].weight.dtype == torch.bfloat16
 
 
 def test_it_can_end_among_other_hooks_of_an_optimizer(compare):
@@ -198,12 +208,14 @@ def after_an_evaluation(model):
         (with_closure, "optimizer steps"),
         (with_two_optimizers, "optimizer steps"),
         (after_an_evaluation, "optimizer steps"),
+        (lambda model: torch.compile(training(model[:1]), backend="aot_eager"), "optimizer steps"),
         (lambda model: training(model, micro_batches=9), "optimizer steps"),
         (lambda model: torch.inference_mode()(lambda: model[3:](model[:3](images()))), "calls of the model"),
     ],
 )
 def test_any_loop_has_steps(loop, unit, compare):
-    result = compare(loop(network()), 8)
+    iterate = functools.cache(lambda: loop(network()))  # so that the comparison sees an optimizer being made
+    result = compare(lambda: iterate()(), 8)
     assert (result["unit"], result["steps"], result["verdict"]) == (unit, 8, "agree")
     assert result["speedup"] > 0 and result["tuned_speedup"] > 0
 

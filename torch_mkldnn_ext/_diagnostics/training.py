@@ -28,6 +28,9 @@ class Observer:
     def backward_ends(self) -> None:
         pass
 
+    def optimizer_made(self) -> None:
+        pass
+
     def update_begins(self, optimizer: object) -> None:
         pass
 
@@ -55,8 +58,10 @@ def is_model(module: nn.Module) -> bool:
 
 
 def _tell(event: str, *details: Any) -> None:
-    if torch.compiler.is_compiling():  # a compiled step leaves its graph for this
+    if torch.compiler.is_dynamo_compiling():  # a compiled step leaves its graph for this
         torch.compiler.disable(_tell)(event, *details)
+        return
+    if torch.compiler.is_compiling():  # a backend traces backward passes of its own
         return
     if not _observers and not nesting.updates:
         _undo.close()
@@ -121,6 +126,11 @@ def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             _tell("backward_ends")
 
 
+def _make_optimizer(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    initialize(*args, **kwargs)
+    _tell("optimizer_made")
+
+
 def _begin_update(optimizer: object, *_: object) -> None:
     nesting.updates += 1
     if nesting.updates == 1:
@@ -157,6 +167,7 @@ def watching(observer: Observer) -> Iterator[None]:
         nesting.updates = 0  # an optimizer that raises calls no hook afterwards
         _wrap(torch.autograd, "_engine_run_backward", _run_backward)
         _watch_modules()
+        _wrap(torch.optim.Optimizer, "__init__", _make_optimizer)
         _undo.enter_context(optimizers.register_optimizer_step_pre_hook(_begin_update))
         _undo.enter_context(optimizers.register_optimizer_step_post_hook(_end_update))
     _observers.append(observer)

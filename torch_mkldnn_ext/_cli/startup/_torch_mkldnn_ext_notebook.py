@@ -38,6 +38,8 @@ def _code_cells(path: Path) -> dict[int, str]:
     language = notebook.get("metadata", {}).get("kernelspec", {}).get("language") or "python"
     if not language.lower().startswith("python"):
         raise ValueError(f"its language is {language}, and not Python")
+    if unknown := {cell["cell_type"] for cell in notebook["cells"]} - {"code", "markdown", "raw"}:
+        raise ValueError(f"a cell's type is {unknown.pop()!r}, and not code, markdown or raw")
     cells = enumerate(notebook["cells"], 1)
     return {number: "".join(cell["source"]) for number, cell in cells if cell["cell_type"] == "code"}
 

@@ -129,8 +129,7 @@ class Judge(TorchFunctionMode):
         super().__init__()
         # For each layer, operator and result: the largest distance so far, and its limit.
         self.errors: dict[tuple[str, str, str], tuple[float | None, float]] = {}
-        # The layers and operators that have weights, by whether they were called for training.
-        self.weighted: dict[bool, set[tuple[str, str]]] = {True: set(), False: set()}
+        self.weighted: set[tuple[str, str]] = set()  # the layers and operators with weights, which must give evidence
         self._names = WeakIdKeyDictionary()  # of modules and parameters
 
     def watch(self, model: nn.Module) -> "Judge":
@@ -179,7 +178,7 @@ class Judge(TorchFunctionMode):
         has_weight = name.startswith(("conv", "linear"))
         labels = dict(enumerate(["input", "weight", "bias"] if has_weight else ["input"])) | parameters
         if errors and (has_weight or parameters):
-            self.weighted[self._trains].add((layer, name))
+            self.weighted.add((layer, name))
         for position, (error, limit) in errors.items():
             result = "output" if position is None else f"{labels.get(position, f'operand {position}')} gradient"
             worst, its_limit = self.errors.get((layer, name, result), (None, limit))
@@ -195,7 +194,7 @@ class Judge(TorchFunctionMode):
         ]
         rows.sort(key=lambda row: -row["difference"] / row["limit"])
         wrong = [row for row in rows if row["difference"] > row["limit"]]
-        layers = self.weighted[True] or self.weighted[False] or {key[:2] for key in self.errors}
+        layers = self.weighted or {key[:2] for key in self.errors}
         unjudged = layers & {key[:2] for key, (error, _) in self.errors.items() if error is None}
         return {
             "verdict": "disagree" if wrong else "agree" if 2 * len(unjudged) < len(layers) else "undecided",

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import gc
 import itertools
 import os
 import time
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 
 from ..._native import empty_cache
+from ..._routing.casts import BF16_MARK
 from ..._routing.convert import is_converted
 from ..._routing.scope import is_enabled
 from .. import memory
@@ -63,7 +63,7 @@ class Recorder(Stopwatch):
         self._this_call = collections.defaultdict[int, contextlib.ExitStack](contextlib.ExitStack)
         self._whole_run.enter_context(watching(self))
         self._postpone = self._whole_run.enter_context(postponed_conversions(self._give_up))
-        self._is_open = True
+        self._is_open, self._has_optimizer = True, False
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
 
@@ -78,7 +78,8 @@ class Recorder(Stopwatch):
 
     def _count_in(self, unit: int) -> None:
         self._unit, self._turns, self._steps = unit, _turns(), list[Step]()
-        self._judged_steps, self._skipped, self._deadline = 0, 0, 0.0
+        self._judged_steps = self._skipped = 0
+        self._deadline = 0.0  # it is set while the comparison waits for training to begin, and skips steps
 
     def _take_side(self, accelerated: bool) -> None:
         if accelerated != is_enabled() or self._fp32_precision:  # the script may have called `enable` itself
@@ -101,11 +102,10 @@ class Recorder(Stopwatch):
             empty_cache()
         elif purpose in ("judge", "report"):
             memory.return_free_pages()
-        if purpose == "judge":
+        # A compiled function hides its modules' calls. It stays compiled until the script has shown that it has steps.
+        if self._steps and (purpose == "judge" or (purpose == "report" and not self._judge.errors)):
             self._judged_models.clear()
-            self._this_step.enter_context(
-                torch.compiler.set_stance("force_eager") if self._steps else contextlib.nullcontext()
-            )
+            self._this_step.enter_context(torch.compiler.set_stance("force_eager"))
         self._report = self._this_step.enter_context(report()) if purpose == "report" else None
         memory.reset_peak()
         self.take()
@@ -114,9 +114,7 @@ class Recorder(Stopwatch):
         """Whether a larger unit may still come, as after an evaluation or while gradients accumulate."""
         if self._unit == _UPDATES:
             return False
-        if not self._deadline:
-            self._has_optimizer = any(issubclass(type(item), torch.optim.Optimizer) for item in gc.get_objects())
-            self._deadline = time.monotonic() + _PATIENT_SECONDS
+        self._deadline = self._deadline or time.monotonic() + _PATIENT_SECONDS
         count = len(self._steps) + self._skipped
         if time.monotonic() > self._deadline:
             return False
@@ -125,9 +123,11 @@ class Recorder(Stopwatch):
         return self._unit == _CALLS and count < _PATIENT_CALLS
 
     def _end_step(self, unit: int, source: int = 0) -> None:
+        """Steps are counted in the largest unit so far, so the first event of a larger one starts the count anew."""
         step = self._step
         if unit > self._unit and step.side != "tuned_stock":
-            if len(self._steps) > 1:  # the model has been judged before it was trained, perhaps on a dummy input
+            if len(self._steps) > 1:  # models have been judged before any training, perhaps on a dummy input
+                self._judge.weighted.clear()
                 self._judged_models.clear()
             self._count_in(unit)
             next(self._turns)  # what has run since the last step stands for the first
@@ -168,16 +168,21 @@ class Recorder(Stopwatch):
         self.close()
         self._publish({"problem": problem, "is_last": True})
 
+    def optimizer_made(self) -> None:
+        self._has_optimizer = True
+
     def call_begins(self, module: nn.Module) -> None:
         if torch.utils.data.get_worker_info():
             return self.close()
         super().call_begins(module)
         model = _identity(module), torch.is_grad_enabled()
         is_judged = model not in self._judged_models and self._judged_steps < _MOST_JUDGED_STEPS
+        is_judged &= is_model(module) or not isinstance(module, torch.fx.GraphModule)  # which a compiler has made
         self._take_side(is_judged or self._step.side == "accelerated")
         if is_judged:
             for part in filter(is_converted, module.modules()):  # it was loaded from a file
-                self._postpone(part)
+                self._postpone(part, torch.bfloat16 if BF16_MARK in vars(part) else torch.float32)
+        if is_judged and self._is_open:
             self._judged_models.add(model)
             self._step.is_judged, self._step.is_settled = True, False
             undo = self._this_call[id(nesting.modules)]  # each thread has its own list

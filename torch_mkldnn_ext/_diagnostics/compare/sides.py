@@ -27,7 +27,7 @@ def switch(accelerated: bool, fp32_precision: str | None) -> None:
 
 
 @contextlib.contextmanager
-def postponed_conversions(give_up: Callable[[str], None]) -> Iterator[Callable[[nn.Module], nn.Module]]:
+def postponed_conversions(give_up: Callable[[str], None]) -> Iterator[Callable[..., nn.Module]]:
     """A converted model has no stock side, so the script's own `to_mkldnn` takes effect when this block ends."""
     postponed: list[nn.Module] | None = []
 
