@@ -17,5 +17,4 @@ torch.manual_seed(0)
 data = [(image, torch.tensor(i % 2)) for i, image in enumerate(common.photos(8 * common.STEPS, 224))]
 loaders = DataLoaders.from_dsets(data, data[:8], bs=8, num_workers=0)
 learner = vision_learner(loaders, "resnet50.a1_in1k", normalize=False, n_out=2, loss_func=CrossEntropyLossFlat())
-with learner.no_bar():
-    learner.fit(1, 1e-3, cbs=Log())
+learner.fit(1, 1e-3, cbs=Log())

@@ -108,7 +108,11 @@ def gradient_of(x):
     return use
 
 
-def test_a_softmax_over_short_rows():
+def test_short_rows():
+    target = classes_for(SIZES[0], -100).flatten()
+    check_fused(
+        "cross_entropy", lambda t: F.cross_entropy(t.movedim(1, -1).reshape(-1, 21), target), torch.randn(SIZES[0])
+    )
     check_fused("_softmax", lambda t: t.movedim(1, -1).reshape(-1, 21).softmax(-1), torch.randn(SIZES[0]))
 
 

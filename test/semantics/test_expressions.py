@@ -163,7 +163,7 @@ def test_random_expression(seed):
             assert_close(got, want, limit, f"result {i}", x.numel() ** 0.5 * (1 if want.shape != x.shape else 0.1))
 
     def check_both_ways(expected):
-        """A Winograd pass may use up a fifth of the limit, and a chain adds those up. Without them there is no excuse."""
+        """A Winograd pass may use up a fifth of the limit, and a chain adds those up. All else has to meet it."""
         with ext.report() as report:
             got = results(x, routed)
         transforms = sum(row.calls for row in report.rows if row.implementation == "Winograd")

@@ -5,7 +5,7 @@ import random
 
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, planned, routed, rows_of, small_network, threads
+from helpers import BF16, F32, as_lazy, planned, routed, rows_of, small_network, threads
 from layers import ENTRIES, assert_within_contract, random_layer
 from test_contract import KINDS, operands_of
 from test_expressions import derivatives, random_inputs
@@ -20,6 +20,14 @@ def small_layer(rng, method):
     while math.prod((layer := random_layer(rng, method)).y) * math.prod(layer.weight[1:]) > MOST_PRODUCTS:
         pass
     return layer
+
+
+def around_the_layers(x, points):
+    x = as_lazy(x)
+    fine = F.pixel_shuffle(x, 2)
+    warped = [F.grid_sample(image, points, align_corners=False) for image in (fine[:, :3], x)]
+    patches = F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2)
+    return F.cross_entropy(x, (-x).argmax(1)) + F.mse_loss(x.softmax(1), patches) + sum(t.sum() for t in warped)
 
 
 def main():
@@ -46,6 +54,9 @@ def main():
         x, parameters = random_inputs(rng)
         leaves = [t.requires_grad_() for t in (x, *parameters.values())]
         assert all(t.isfinite().all() for t in routed(derivatives)(seed, leaves[0], parameters))
+    x, points = torch.randn(2, 20, 42, 41, requires_grad=True), torch.randn(2, 23, 25, 2, requires_grad=True)
+    with threads(3), ext.verify():
+        routed(around_the_layers)(x, points).backward()
     heads = [torch.randn(2, 3, rows, 43, requires_grad=True) for rows in (67, 99, 99)]
     with threads(3), ext.verify(), ext.report() as report:
         routed(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.2))(*heads).sum().backward()
