@@ -74,6 +74,12 @@ def speed_up(operator: Operator, size: Size, rounds: int) -> float:
     contiguous = torch.randn(size)
     channels_last = contiguous.movedim(1, -1).contiguous().movedim(-1, 1)
 
+    ends: list[float] = []
+
+    def read_gradient(grad: Tensor) -> None:
+        grad.sum()
+        ends.append(time.perf_counter())
+
     def seconds(x: Tensor, is_ours: bool) -> float:
         """Of the operator alone. Ours may leave work to whoever reads its results, so reading them is counted too."""
         torch_mkldnn_ext.enable() if is_ours else torch_mkldnn_ext.disable()
@@ -81,11 +87,10 @@ def speed_up(operator: Operator, size: Size, rounds: int) -> float:
         start = time.perf_counter()
         result = operator(given)
         total = result if result.dim() == 0 else result.square().sum()
-        given.register_hook(lambda grad: (grad.sum(), ends.append(time.perf_counter()))[1])
+        given.register_hook(read_gradient)
         total.backward()
         return ends.pop() - start
 
-    ends: list[float] = []
     best = [math.inf] * 3
     for _ in range(rounds):
         times = seconds(contiguous, False), seconds(channels_last, False), seconds(contiguous, True)
