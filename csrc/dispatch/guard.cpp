@@ -210,6 +210,9 @@ class OnBuffers {
     // The gradient of an input is ordered like that input.
     if (rule_.shape_only >= 0) row_major = is_row_major(arguments_[rule_.shape_only].toTensor());
     if (!row_major && !channels_last) return false;
+    // torch's channels-last kernels have the channels in their lanes. With so few, its contiguous ones are faster.
+    constexpr int64_t kFewestChannels = 5;
+    if (row_major && rule_.rank && tensors_[0].size(1) < kFewestChannels) return false;
     for (int i = 0; i < std::ssize(arguments_); i++) {
       visit_tensors(arguments_[i], [&](const Tensor& t) {
         const Strides strides = channels_last_strides(t.sizes());

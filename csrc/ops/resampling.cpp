@@ -55,9 +55,9 @@ class Resampling : public Route {
 
   // Stock's strides for other orders differ between its kernels. It runs those on their own memory, at no loss.
   const char* obstacle(int64_t axes, bool autocast_widens = false) {
-    if (x_.dim() != axes + 2 || axes < 1 || axes > 3 || !is_f32_or_bf16(x_) || x_.numel() == 0 || x_.size(1) < 2 ||
+    if (x_.dim() != axes + 2 || axes < 1 || axes > 3 || !is_f32_or_bf16(x_) || x_.numel() == 0 || x_.size(1) < 8 ||
         !x_.is_contiguous() || x_.numel() == x_.size(0) * x_.size(1) || (may_choose() && !is_reordered_image(x_))) {
-      return "not a kernel's result with several channels";
+      return "not a kernel's result with 8 channels or more";
     }
     for (int64_t d = 0; d < 3 - axes; d++) stencils_.axes[d].add(0, 1), stencils_.axes[d].end_result();
     return autocast_widens && route_state.autocast ? "autocast changes the dtype" : nullptr;
