@@ -65,7 +65,7 @@ format: $(VENV)/extras-lint
 SANITIZED := LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONSAFEPATH=1
 
-SANITIZED_TESTS := kernels pointwise attention roi_align plans contract fp32_precision random_programs expressions functions readers retention losses grid_sample rearrangement tiers convolution \
+SANITIZED_TESTS := kernels pointwise attention recurrent roi_align plans contract fp32_precision random_programs expressions functions readers retention losses grid_sample rearrangement tiers convolution \
 	layout conversion aliasing gradient_hooks
 
 # Another build, in a copy of the package under build/$(1). The arguments $(2) go to csrc/build.py.

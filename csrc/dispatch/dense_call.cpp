@@ -19,9 +19,9 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-// The result of the first route that accepts the call. If there is none, `reason` says why.
-Tensor try_routes(const DenseCall& call, Values arguments, const char*& reason) {
-  const auto decline = [&](const char* why) { return reason = why, Tensor(); };
+// The results of the first route that accepts the call. If there is none, `reason` says why.
+std::vector<Tensor> try_routes(const DenseCall& call, Values arguments, const char*& reason) {
+  const auto decline = [&](const char* why) { return reason = why, std::vector<Tensor>(); };
   if (call.rule.routes.empty() || (call.rule.needs_mkldnn_input && !call.mkldnn_input))
     return decline(call.rule.capture ? "no operand is a large result of our kernels, or the arguments are unusual"
                                      : "no kernel of ours");
@@ -129,11 +129,8 @@ void dispatch(const DenseCall& call, Stack& stack) {
   const Values arguments = last(stack, call.op.schema().arguments().size());
   // Composites and other libraries' kernels may read memory without reaching the guard, and observers must see it.
   if (call.rule.reading == Rule::materializes || is_observed() || !all_ordinary(arguments)) materialize_all(arguments);
-  std::optional<c10::impl::ForceDispatchKeyGuard> routing;
-  if (call.rule.routes_inside && call.remaining && in_model()) {
-    const auto local = c10::impl::tls_local_dispatch_key_set();
-    routing.emplace(local.included_, local.excluded_.remove(kRouteKey));
-  }
+  std::optional<RoutingGuard> routing;
+  if (call.rule.routes_inside && call.remaining && in_model()) routing.emplace();
   if (!call.remaining) return call.op.callBoxed(&stack);
   const auto keys = call.remaining->remove(kGuardKey);
   call.op.redispatchBoxed(any_tensor(arguments, is_guarded) ? keys.add(kGuardKey) : keys, &stack);
@@ -210,10 +207,12 @@ void call_dense(DenseCall call, Stack& stack) {
   }
   cast_layer_operands(call.rule.casts, last(stack, count));
   const char* reason = "";
-  if (Tensor result = try_routes(call, last(stack, count), reason); result.defined()) {
+  if (std::vector<Tensor> results = try_routes(call, last(stack, count), reason); !results.empty()) {
     torch::jit::drop(stack, count);
-    if (is_guarded(result) && result.is_view()) watch(result);
-    stack.emplace_back(std::move(result));
+    for (Tensor& result : results) {
+      if (is_guarded(result) && result.is_view()) watch(result);
+      stack.emplace_back(std::move(result));
+    }
   } else {
     call_torch(call, stack, reason);
   }

@@ -9,25 +9,28 @@ namespace mkldnn_ext {
 
 bool has_saved_tensor_hooks() { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); }
 
-bool Route::may_choose() const { return saves_ == Saves::as_stock || !has_saved_tensor_hooks(); }
+bool MultiOutputRoute::may_choose() const { return saves_ == Saves::as_stock || !has_saved_tensor_hooks(); }
 
-Tensor Route::drive() {
-  if (!name_) return run();
+std::vector<Tensor> MultiOutputRoute::drive() {
+  if (!name_) return run_all();
   const Tensor input = a[0].toTensor();
-  Tensor expected, result;
+  std::vector<Tensor> expected, results;
   if (verifying(name_)) {
     // A random operator has to draw the same numbers twice.
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const Tensor state = op.hasTag(at::Tag::nondeterministic_seeded) ? generator.get_state() : Tensor();
-    expected = reference();
+    expected = references();
     if (state.defined()) generator.set_state(state);
   }
   {
     const Trace trace(name_, "forward", "fused", input);
-    result = run();
+    results = run_all();
   }
-  if (expected.defined()) verify(name_, "forward", input, exact_values(result).to(result.dtype()), expected, terms());
-  return result;
+  for (size_t i = 0; i < expected.size(); i++) {
+    if (!expected[i].defined()) continue;
+    verify(name_, "forward", input, exact_values(results[i]).to(results[i].dtype()), expected[i], terms());
+  }
+  return results;
 }
 
 }  // namespace mkldnn_ext

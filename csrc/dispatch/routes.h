@@ -45,26 +45,27 @@ struct Acceptance {
   const char* refusal;
 };
 
-// One call.
-class Route : protected RouteCall {
+// One call of an operator that has any number of results. Most have one, and their routes derive from Route.
+class MultiOutputRoute : protected RouteCall {
  public:
   enum class Saves { as_stock, own };
 
   // `name` is the operator's in report() and verify(). It is null if the kernels trace and verify each of their passes.
-  Route(const RouteCall& call, const char* name, Saves saves) : RouteCall(call), name_(name), saves_(saves) {}
-  virtual ~Route() = default;
+  MultiOutputRoute(const RouteCall& call, const char* name, Saves saves)
+      : RouteCall(call), name_(name), saves_(saves) {}
+  virtual ~MultiOutputRoute() = default;
 
   virtual Acceptance accepts() = 0;
 
   // Runs, traces and verifies a call that was accepted.
-  Tensor drive();
+  std::vector<Tensor> drive();
 
  protected:
-  // The result has the strides that stock's would have.
-  virtual Tensor run() = 0;
+  // The results have the strides that stock's would have.
+  virtual std::vector<Tensor> run_all() = 0;
 
-  // The result in float64, by default from torch's own operator. It is called before `run`.
-  virtual Tensor reference() { return in_float64(op, a)[0]; }
+  // The results in float64, by default from torch's own operator. It is called before `run_all`.
+  virtual std::vector<Tensor> references() { return in_float64(op, a); }
   virtual Terms terms() const { return {}; }
 
   // Whether `accepts` may go by where the values lie. A checkpoint has to save the same tensors when it recomputes,
@@ -77,7 +78,22 @@ class Route : protected RouteCall {
   const Saves saves_;
 };
 
-using MakeRoute = std::unique_ptr<Route> (*)(const RouteCall&);
+// One call of an operator that has one result.
+class Route : public MultiOutputRoute {
+ public:
+  using MultiOutputRoute::MultiOutputRoute;
+
+ protected:
+  // These are `run_all` and `references` for that result.
+  virtual Tensor run() = 0;
+  virtual Tensor reference() { return in_float64(op, a)[0]; }
+
+ private:
+  std::vector<Tensor> run_all() final { return {run()}; }
+  std::vector<Tensor> references() final { return {reference()}; }
+};
+
+using MakeRoute = std::unique_ptr<MultiOutputRoute> (*)(const RouteCall&);
 
 inline std::map<std::string, MakeRoute>& routes() {
   static std::map<std::string, MakeRoute> by_name;
@@ -87,7 +103,9 @@ inline std::map<std::string, MakeRoute>& routes() {
 template <class R>
 struct RegisterRoute {
   explicit RegisterRoute(const char* name) {
-    routes()[name] = [](const RouteCall& call) -> std::unique_ptr<Route> { return std::make_unique<R>(call); };
+    routes()[name] = [](const RouteCall& call) -> std::unique_ptr<MultiOutputRoute> {
+      return std::make_unique<R>(call);
+    };
   }
 };
 
@@ -99,5 +117,12 @@ struct RouteState {
 inline thread_local RouteState route_state;
 
 bool has_saved_tensor_hooks();
+
+// Undoes Unrouted, and the fallback's own guard, for the operators that a composite calls.
+class RoutingGuard {
+  const Override<RouteState> same_state_{route_state, route_state};
+  const c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();
+  const c10::impl::ForceDispatchKeyGuard guard_{keys_.included_, keys_.excluded_.remove(kRouteKey)};
+};
 
 }  // namespace mkldnn_ext

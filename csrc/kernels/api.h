@@ -5,9 +5,11 @@
 #include <atomic>
 #include <string_view>
 
+#include "kernels/attention/arguments.h"
 #include "kernels/conv/planner/plan.h"
 #include "kernels/pointwise/program.h"
 #include "kernels/pooling/stencil.h"
+#include "kernels/recurrent/arguments.h"
 #include "kernels/warp/warp.h"
 #include "runtime/cpu.h"
 
@@ -81,22 +83,6 @@ struct LayerNorm {
   Image out;
 };
 
-// Row i of a sample's head begins at sample * strides[0] + head * strides[1] + i * strides[2].
-struct Heads {
-  float* data = nullptr;
-  Extent strides = {};
-};
-
-// Given `grad_out`, the pass is the backward one.
-struct Attention {
-  int64_t samples, heads, queries, keys, width;
-  float scale, kept;
-  const void* kept_bits;  // [sample][head][key][query], with the queries padded to 16; null without dropout
-  Heads query, key, value, out;
-  Heads statistics;  // two rows: each query's top score, and the inverse of its softmax's denominator
-  Heads grad_out = {}, grad_query = {}, grad_key = {}, grad_value = {};
-};
-
 // One box of RoIAlign.
 struct Region {
   struct Axis {
@@ -121,6 +107,8 @@ struct Table {
   Machine (*features)();  // as far as they are the tier's own
   Verdict (*convolve)(const Convolution&, Pass, const Plan&);
   void (*attend)(const Attention&);
+  void (*recur)(const RecurrentLayer&);
+  void (*recur_backward)(const RecurrentLayer&);
   void (*evaluate)(const Evaluation&);
   // The share of the values that are not zero, judged by that many pixels.
   double (*density)(const Input& x, int64_t pixels);

@@ -26,6 +26,8 @@
 #include "kernels/pooling/resample.h"
 #include "kernels/rearrange/patches.h"
 #include "kernels/rearrange/pixel_shuffle.h"
+#include "kernels/recurrent/backward.h"
+#include "kernels/recurrent/forward.h"
 #include "kernels/warp/grid_sample.h"
 
 #define TIER_QUOTE(name) #name
@@ -85,6 +87,8 @@ const Table kTable{
     .features = features,
     .convolve = convolve,
     .attend = attend,
+    .recur = recur,
+    .recur_backward = recur_backward,
     .evaluate = evaluate,
     .density = density_of,
     .moments = moments,

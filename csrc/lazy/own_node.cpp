@@ -30,11 +30,23 @@ Tensor handle_for(const c10::intrusive_ptr<torch::autograd::Node>& node) {
   return at::for_blob(&handle->element, {1}).context(handle, &NodeHandle::destroy).options(at::kLong).make_tensor();
 }
 
-variable_list apply_node(const Tensor& handle, const Tensor& grad, variable_list saved) {
+OptionalTensors as_optional(const variable_list& tensors) {
+  OptionalTensors list;
+  for (const Tensor& tensor : tensors) list.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
+  return list;
+}
+
+variable_list as_variables(const OptionalTensors& list) {
+  variable_list tensors;
+  for (const std::optional<Tensor> tensor : list) tensors.push_back(tensor.value_or(Tensor()));
+  return tensors;
+}
+
+variable_list apply_node(const Tensor& handle, variable_list grads, variable_list saved) {
   const auto* context = handle.storage().data_ptr().cast_context<NodeHandle>(&NodeHandle::destroy);
   const auto node = context ? context->node.lock() : nullptr;
   TORCH_CHECK(node, "torch_mkldnn_ext: a graph from compiled autograd can only run within its backward pass");
-  return static_cast<OwnNode&>(*node).apply_to({grad}, std::move(saved));
+  return static_cast<OwnNode&>(*node).apply_to(std::move(grads), std::move(saved));
 }
 
 // A compiler counts on an operator's results to be laid out as its meta kernel says, and to share no memory.
@@ -47,18 +59,18 @@ Tensor as_promised(Tensor gradient, const Tensor& model) {
 }
 
 // `models` has a tensor for each of the node's gradients that is wanted. The results are those gradients.
-variable_list run_node(const Tensor& handle, const Tensor& grad, const OptionalTensors& saved,
+variable_list run_node(const Tensor& handle, const OptionalTensors& grads, const OptionalTensors& saved,
                        const OptionalTensors& models) {
-  variable_list tensors, results;
-  for (const std::optional<Tensor> tensor : saved) tensors.push_back(tensor.value_or(Tensor()));
-  variable_list gradients = apply_node(handle, grad, std::move(tensors));
+  variable_list gradients = apply_node(handle, as_variables(grads), as_variables(saved));
+  variable_list results;
   for (size_t i = 0; i < models.size(); i++) {
     if (const std::optional<Tensor> model = models[i]) results.push_back(as_promised(std::move(gradients[i]), *model));
   }
   return results;
 }
 
-variable_list run_node_meta(const Tensor&, const Tensor&, const OptionalTensors&, const OptionalTensors& models) {
+variable_list run_node_meta(const Tensor&, const OptionalTensors&, const OptionalTensors&,
+                            const OptionalTensors& models) {
   variable_list results;
   for (const std::optional<Tensor> model : models) {
     if (model) results.push_back(at::empty_symint(model->sym_sizes(), model->options()));
@@ -70,21 +82,19 @@ variable_list run_node_meta(const Tensor&, const Tensor&, const OptionalTensors&
 // tensors.
 variable_list call_node(const variable_list& grads, c10::ArrayRef<c10::IValue> args, size_t count, bool direct) {
   variable_list results(count), saved;
-  if (!grads[0].defined()) return results;
+  if (!first_defined(grads).defined()) return results;
   // torch calls this with the GIL, under which a node may not start the engine for its dense gradients.
   const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> no_gil(PyEval_SaveThread(), &PyEval_RestoreThread);
   for (const c10::IValue& value : args.slice(1 + count)) saved.push_back(value.toTensor());
-  if (direct) return apply_node(args[0].toTensor(), grads[0], std::move(saved));
+  if (direct) return apply_node(args[0].toTensor(), grads, std::move(saved));
 
-  OptionalTensors models, tensors;
-  const auto optional = [](const Tensor& t) { return t.defined() ? std::optional(t) : std::nullopt; };
-  for (const c10::IValue& value : args.slice(1, count)) models.push_back(optional(value.toTensor()));
-  for (const Tensor& tensor : saved) tensors.push_back(optional(tensor));
+  variable_list models;
+  for (const c10::IValue& value : args.slice(1, count)) models.push_back(value.toTensor());
   static const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow("_mkldnn_ext::run_node", "").typed<decltype(run_node)>();
-  const variable_list found = op.call(args[0].toTensor(), grads[0], tensors, models);
+  const variable_list found = op.call(args[0].toTensor(), as_optional(grads), as_optional(saved), as_optional(models));
   for (size_t i = 0, next = 0; i < count; i++) {
-    if (args[1 + i].toTensor().defined()) results[i] = found[next++];
+    if (models[i].defined()) results[i] = found[next++];
   }
   return results;
 }
@@ -147,7 +157,7 @@ void OwnNode::release_resources() {
 }
 
 TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
-  m.def("run_node(Tensor handle, Tensor grad, Tensor?[] saved, Tensor?[] models) -> Tensor[]");
+  m.def("run_node(Tensor handle, Tensor?[] grads, Tensor?[] saved, Tensor?[] models) -> Tensor[]");
   m.impl("run_node", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(run_node));
   m.impl("run_node", c10::DispatchKey::Meta, TORCH_FN(run_node_meta));
 }

@@ -12,7 +12,13 @@ namespace mkldnn_ext {
 
 using torch::autograd::variable_list;
 
-// A node has one output of the forward pass, and so receives one gradient.
+// The first of the tensors that is defined, or else an undefined one.
+inline Tensor first_defined(const variable_list& tensors) {
+  const auto found = std::ranges::find_if(tensors, &Tensor::defined);
+  return found == tensors.end() ? Tensor() : *found;
+}
+
+// A node receives a gradient for each output of the forward pass. That of an unused output is undefined.
 class OwnNode : public torch::autograd::Node {
  public:
   // The same as `apply`, with the saved tensors given: compiled autograd releases a node's own before it runs the node.

@@ -1,8 +1,12 @@
-// scaled_dot_product_attention in f32 and without a mask. Stock has two ways, flash attention and a composite of plain
-// operators, which differ in their strides and in what they save.
+// scaled_dot_product_attention, with masks, dropout and grouped queries. Stock has two ways, flash attention and a
+// composite of plain operators, which differ in their strides and in what they save.
+#include <ATen/ExpandUtils.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_safe_softmax.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
 
 #include "dispatch/capture.h"
 #include "ops/dropout.h"
@@ -12,6 +16,7 @@ namespace mkldnn_ext {
 namespace {
 
 constexpr const char* kAttention = "attention";
+constexpr double kRemovedScore = -std::numeric_limits<double>::infinity();
 
 // Contiguous but for two dimensions, which have changed places.
 Strides swapped_strides(at::DimVector sizes, int first, int second) {
@@ -22,8 +27,8 @@ Strides swapped_strides(at::DimVector sizes, int first, int second) {
 }
 
 // Rows with their heads side by side, as the linear layers before and after attention have them.
-Tensor new_heads(at::IntArrayRef sizes) {
-  return pooled(sizes, swapped_strides(at::DimVector(sizes), 1, 2), at::kFloat);
+Tensor new_heads(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return pooled(sizes, swapped_strides(at::DimVector(sizes), 1, 2), dtype);
 }
 
 Tensor readable_heads(const Tensor& tensor) {
@@ -31,35 +36,87 @@ Tensor readable_heads(const Tensor& tensor) {
   return values.stride(3) == 1 ? values : as_contiguous(values);
 }
 
-kernels::Heads heads_of(const Tensor& memory) {
-  return {const_cast<float*>(memory.const_data_ptr<float>()), {memory.stride(0), memory.stride(1), memory.stride(2)}};
+// The mask without the repeats of a dimension that has been expanded.
+Tensor without_repeats(Tensor mask) {
+  for (int64_t d = 0; d < mask.dim(); d++) {
+    if (mask.stride(d) == 0 && mask.size(d) > 1) mask = mask.narrow(d, 0, 1);
+  }
+  return mask;
 }
 
-struct AttentionOptions {
-  double scale, kept;
-  bool is_flash;
-  Tensor bits = {};  // dropout's, as the kernel reads them
+// What a boolean mask adds to the scores. It is true where a key takes part.
+Tensor additive_mask(const Tensor& mask, at::ScalarType dtype) {
+  return at::where(mask, at::scalar_tensor(0, dtype), at::scalar_tensor(kRemovedScore, dtype));
+}
 
-  // The memory is that of the query, key, value, result and softmax statistics.
-  kernels::Attention raw(at::ArrayRef<Tensor> memory) const {
-    const Tensor& query = memory[0];
-    return {query.size(0),
-            query.size(1),
-            query.size(2),
-            memory[1].size(2),
-            query.size(3),
-            static_cast<float>(scale),
-            static_cast<float>(kept),
-            bits.defined() ? bits.const_data_ptr() : nullptr,
-            heads_of(memory[0]),
-            heads_of(memory[1]),
-            heads_of(memory[2]),
-            heads_of(memory[3]),
-            heads_of(memory[4])};
+// The mask with the sizes of the scores, and with a contiguous row for each query.
+Tensor readable_mask(const Tensor& mask, at::IntArrayRef scores) {
+  if (!mask.defined()) return mask;
+  Tensor values = without_repeats(values_of(mask));
+  at::DimVector sizes(values.sizes());
+  sizes.back() = scores.back();
+  if (values.size(-1) != scores.back() || values.stride(-1) != 1) values = values.expand(sizes).contiguous();
+  return values.expand(scores);
+}
+
+at::DimVector score_sizes(const Tensor& query, const Tensor& key) {
+  return {query.size(0), query.size(1), query.size(2), key.size(2)};
+}
+
+kernels::Heads heads_of(const Tensor& memory) {
+  if (!memory.defined()) return {};
+  return {const_cast<void*>(memory.const_data_ptr()),
+          dtype_of(memory),
+          {memory.stride(0), memory.stride(1), memory.stride(2)}};
+}
+
+// The kernel's Attention::parts. There is more than one only if the key heads are too few to occupy the threads.
+int64_t attention_parts(const Tensor& query, const Tensor& key) {
+  constexpr int64_t kQueriesPerPart = 64;  // a block of the kernel's
+  const int64_t most = query.size(1) / key.size(1) * std::max<int64_t>(query.size(2) / kQueriesPerPart, 1);
+  return std::min(ceil_div(thread_count(), key.size(0) * key.size(1)), most);
+}
+
+// What the node saves, in this order, and the kernel reads. The mask is optional.
+struct AttentionTensors {
+  Tensor query, key, value, result, statistics, mask;
+
+  static AttentionTensors from(const variable_list& t) { return {t[0], t[1], t[2], t[3], t[4], t[5]}; }
+
+  AttentionTensors readable() const {
+    return {readable_heads(query),  readable_heads(key),        readable_heads(value),
+            readable_heads(result), readable_heads(statistics), readable_mask(mask, score_sizes(query, key))};
   }
 };
 
-// Inputs: query, key, value. Saved: those, the result, and the softmax statistics.
+struct AttentionOptions {
+  double scale, kept;
+  bool is_flash, is_causal;
+  Tensor bits = {};  // dropout's, as the kernel reads them
+
+  kernels::Attention raw(const AttentionTensors& memory) const {
+    using kernels::Causal;
+    return {.samples = memory.query.size(0),
+            .heads = memory.query.size(1),
+            .key_heads = memory.key.size(1),
+            .queries = memory.query.size(2),
+            .keys = memory.key.size(2),
+            .width = memory.query.size(3),
+            .parts = attention_parts(memory.query, memory.key),
+            .scale = static_cast<float>(scale),
+            .kept = static_cast<float>(kept),
+            .kept_bits = bits.defined() ? bits.const_data_ptr() : nullptr,
+            .causal = is_causal ? (is_flash ? Causal::overwrites : Causal::adds) : Causal::no,
+            .query = heads_of(memory.query),
+            .key = heads_of(memory.key),
+            .value = heads_of(memory.value),
+            .out = heads_of(memory.result),
+            .statistics = heads_of(memory.statistics),
+            .mask = heads_of(memory.mask)};
+  }
+};
+
+// Inputs: query, key, value. Saved: AttentionTensors.
 class AttentionBackward final : public KernelNode {
  public:
   AttentionBackward(at::ArrayRef<Tensor> inputs, AttentionOptions options)
@@ -67,33 +124,54 @@ class AttentionBackward final : public KernelNode {
 
  private:
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    variable_list memory, result;
-    for (const Tensor& t : saved) memory.push_back(readable_heads(t));
+    const AttentionTensors memory = AttentionTensors::from(saved).readable();
+    const auto dtype = memory.query.scalar_type();
     kernels::Attention raw = options_.raw(memory);
-    raw.grad_out = heads_of(grad = readable_heads(grad));
-    for (kernels::Heads* heads : {&raw.grad_query, &raw.grad_key, &raw.grad_value})
-      *heads = heads_of(result.emplace_back(new_heads(saved[result.size()].sizes())));
+    grad = readable_heads(grad);
+    const at::DimVector part_sizes{raw.samples, raw.key_heads * raw.parts, raw.keys, raw.width};
+    const auto part_dtype = raw.parts > 1 ? at::kFloat : dtype;
+    variable_list result{new_heads(grad.sizes(), dtype), new_heads(part_sizes, part_dtype),
+                         new_heads(part_sizes, part_dtype)};
+    raw.grad_out = heads_of(grad);
+    raw.grad_query = heads_of(result[0]);
+    raw.grad_key = heads_of(result[1]);
+    raw.grad_value = heads_of(result[2]);
     kernels::table().attend(raw);
     for (int i = 0; i < 3; i++) {
+      if (i > 0 && raw.parts > 1) result[i] = result[i].unflatten(1, {raw.key_heads, raw.parts}).sum(2).to(dtype);
       const at::DimVector sizes(saved[i].sizes());
+      // The composite multiplies by the transposed keys, unless it has first repeated them for a group.
+      const bool is_transposed = i == 1 && raw.heads == raw.key_heads;
       const Strides strides =
-          options_.is_flash ? swapped_strides(sizes, 1, 2) : swapped_strides(sizes, i == 1 ? 2 : 3, 3);
+          options_.is_flash ? swapped_strides(sizes, 1, 2) : swapped_strides(sizes, is_transposed ? 2 : 3, 3);
       result[i] = lazy(std::exchange(result[i], {}), strides);
     }
     return result;
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
-    return differentiate(grad, {saved[0], saved[1], saved[2]}, [&](const variable_list& in) {
-      Tensor weights = at::_safe_softmax((in[0] * options_.scale).matmul(in[1].mT()), 3);
+    const AttentionTensors tensors = AttentionTensors::from(saved);
+    return differentiate(grad, {tensors.query, tensors.key, tensors.value}, [&](const variable_list& in) {
+      const int64_t group = in[0].size(1) / in[1].size(1);
+      const auto repeated = [&](const Tensor& t) { return group > 1 ? t.repeat_interleave(group, 1) : t; };
+      const Tensor scores = (in[0] * options_.scale).matmul(repeated(in[1]).mT());
+      Tensor weights = at::_safe_softmax(masked(scores, tensors.mask), 3);
       if (options_.bits.defined()) {
         const Grid grid{{weights.size(0) * weights.size(1), weights.size(2), weights.size(3)}};
         const Expression noise =
             dropout_noise(options_.bits, grid, round_up(grid.channels(), 16), options_.kept, at::kFloat);
         weights = weights * evaluated(noise, weights.scalar_type()).view(weights.sizes());
       }
-      return weights.matmul(in[2]);
+      return weights.matmul(repeated(in[2]));
     });
+  }
+
+  Tensor masked(Tensor scores, const Tensor& mask) const {
+    if (options_.is_causal) {
+      const Tensor past = at::ones(scores.sizes().slice(2), at::kBool).tril();
+      scores = options_.is_flash ? scores.where(past, kRemovedScore) : scores + additive_mask(past, at::kFloat);
+    }
+    return mask.defined() ? scores + mask : scores;
   }
 
   const AttentionOptions options_;
@@ -106,49 +184,86 @@ class Attention final : public Route {
 
   Acceptance accepts() override {
     const auto& [query, key, value] = inputs_;
-    if (route_state.autocast ||
-        std::ranges::any_of(inputs_, [](const Tensor& t) { return t.scalar_type() != at::kFloat; }))
-      return "the dtype is not float32";
-    if (!a[3].isNone() || a[5].toBool()) return "it has a mask";
-    if (query.dim() != 4 || key.dim() != 4 || value.sizes() != key.sizes() ||
-        key.sizes() != at::IntArrayRef{query.size(0), query.size(1), key.size(2), query.size(3)}) {
-      return "the shapes are unusual";
-    }
-    if (query.size(2) < 16 || query.size(3) < 8 || key.numel() == 0 || query.numel() < kSmallestActivation)
+    if (!has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
+    if (!has_usual_shapes()) return "the shapes are unusual";
+    if (mask_.defined() && mask_.requires_grad()) return "the mask needs a gradient";
+    if (query.size(2) < 16 || query.size(3) < 8 || query.numel() < kSmallestActivation)
       return "the queries are few or short";
-    if (query.size(0) * query.size(1) < thread_count()) return "there are fewer heads than threads";
     // A checkpoint may draw another mask when it recomputes.
     if (kept_ != 1 && !(kept_ > 0 && kept_ < 1 && may_choose() && stock_uses_twister()))
       return "its dropout is unusual";
-    const auto backend = static_cast<at::SDPBackend>(at::_fused_sdp_choice(
-        stand_in(query), stand_in(key), stand_in(value), {}, a[4].toDouble(), false, {}, a[7].toBool()));
+    cast_as_autocast_would();
+    const auto backend = static_cast<at::SDPBackend>(
+        at::_fused_sdp_choice(stand_in(query), stand_in(key), stand_in(value),
+                              mask_.defined() ? std::optional(stand_in(mask_)) : std::nullopt, a[4].toDouble(),
+                              is_causal_, {}, a[7].toBool()));
     is_flash_ = backend == at::SDPBackend::flash_attention;
-    return is_flash_ || backend == at::SDPBackend::math ? nullptr : "another backend is chosen";
+    if (!is_flash_ && backend != at::SDPBackend::math) return "another backend is chosen";
+    if (!is_flash_ && is_causal_ && mask_.defined()) return "stock's composite refuses a mask with is_causal";
+    if (is_flash_ && query.scalar_type() == at::kBFloat16 &&
+        kernels::machine_for(kernels::table()).bf16_matrix_instructions)
+      return "torch's kernel uses the CPU's matrix instructions";
+    return {};
   }
 
  private:
+  bool has_kernel_dtypes() const {
+    const auto fits = [&](const Tensor& t) {
+      return is_f32_or_bf16(t) && (route_state.autocast || t.scalar_type() == inputs_[0].scalar_type());
+    };
+    return std::ranges::all_of(inputs_, fits) && (!mask_.defined() || mask_.scalar_type() == at::kBool || fits(mask_));
+  }
+
+  bool has_usual_shapes() const {
+    const auto& [query, key, value] = inputs_;
+    if (query.dim() != 4 || key.dim() != 4 || value.sizes() != key.sizes() || key.numel() == 0) return false;
+    const bool heads_match = a[7].toBool() ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
+    if (!heads_match || key.size(0) != query.size(0) || key.size(3) != query.size(3)) return false;
+    return !mask_.defined() || (mask_.dim() >= 2 && at::is_expandable_to(mask_.sizes(), score_sizes(query, key)));
+  }
+
+  void cast_as_autocast_would() {
+    if (!route_state.autocast) return;
+    for (Tensor& input : inputs_) input = input.to(at::kBFloat16);
+    if (mask_.defined() && mask_.is_floating_point()) mask_ = without_repeats(mask_).to(at::kBFloat16);
+  }
+
+  Tensor reference() override {
+    Stack arguments(a.begin(), a.end());
+    std::ranges::copy(inputs_, arguments.begin());
+    if (mask_.defined()) arguments[3] = mask_;
+    return in_float64(op, arguments)[0];
+  }
+
   Tensor run() override {
     const auto& [query, key, value] = inputs_;
-    AttentionOptions options{a[6].toOptional<double>().value_or(1 / std::sqrt(query.size(3))), kept_, is_flash_};
+    AttentionOptions options{a[6].toOptional<double>().value_or(1 / std::sqrt(query.size(3))), kept_, is_flash_,
+                             is_causal_};
     if (kept_ < 1)
       options.bits = transposed_dropout_bits(kept_, {query.size(0) * query.size(1), query.size(2), key.size(2)});
+    if (mask_.defined() && mask_.scalar_type() == at::kBool)
+      mask_ = additive_mask(without_repeats(mask_), query.scalar_type());
+    const Tensor values = new_heads(query.sizes(), query.scalar_type());
     const Tensor statistics = pooled({query.size(0), query.size(1), 2, query.size(2)}, at::kFloat);
-    const std::array memory{readable_heads(query), readable_heads(key), readable_heads(value), new_heads(query.sizes()),
-                            statistics};
+    const AttentionTensors memory = AttentionTensors{query, key, value, values, statistics, mask_}.readable();
     kernels::table().attend(options.raw(memory));
-    const Tensor result = lazy(memory[3], is_flash_ ? preserved_strides(query) : contiguous_strides(query.sizes()));
+    const Tensor result = lazy(values, is_flash_ ? preserved_strides(query) : contiguous_strides(query.sizes()));
     if (!needs_history(inputs_)) return result;
     const auto node = c10::make_intrusive<AttentionBackward>(inputs_, std::move(options));
     node->attach(result);
     // The composite saves copies, so these may be written afterwards.
-    for (const Tensor* t : {&query, &key, &value, &result})
-      node->save(is_flash_ ? *t : lazy(expression_of(*t), preserved_strides(*t)));
+    for (const Tensor* t : {&query, &key, &value, &result}) node->save(is_flash_ ? *t : snapshot(*t));
     node->save(statistics);
+    // So may the mask. Stock saves the user's own only in flash attention, and only if it needs no cast.
+    const bool is_users_mask = mask_.defined() && same_storage(mask_, a[3].toTensor());
+    node->save(is_users_mask && !is_flash_ ? without_repeats(mask_).clone() : mask_);
     return result;
   }
 
-  const std::array<Tensor, 3> inputs_{a[0].toTensor(), a[1].toTensor(), a[2].toTensor()};
+  std::array<Tensor, 3> inputs_{a[0].toTensor(), a[1].toTensor(), a[2].toTensor()};
+  Tensor mask_ = optional_tensor(a[3]);
   const double kept_ = 1 - a[4].toDouble();
+  const bool is_causal_ = a[5].toBool();
   bool is_flash_ = false;
 };
 

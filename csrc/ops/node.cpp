@@ -17,49 +17,53 @@ bool needs_history(at::ArrayRef<Tensor> inputs) {
          std::ranges::any_of(inputs, [](const Tensor& t) { return t.defined() && t.requires_grad(); });
 }
 
-KernelNode::KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs) : operator_name_(operator_name) {
+Tensor snapshot(const Tensor& tensor) { return lazy(expression_of(tensor), preserved_strides(tensor)); }
+
+MultiOutputNode::MultiOutputNode(const char* operator_name, at::ArrayRef<Tensor> inputs)
+    : operator_name_(operator_name) {
   set_next_edges(autograd::collect_next_edges(inputs));
 }
 
-void KernelNode::save(const Tensor& tensor) {
+void MultiOutputNode::save(const Tensor& tensor) {
   const bool is_output = tensor.defined() && !tensor.is_view() && autograd::impl::grad_fn_unsafe(tensor) == this;
   const OwnCode pack_hook(false);
   saved_.emplace_back(tensor, is_output);
   saved_shapes_.push_back(tensor.defined() ? Shape{at::DimVector(tensor.sizes()), tensor.scalar_type()} : Shape{});
 }
 
-void KernelNode::attach(const Tensor& output) {
+void MultiOutputNode::attach(const Tensor& output) {
   autograd::impl::rebase_history(output, {getptr(), add_input_metadata(output)});
 }
 
-std::string KernelNode::name() const { return c10::str("mkldnn_ext::", operator_name_, "_backward"); }
+std::string MultiOutputNode::name() const { return c10::str("mkldnn_ext::", operator_name_, "_backward"); }
 
-void KernelNode::release_variables() {
+void MultiOutputNode::release_variables() {
   const std::lock_guard lock(mutex_);
   for (autograd::SavedVariable& saved : saved_) saved.reset_data();
 }
 
-Terms KernelNode::terms(size_t, int64_t size, const Tensor& grad, const variable_list&) const {
+Terms MultiOutputNode::terms(size_t, int64_t size, const Tensor& grad, const variable_list&) const {
   return {root_mean_square(grad), 1.0 * grad.numel() / size};
 }
 
-Expression KernelNode::consume(Tensor& grad) {
+Expression MultiOutputNode::consume(Tensor& grad) {
   Expression values = expression_of(grad);
   grad.reset();
   return readable(std::move(values));
 }
 
-Tensor KernelNode::as_input(size_t index, const Tensor& values) const {
+Tensor MultiOutputNode::as_input(size_t index, const Tensor& values) const {
   Tensor input = values.tensor_data();
   if (next_edge(index).is_valid()) autograd::impl::set_gradient_edge(input, next_edge(index));
   return input;
 }
 
-variable_list KernelNode::differentiate(const Tensor& grad, const variable_list& inputs,
-                                        const std::function<Tensor(const variable_list&)>& forward) const {
+variable_list MultiOutputNode::differentiate_all(
+    const variable_list& grads, const variable_list& inputs,
+    const std::function<variable_list(const variable_list&)>& forward) const {
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode record(true);
-  const auto dtype = grad.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  const auto dtype = first_defined(grads).scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   variable_list values(inputs.size()), targets;
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!inputs[i].defined()) continue;
@@ -69,21 +73,28 @@ variable_list KernelNode::differentiate(const Tensor& grad, const variable_list&
   }
   variable_list result(num_outputs());
   if (targets.empty()) return result;
-  const variable_list found = autograd::grad({forward(values)}, targets, {grad.to(dtype)}, create_graph, create_graph);
+  const variable_list outputs = forward(values);
+  variable_list used_outputs, used_grads;
+  for (size_t i = 0; i < grads.size(); i++) {
+    if (!grads[i].defined()) continue;
+    used_outputs.push_back(outputs[i]);
+    used_grads.push_back(grads[i].to(dtype));
+  }
+  const variable_list found = autograd::grad(used_outputs, targets, used_grads, create_graph, create_graph);
   for (size_t i = 0, next = 0; i < inputs.size(); i++) {
     if (values[i].defined() && wanted(i)) result[i] = found[next++];
   }
   return result;
 }
 
-variable_list KernelNode::traced_gradients(Tensor grad, const variable_list& saved) {
-  if (checks_itself()) return gradients(std::move(grad), saved);
-  const Trace trace(operator_name_, "backward", "fused", grad);
-  return gradients(std::move(grad), saved);
+variable_list MultiOutputNode::traced_gradients(variable_list grads, const variable_list& saved) {
+  if (checks_itself()) return gradients_from(std::move(grads), saved);
+  const Trace trace(operator_name_, "backward", "fused", first_defined(grads));
+  return gradients_from(std::move(grads), saved);
 }
 
-variable_list KernelNode::apply(variable_list&& grads) {
-  if (!grads[0].defined()) return variable_list(num_outputs());
+variable_list MultiOutputNode::apply(variable_list&& grads) {
+  if (!first_defined(grads).defined()) return variable_list(num_outputs());
   variable_list saved;
   {
     const std::lock_guard lock(mutex_);
@@ -92,7 +103,7 @@ variable_list KernelNode::apply(variable_list&& grads) {
   return apply_to(std::move(grads), std::move(saved));
 }
 
-variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
+variable_list MultiOutputNode::apply_to(variable_list&& grads, variable_list saved) {
   // An unpack hook, or an assignment to `.data`, may have put anything in a saved tensor's place.
   for (size_t i = 0; i < saved.size(); i++) {
     if (!saved[i].defined()) continue;
@@ -104,14 +115,18 @@ variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
   const Override same_flags(flags, flags_);
   const Override same_module(running_module, module_);
   const Unrouted unrouted;
-  Tensor grad = densified(std::exchange(grads[0], {}));
-  if (grad._is_zerotensor()) grad = grad.clone();  // some of torch's kernels read past its end
+  for (Tensor& grad : grads) {
+    grad = densified(grad);
+    if (grad.defined() && grad._is_zerotensor()) grad = grad.clone();  // some of torch's kernels read past its end
+  }
   const auto unusual = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };
-  if (at::GradMode::is_enabled() || unusual(grad) || std::ranges::any_of(saved, unusual)) {
+  const bool is_transformed = std::ranges::any_of(grads, unusual) || std::ranges::any_of(saved, unusual);
+  if (at::GradMode::is_enabled() || is_transformed) {
     std::optional<Trace> trace;
-    if (!has_fused_derivatives() || unusual(grad) || std::ranges::any_of(saved, unusual))
-      trace.emplace(operator_name_, "backward", "dense fallback", grad, "the backward pass is itself transformed");
-    variable_list result = dense_gradients(grad, saved);
+    if (!has_fused_derivatives() || is_transformed)
+      trace.emplace(operator_name_, "backward", "dense fallback", first_defined(grads),
+                    "the backward pass is itself transformed");
+    variable_list result = dense_gradients_from(grads, saved);
     if (Tensor& first = result[0]; first.defined() && !input_strides_.empty() && is_ordinary(first) &&
                                    first.strides() != at::IntArrayRef(input_strides_)) {
       first = input_strides_ == contiguous_strides(first.sizes())
@@ -121,15 +136,15 @@ variable_list KernelNode::apply_to(variable_list&& grads, variable_list saved) {
     return result;
   }
 
-  const Tensor kept = verifying(operator_name_) && !checks_itself() ? grad : Tensor();
-  variable_list result = traced_gradients(std::move(grad), saved);
-  if (kept.defined()) {
-    const variable_list expected = dense_gradients(kept.to(at::kDouble), saved);
-    for (size_t i = 0; i < result.size(); i++) {
-      if (!wanted(i)) continue;
-      verify(operator_name_, c10::str("gradient ", i), kept, result[i], expected[i],
-             terms(i, expected[i].numel(), kept, saved));
-    }
+  if (!verifying(operator_name_) || checks_itself()) return traced_gradients(std::move(grads), saved);
+  variable_list result = traced_gradients(grads, saved);
+  const Tensor grad = first_defined(grads);
+  for (Tensor& each : grads) each = each.defined() ? each.to(at::kDouble) : each;
+  const variable_list expected = dense_gradients_from(grads, saved);
+  for (size_t i = 0; i < result.size(); i++) {
+    if (!wanted(i)) continue;
+    verify(operator_name_, c10::str("gradient ", i), grad, result[i], expected[i],
+           terms(i, expected[i].numel(), grad, saved));
   }
   return result;
 }

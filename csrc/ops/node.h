@@ -16,15 +16,19 @@ bool is_reordered_image(const Tensor& tensor);
 
 bool needs_history(at::ArrayRef<Tensor> inputs);
 
-class KernelNode : public OwnNode {
+// The tensor's values without its history, for a node to save where stock lets the user write to the tensor afterwards.
+Tensor snapshot(const Tensor& tensor);
+
+// The node of an operator that has any number of outputs. Most have one, and their nodes derive from KernelNode.
+class MultiOutputNode : public OwnNode {
  public:
   // `operator_name` is the name in report() and verify().
-  KernelNode(const char* operator_name, at::ArrayRef<Tensor> inputs);
+  MultiOutputNode(const char* operator_name, at::ArrayRef<Tensor> inputs);
 
   // Keeps a tensor for backward. An undefined one keeps its place in the list.
   void save(const Tensor& tensor);
 
-  // Makes this node the history of `output`.
+  // Makes this node the history of `output`, which is the next of its outputs.
   void attach(const Tensor& output);
 
   std::string name() const override;
@@ -32,16 +36,17 @@ class KernelNode : public OwnNode {
 
  protected:
   // Gradients that are not `wanted` may be left undefined. The saved tensors have the sizes and dtypes that they had.
-  virtual variable_list gradients(Tensor grad, const variable_list& saved) = 0;
-  virtual variable_list dense_gradients(const Tensor& grad, const variable_list& saved) = 0;
+  // At least one of `grads` is defined.
+  virtual variable_list gradients_from(variable_list grads, const variable_list& saved) = 0;
+  virtual variable_list dense_gradients_from(const variable_list& grads, const variable_list& saved) = 0;
 
-  // Whether `gradients` traces and verifies each of its passes.
+  // Whether `gradients_from` traces and verifies each of its passes.
   virtual bool checks_itself() const { return false; }
 
-  // Whether `dense_gradients` is made of operators that run on our kernels.
+  // Whether `dense_gradients_from` is made of operators that run on our kernels.
   virtual bool has_fused_derivatives() const { return false; }
 
-  // The terms that make up gradient `index`, which has `size` elements.
+  // The terms that make up gradient `index`, which has `size` elements. `grad` is the first that is defined.
   virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const;
 
   bool wanted(size_t index) const { return task_should_compute_output(index); }
@@ -53,8 +58,8 @@ class KernelNode : public OwnNode {
   Tensor as_input(size_t index, const Tensor& values) const;
 
   // Dense gradients by running `forward` on the inputs' values again.
-  variable_list differentiate(const Tensor& grad, const variable_list& inputs,
-                              const std::function<Tensor(const variable_list&)>& forward) const;
+  variable_list differentiate_all(const variable_list& grads, const variable_list& inputs,
+                                  const std::function<variable_list(const variable_list&)>& forward) const;
 
   const char* const operator_name_;
   const Flags flags_ = flags;  // of the forward pass
@@ -63,7 +68,7 @@ class KernelNode : public OwnNode {
  private:
   variable_list apply(variable_list&& grads) final;
   variable_list apply_to(variable_list&& grads, variable_list saved) final;
-  variable_list traced_gradients(Tensor grad, const variable_list& saved);
+  variable_list traced_gradients(variable_list grads, const variable_list& saved);
   bool breaks_graph() const final { return OwnNode::breaks_graph() || verifying(operator_name_); }
 
   struct Shape {
@@ -72,6 +77,30 @@ class KernelNode : public OwnNode {
   };
   const int64_t module_ = running_module;
   std::vector<Shape> saved_shapes_;
+};
+
+// The node of an operator that has one output. Its methods are those of the base class, for that output's gradient.
+class KernelNode : public MultiOutputNode {
+ public:
+  using MultiOutputNode::MultiOutputNode;
+
+ protected:
+  virtual variable_list gradients(Tensor grad, const variable_list& saved) = 0;
+  virtual variable_list dense_gradients(const Tensor& grad, const variable_list& saved) = 0;
+
+  variable_list differentiate(const Tensor& grad, const variable_list& inputs,
+                              const std::function<Tensor(const variable_list&)>& forward) const {
+    return differentiate_all({grad}, inputs,
+                             [&](const variable_list& values) { return variable_list{forward(values)}; });
+  }
+
+ private:
+  variable_list gradients_from(variable_list grads, const variable_list& saved) final {
+    return gradients(std::move(grads[0]), saved);
+  }
+  variable_list dense_gradients_from(const variable_list& grads, const variable_list& saved) final {
+    return dense_gradients(grads[0], saved);
+  }
 };
 
 }  // namespace mkldnn_ext

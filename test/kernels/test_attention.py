@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Lambda, check_function, like_stock, routed, rows_of
+from helpers import BF16, F32, LIMITS, Lambda, check_function, like_stock, routed, rows_of, threads
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -123,3 +123,112 @@ def test_a_transformer_layer(dropout, recomputes):
     with ext.report() as report:
         like_stock(use, Lambda(forward, layer=nn.TransformerEncoderLayer(48, 2, 64, dropout, "gelu", batch_first=True)))
     assert rows_of(report, "attention") == (set() if dropout and recomputes else RAN)
+
+
+def padding(queries, keys):
+    """The first sample is padded at its end, and the second at its start."""
+    positions = torch.arange(keys)
+    return torch.stack([positions < keys // 3, positions >= keys // 2 + 1])[:, None, None]
+
+
+def additive(mask, removed=-torch.inf):
+    return torch.zeros(mask.shape).masked_fill(~mask, removed)
+
+
+MASKS = {
+    "padding": padding,
+    "additive padding": lambda queries, keys: additive(padding(queries, keys)).expand(2, 1, queries, keys),
+    "lowest padding": lambda queries, keys: additive(padding(queries, keys), torch.finfo(BF16).min),
+    "band": lambda queries, keys: torch.ones(queries, keys, dtype=torch.bool).tril(9).triu(-20),
+    "random": lambda queries, keys: torch.rand(2, 1, keys, queries).mT < 0.5,
+    "bias": lambda queries, keys: torch.randn(1, queries, keys),
+    "whole rows": lambda queries, keys: torch.rand(queries, 1) < 0.7,
+}
+
+
+def masked(mask, **options):
+    def attention(query, key, value):
+        given = mask.to(BF16).to(query.dtype) if mask is not None and mask.is_floating_point() else mask
+        return seeded(attn_mask=given, **options)(query, key, value)
+
+    return attention
+
+
+def check_attention(attention, *inputs):
+    with ext.report() as report:
+        check_function(attention, *inputs, run=routed(attention))
+    assert rows_of(report, "attention") == RAN
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("shape", [(33, 40, 16), (151, 207, 21)], ids=str)
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks(mask, shape, dtype):
+    check_attention(masked(MASKS[mask](*shape[:2])), *(t.to(dtype) for t in operands(*shape)))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"is_causal": True, "dropout_p": 0.2}], ids=str)
+@pytest.mark.parametrize(("key_heads", "thread_count"), [(6, 2), (2, 2), (1, 5)])
+@pytest.mark.parametrize(("queries", "keys"), [(129, 200), (200, 67)])
+def test_causal_and_grouped_queries(queries, keys, key_heads, thread_count, options, dtype):
+    inputs = [torch.randn(1, *size, 24).to(dtype) for size in ((6, queries), (key_heads, keys), (key_heads, keys))]
+    with threads(thread_count):
+        check_attention(masked(None, enable_gqa=True, **options), *inputs)
+
+
+def test_a_mask_with_is_causal():
+    check_attention(masked(padding(150, 150), is_causal=True), *operands(150, 150))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf], ids=str)
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_masked_value_that_is_not_finite_spreads_as_in_stock(is_causal, operand, value):
+    inputs = operands(70, 250)
+    inputs[operand][0, 0, -1, 0] = value
+
+    def attention(*inputs):
+        with sdpa_kernel(SDPBackend.MATH):
+            return masked(None if is_causal else padding(70, 250), is_causal=is_causal)(*inputs)
+
+    check_attention(attention, *inputs)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.2])
+@pytest.mark.parametrize("mask", ["padding", "bias"])
+def test_masked_groups_have_stocks_dtypes_and_strides(mask, dropout, autocast):
+    def use(model):
+        inputs = [torch.randn(2, 100, heads, 24).transpose(1, 2).requires_grad_() for heads in (4, 2, 2)]
+        given = MASKS[mask](100, 100)
+        with torch.autocast("cpu", enabled=autocast):
+            y = model(*inputs, given)
+        given.zero_()  # stock has saved a converted copy, or nothing
+        return y, torch.autograd.grad(y, inputs, torch.randn(y.shape)), torch.rand(3)
+
+    model = Lambda(lambda _, *inputs: F.scaled_dot_product_attention(*inputs, dropout_p=dropout, enable_gqa=True))
+    with ext.report() as report, ext.verify():
+        like_stock(use, model, 2 * LIMITS[BF16] if autocast else LIMITS[F32])  # both sides round
+    assert rows_of(report, "attention") == RAN
+
+
+def test_a_mask_that_needs_a_gradient_runs_on_stock():
+    with ext.report() as report:
+        check_function(seeded(), *operands(), torch.randn(70, 101), run=routed(seeded()))
+    assert not rows_of(report, "attention")
+    assert any(row.reason == "the mask needs a gradient" for row in report.rows)
+
+
+def test_a_transformer_with_masks():
+    def use(model):
+        source, target = (torch.randn(4, length, 48, requires_grad=True) for length in (120, 100))
+        padded = torch.arange(120) >= torch.tensor([120, 97, 30, 1])[:, None]
+        masks = {"src_key_padding_mask": padded, "memory_key_padding_mask": padded}
+        y = model(source, target, tgt_mask=nn.Transformer.generate_square_subsequent_mask(100), **masks)
+        return y, torch.autograd.grad(y, [source, target], torch.randn(y.shape))
+
+    with ext.report() as report:
+        like_stock(use, nn.Transformer(48, 2, 1, 1, 64, 0.0, "gelu", batch_first=True))
+    assert rows_of(report, "attention") == RAN
+    assert not rows_of(report, "scaled_dot_product_attention")

@@ -21,6 +21,7 @@ def test_tier(tier):
         "kernels",
         "pointwise",
         "attention",
+        "recurrent",
         "roi_align",
         "plans",
         "contract",

@@ -26,6 +26,11 @@ void note_repairs(int64_t elements);
 // What torch's fp32_precision says now. As in stock, a backward pass goes by the setting at its own time.
 kernels::Precision allowed_precision(const ConvolutionPass& pass);
 
+// The error that verify() allows such products, if that is more than their dtypes explain.
+inline double tolerance_for(kernels::Precision precision) {
+  return std::array{0.0, 5e-4, 1e-2}[static_cast<int>(precision)];
+}
+
 kernels::Problem problem_of(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands);
 
 Algorithm choose_algorithm(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,

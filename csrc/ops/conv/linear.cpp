@@ -1,41 +1,11 @@
 // A linear layer is a 1x1 convolution over a row of pixels.
-#include <ATen/TensorUtils.h>
-
-#include "dispatch/capture.h"
 #include "ops/conv/layer.h"
+#include "ops/matrices.h"
 
 namespace mkldnn_ext {
 namespace {
 
 using kernels::Pass;
-
-// [..., features] as one channels-last sequence.
-ConvolutionInput as_pixels(const Tensor& tensor) {
-  const int64_t features = tensor.size(-1);
-  const Tensor rows = matrix_of(tensor, features);
-  return buffer(restrided(rows, {1, features, rows.size(0)}, {rows.numel(), 1, features}, rows.storage_offset()));
-}
-
-Tensor as_filters(const Tensor& weight) {
-  const Tensor values = matrix_of(weight, weight.size(1));
-  return restrided(values, {weight.size(0), weight.size(1), 1}, {weight.size(1), 1, 1}, values.storage_offset());
-}
-
-Tensor as_rows(const Computed& result, at::IntArrayRef sizes) {
-  return restrided(result.memory, sizes, contiguous_strides(sizes), 0);
-}
-
-// A large result is lazy, so that the operators after it are captured.
-Tensor result_of(Tensor rows, at::IntArrayRef strides) {
-  return rows.numel() >= kSmallestActivation ? lazy(std::move(rows), strides) : presented(std::move(rows), strides);
-}
-
-std::optional<Strides> matrix_strides(const Tensor& t) {
-  return at::detail::computeStride(t.sizes(), t.strides(), at::DimVector{t.numel() / t.size(-1), t.size(-1)});
-}
-
-// Stock lays out the gradient of such a matrix as the matrix is.
-bool lies_by_columns(const Tensor& t) { return matrix_strides(t) == Strides{1, t.numel() / t.size(-1)}; }
 
 // Inputs: x, weight, bias. Saved: x and the weight, each only if the other's gradient needs it.
 class LinearBackward final : public KernelNode {
@@ -120,7 +90,7 @@ class Linear final : public Route {
     if (!matrix_strides(x)) layer_.input = x.contiguous();  // stock saves a copy too, so x may be written afterwards
     layer_.check_dtypes("linear", w.size(0));
     const int64_t rows = x.numel() / w.size(1);
-    const Geometry g = Geometry::checked("linear", {1, w.size(1), rows}, {w.size(0), w.size(1), 1}, {0}, {1}, {1}, 1);
+    const Geometry g = linear_geometry(rows, w.sizes());
     const auto node = needs_history({x, w, bias}) ? c10::make_intrusive<LinearBackward>(g, layer_) : nullptr;
     at::DimVector sizes(x.sizes());
     sizes.back() = w.size(0);

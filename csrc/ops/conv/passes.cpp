@@ -129,7 +129,7 @@ void verify_pass(const Geometry& g, const ConvolutionPass& call, const Convoluti
   if (const Tensor undecided = undecided_results(g, pass, values); undecided.defined())
     expected = result.to(at::kDouble).where(undecided, expected);
   Terms terms{1, g.products() / result.numel()};
-  terms.tolerance = std::array{0.0, 5e-4, 1e-2}[static_cast<int>(allowed_precision(call))];
+  terms.tolerance = tolerance_for(allowed_precision(call));
   for (const Tensor& operand : values) terms.magnitude *= operand.defined() ? root_mean_square(operand) : 1;
   verify("convolution", kPassNames[static_cast<int>(pass)], shapes_read(operands, pass), result, expected, terms);
 }
