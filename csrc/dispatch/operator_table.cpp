@@ -47,24 +47,34 @@ Rule::Kind default_kind(std::string_view name) {
   return name.starts_with("_mkldnn_ext::") ? Rule::identity : Rule::dense;
 }
 
+// A reading hands torch's kernel buffers that other tensors may share, so it must not reach a kernel that writes to
+// them.
+bool reads_safely(const c10::OperatorHandle& op, const Rule& rule) {
+  if (!rule.written && !rule.statistics) return true;
+  switch (rule.reading) {
+    case Rule::captured:  // no kernel of torch's runs on a buffer
+      return true;
+    case Rule::pointwise:  // the first operand gets memory of its own, in write_in_place
+      return rule.written == 1;
+    case Rule::passes:  // it changes only sizes and strides, or it is one of our own operators
+      return op.hasTag(at::Tag::inplace_view) || !op.schema().name().starts_with("aten::");
+    default:
+      return false;
+  }
+}
+
 void set_reading(const c10::OperatorHandle& op, const Line& line, Rule& rule) {
   using Key = c10::DispatchKey;
   const c10::FunctionSchema& schema = op.schema();
   if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return;
-  const bool is_aten = schema.name().starts_with("aten::");
-  if (is_aten && op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded))
+  if (schema.name().starts_with("aten::") && op.hasTag(at::Tag::pointwise) &&
+      !op.hasTag(at::Tag::nondeterministic_seeded))
     rule.reading = Rule::pointwise;
   line.choose("reading", {"materializes", "passes", "captured", "pointwise", "copies", "reduces", "rows", "image"},
               rule.reading);
   const bool is_composite =
       op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(Key::CPU);
-  // A reading hands torch's kernel buffers that other tensors may share, so no kernel that writes gets one. There are
-  // two exceptions. A pointwise kernel gets memory of its own for its first operand (write_in_place), and an operator
-  // that only changes sizes and strides touches no memory. A capture runs no kernel of torch's.
-  const bool writes_safely = rule.reading == Rule::pointwise ? rule.written == 1
-                             : rule.reading == Rule::passes  ? op.hasTag(at::Tag::inplace_view) || !is_aten
-                                                             : rule.reading == Rule::captured;
-  if ((rule.written || rule.statistics) && !is_composite && !writes_safely) rule.reading = Rule::materializes;
+  if (!is_composite && !reads_safely(op, rule)) rule.reading = Rule::materializes;
   if (rule.reading != Rule::materializes && is_composite) rule.reading = Rule::passes;
   if (rule.reading == Rule::image && schema.name().ends_with("_backward"))
     rule.shape_only = schema.argumentIndexWithName("self").value_or(-1);

@@ -33,9 +33,8 @@ class CrossEntropy final : public Route {
       return "the options are invalid";
     is_ignored_ = target_.eq(a[4].toInt()).contiguous();
     classes_ = target_.masked_fill(is_ignored_, 0);
-    const auto [least, most] = classes_.aminmax();
-    return least.template item<int64_t>() < 0 || most.template item<int64_t>() >= x_.size(1) ? "a class is out of range"
-                                                                                             : nullptr;
+    const Tensor least = classes_.min(), most = classes_.max();
+    return least.item<int64_t>() < 0 || most.item<int64_t>() >= x_.size(1) ? "a class is out of range" : nullptr;
   }
 
  private:
