@@ -96,26 +96,26 @@ def tiny() -> nn.Module:
     return nn.Sequential(*features, nn.Flatten(), nn.Linear(256, 84), nn.ReLU(), nn.Linear(84, 10))
 
 
-def _library(name: str) -> ModuleType:
+def library(name: str) -> ModuleType:
     importlib.import_module("torchvision_schemas")
     return importlib.import_module(name)
 
 
 def __getattr__(name: str) -> Any:
     """The factory called `<library>__<model>`. Only that library has to be installed."""
-    library, _, model = name.partition("__")
-    if library == "torchvision":
-        return lambda: _library(library).models.get_model(model)
-    if library == "timm":
-        return lambda: _library(library).create_model(model)
-    if library == "transformers":
-        return lambda: (hf := _library(library)).AutoModelForImageClassification.from_config(
+    source, _, model = name.partition("__")
+    if source == "torchvision":
+        return lambda: library(source).models.get_model(model)
+    if source == "timm":
+        return lambda: library(source).create_model(model)
+    if source == "transformers":
+        return lambda: (hf := library(source)).AutoModelForImageClassification.from_config(
             hf.AutoConfig.for_model(model)
         )
-    if library == "monai":
+    if source == "monai":
         options: dict[str, Any] = {"channels": (16, 32, 64, 128), "strides": (2, 2, 2), "num_res_units": 2}
         sizes = {"spatial_dims": 3, "in_channels": 1, "out_channels": 3}
-        return lambda: getattr(_library("monai.networks.nets"), model)(**sizes, **options if model == "UNet" else {})
+        return lambda: getattr(library("monai.networks.nets"), model)(**sizes, **options if model == "UNet" else {})
     raise AttributeError(name)
 
 

@@ -53,8 +53,9 @@ struct Convolution {
 };
 
 // How a pass went. All but the first ask for another plan: a guard expects too many repairs from a sample of the values
-// or of the weights, or a weight gradient is not finite and its kernel may be to blame.
-enum class Verdict { done, unfit_values, unfit_weights, not_finite };
+// or of the weights, it would take longer than the plan allows for, or a weight gradient is not finite and its kernel
+// may be to blame.
+enum class Verdict { done, unfit_values, unfit_weights, uneven_channels, not_finite };
 
 // The state of torch's generator.
 struct Twister {

@@ -10,8 +10,8 @@
 #include "kernels/conv/planar/gather.h"
 #include "kernels/conv/planar/weight_gradient.h"
 #include "kernels/conv/sparse/density.h"
-#include "kernels/conv/sparse/forward.h"
 #include "kernels/conv/sparse/masked.h"
+#include "kernels/conv/sparse/pointwise.h"
 #include "kernels/conv/sparse/weight_gradient.h"
 #include "kernels/conv/winograd/gather.h"
 #include "kernels/conv/winograd/weight_gradient.h"
@@ -45,6 +45,9 @@ struct Kernels {
   Verdict operator()(const ScatterPlan& plan) const { return Scatter(conv, plan).run(), Verdict::done; }
   Verdict operator()(const JointPlan& plan) const { return JointGradients(conv, plan).run(), Verdict::done; }
   Verdict operator()(const SparsePlan& plan) const { return SparseForward(conv, plan).run(), Verdict::done; }
+  Verdict operator()(const PointwiseGradientPlan& plan) const {
+    return pointwise_weight_gradient(conv, plan), Verdict::done;
+  }
   Verdict operator()(const SparseGradientPlan& plan) const {
     return SparseGradient(conv, plan.lists_y).run(plan) ? Verdict::done : Verdict::not_finite;
   }

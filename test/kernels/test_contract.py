@@ -14,6 +14,7 @@ from layers import ENTRIES, SEEDS, Layer, assert_within_contract, passes_of, ran
 from torch import nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._native import ops
 
 DIRECTIONS = ["forward", "input gradient", "weight gradient"]
 GUARDED = [(method, product) for method, product in ENTRIES if method == "Winograd" or product == "int16"]
@@ -233,6 +234,24 @@ def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():
         assert IMAGE_LAYER.plan(which, F32).startswith("Winograd")
         row = check_pass(IMAGE_LAYER, which, operands, "")
         assert row.implementation == "direct" and "vary too much" in row.reason
+
+
+def test_a_mostly_flat_image_keeps_its_plan():
+    operands = [torch.randn(size) for size in (IMAGE_LAYER.y, IMAGE_LAYER.x, IMAGE_LAYER.weight)]
+    for which in (0, 1):
+        image = operands[1 - which]
+        image[:, :, 8:] = per_channel(image, 1)
+        assert check_pass(IMAGE_LAYER, which, operands, "").implementation == "Winograd"
+
+
+def test_a_seldom_active_channel_is_the_only_one_that_is_repaired():
+    y, x, _ = operands = [torch.randn(size) for size in (IMAGE_LAYER.y, IMAGE_LAYER.x, IMAGE_LAYER.weight)]
+    x[:, 5], y[:, 9] = 0, 0
+    x[1, 5, 0, 0], y[2, 9, 0, 0] = 1, 1  # in a corner, so that five of their taps have no terms
+    ops.repaired_elements()
+    with planned("Winograd", "f32", passes=[2]):
+        check_pass(IMAGE_LAYER, 2, operands, "")
+    assert 5 * 127 <= ops.repaired_elements() <= 9 * 128
 
 
 @pytest.mark.parametrize("spoil", [math.nan, 1e6, 0])

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from helpers import (
     BF16,
     F32,
+    IMAGE,
     as_lazy,
     assert_close,
     channels_last,
@@ -81,29 +82,42 @@ def test_both_gradients_at_once_match_float64(method, product):
             assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
 
 
+def batch_norm(x):
+    return F.batch_norm(x, None, None, training=True)
+
+
+def group_norm(x):
+    return F.group_norm(x, 1)
+
+
 @pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
 def test_each_entry_with_what_is_fused_into_it(method, product):
-    """verify() compares each operator with float64, which a whole network's gradients are too touchy for."""
+    """The input holds only 1 and -1, so that no rounding moves a normalised value across the activation's kink."""
     fused, passes = set(), set()
-    for seed in range(SEEDS // 3):
+    for seed in range(max(SEEDS // 5, 5)):
         rng = random.Random(f"fused {method} {product} {seed}")
         dtype = rng.choice([F32, BF16]) if product == "f32" else BF16
-        layer = layer_for(rng, method, product, dtype)
-        rank, inputs, outputs = len(layer.stride), layer.x[1], layer.weight[0]
-        conv, batch_norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
-        norms = [
-            rng.choice([batch_norm(c), batch_norm(c), nn.GroupNorm(1, c), nn.Identity()]) for c in (inputs, outputs)
-        ]
-        activation = rng.choice([nn.ReLU(True), nn.SiLU(), nn.LeakyReLU(0.2, True), nn.Hardswish(), nn.Identity()])
-        middle = conv(inputs, outputs, layer.weight[2:], layer.stride, layer.padding, layer.dilation, layer.groups)
-        tail = [batch_norm(outputs) for _ in range(4)]  # the first few norms of a backward pass write their gradients
-        layers = conv(2, inputs, 1), norms[0], activation, middle, norms[1], conv(outputs, outputs, 1), *tail
-        model = ext.to_mkldnn(nn.Sequential(*layers), dtype)
-        x = torch.randn(max(layer.x[0], 4), 2, *layer.x[2:], requires_grad=True)
-        override = planned(method, product, rng.randrange(50), rng.choice(THREADS), ())
-        with override as granted, ext.verify(), ext.report() as report:
-            y = model(x)
-            y.backward(torch.randn_like(y))
+        while True:  # a norm of a few values would magnify their rounding
+            layer = layer_for(rng, method, product, dtype)
+            layer = layer._replace(x=[max(layer.x[0], 4), *layer.x[1:]])
+            if min(math.prod(size) // size[1] for size in (layer.x, layer.y)) >= 64:
+                break
+        before, after = (rng.choice([batch_norm, batch_norm, group_norm, nn.Identity()]) for _ in range(2))
+        activation = rng.choice([F.relu, F.silu, F.leaky_relu, F.hardswish, nn.Identity()])
+
+        if (
+            math.prod(layer.weight[1:]) < 8
+        ):  # a norm takes a filter's size out of its gradient, and little would be left
+            after = nn.Identity()
+
+        def block(x, weight, other, layer=layer, before=before, activation=activation, after=after):
+            y = after(layer.dense(activation(before(as_lazy(x))), weight))
+            # The first few norms of a backward pass write their gradients, and only the later ones are fused.
+            return y, *(batch_norm(as_lazy(other)) for _ in range(4))
+
+        operands = [t.to(dtype) for t in (torch.randn(layer.x).sign(), torch.randn(layer.weight), torch.randn(IMAGE))]
+        with planned(method, product, rng.randrange(50), rng.choice(THREADS), ()) as granted, ext.report() as report:
+            check_function(block, *operands, run=routed(block))
         fused |= {row.implementation for row in report.rows if 1 in granted}
         passes |= granted
     assert passes == passes_of(method, product)
@@ -326,6 +340,31 @@ def test_zeros_are_skipped_where_there_are_many(zeros):
         for which in (0, 2):
             assert_close(layer.run(which, operands), expected[which])
     assert all((row.implementation == "sparse") == (zeros > 0) for row in report.rows)
+
+
+def test_a_weight_gradient_skips_the_zeros_of_either_operand_in_any_window():
+    sides = set()
+    for seed in range(SEEDS):
+        rng = random.Random(f"sparse windows {seed}")
+        layer, dtype = random_layer(rng, "direct"), rng.choice([F32, F32, BF16])
+        operands = [torch.randn(size).to(dtype) for size in (layer.y, layer.x, layer.weight)]
+        for t in operands[:2]:
+            t *= torch.rand(t.shape) < rng.choice([0.01, 0.3, 1])
+        with planned("sparse", "f32", rng.randrange(10000), rng.choice(THREADS), ()) as granted:
+            got, plan = layer.run(2, operands, None, rng.random() < 0.5), layer.plan(2, dtype)
+        assert_within_contract(layer, 2, operands, got, f"seed {seed}, {plan}")
+        sides.update(re.findall(r"lists=(\w)", plan) if granted and math.prod(layer.weight[2:]) > 1 else [])
+    assert sides == {"x", "y"}
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_large_window_skips_zeros_by_itself(side):
+    layer = Layer([8, 128, 7, 7], [128, 128, 3, 3], [1, 1], [1, 1], [1, 1], 1)
+    operands = [torch.randn(size) for size in (layer.y, layer.x, layer.weight)]
+    operands[side] *= torch.rand(operands[side].shape) < 0.02
+    with threads(2), ext.report() as report:
+        assert_within_contract(layer, 2, operands, layer.run(2, operands))
+    assert ("weight gradient", "sparse") in rows_of(report, "convolution")
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -73,6 +73,13 @@ class Boxes {
     return box;
   }
 
+  // The number of the box that has a grid point, or of the nearest.
+  int64_t index_of(int64_t sample, const Extent& at) const {
+    int64_t index = std::min(sample, samples_ - 1) / size_.samples;
+    for (int d = 0; d < 3; d++) index = index * cuts_[d] + std::min(at[d] / size_.size[d], cuts_[d] - 1);
+    return index;
+  }
+
   // For one of the grid's samples: the image's sample, and where position 0 of each axis lies in it.
   std::pair<int64_t, Extent> origin(int64_t sample) const {
     Extent at;

@@ -131,8 +131,12 @@ void note_repairs(int64_t elements) { repaired_elements += elements; }
 void Algorithm::fall_back(kernels::Verdict verdict) {
   const bool by_weights = verdict == kernels::Verdict::unfit_weights;
   if (verdict == kernels::Verdict::not_finite) {
-    problem.only_direct = true, reason = "the gradient is not finite";
-  } else if (!by_weights && plan->product == kernels::Product::int16) {
+    problem.only_direct = true, reason = "the gradient is not finite, or its operands are huge";
+  } else if (verdict == kernels::Verdict::uneven_channels) {
+    // int16 needs five times as many witnesses as f32 does at its own tolerance, and f32 next to none at int16's.
+    problem.has_uneven_channels = true, problem.allows_int16 = false;
+    reason = "the channels vary too much for a faster plan";
+  } else if (!by_weights && plan->product == kernels::Product::int16 && problem.pass != Pass::weight_gradient) {
     problem.allows_int16 = false, reason = "the values vary too much for int16";
   } else {
     problem.allows_winograd = false;
@@ -190,7 +194,7 @@ Algorithm choose_algorithm(const Geometry& g, const ConvolutionPass& pass, const
   } else if (a.plan->product != kernels::Product::f32 && !a.problem.bf16) {
     a.reason = a.plan->product == kernels::Product::int16 ? "fp32_precision allows int16 products"
                                                           : "fp32_precision allows bf16 products";
-  } else if (a.plan.is<kernels::SparseGradientPlan>()) {
+  } else if (a.plan.is<kernels::SparseGradientPlan>() && !a.problem.window.is_pointwise()) {
     a.reason = "it skips the zeros";
   } else if (!a.plan.is<kernels::WinogradPlan, kernels::WinogradGradientPlan, kernels::DepthwisePlan>()) {
     const char* const obstacle = kernels::winograd_obstacle(a.problem);

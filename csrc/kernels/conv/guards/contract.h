@@ -28,9 +28,7 @@ constexpr float kPrescale = 0x1p24f, kLeastSquare = 1e-30f, kMostSquare = 1e30f;
 inline float contrast_limit(Product product, int64_t length, Precision precision) {
   // One normal error in 5e8 is larger. That matters only at the limit, and most elements pass with room to spare.
   constexpr double kDeviations = 6;
-  // Rounding a bf16 result takes its part.
-  const double tolerance = precision == Precision::f32 ? 1e-4 : precision == Precision::tf32 ? 1e-3 : 2e-2 - 0x1p-8;
-  return tolerance / (kDeviations * product_error(product, length));
+  return tolerance_of(precision) / (kDeviations * product_error(product, length));
 }
 
 // The time that repairs may take before another plan is faster, in units of a direct convolution's in f32.

@@ -53,6 +53,7 @@ class TileNoise {
       for (int64_t j = 0; j < results_[1]; j++)
         combine(&weights_[1][j], kPitch, inputs_[1], plane, kPitch, planes + (d * results_[1] + j) * kPitch);
     }
+    if (inputs_[0] == 1) return planes;
     for (int64_t i = 0; i < results_[0]; i++) {
       for (int64_t j = 0; j < results_[1]; j++) {
         combine(&weights_[0][i], kPitch, inputs_[0], planes + j * kPitch, results_[1] * kPitch,
@@ -151,26 +152,47 @@ class Contrast {
   template <class F>
   void for_failures(const Box& box, float* guard, float limit, F body) const {
     const float *const floors = layout.windows.in(guard), *const squares = layout.sums.in(guard) + map_;
-    const Extent steps = tiling_.each(&TiledAxis::step), strides = maps.strides();
-    const int64_t height = tiling_.axes[1].m;
-    std::vector<float> scratch(noise_.scratch_floats());
+    const Extent results = tiling_.each(&TiledAxis::m);
+    Extent steps;
+    for (int d = 0; d < 3; d++) steps[d] = tiling_.axes[d].step * maps.strides()[d];
+    const Scratch scratch(noise_.scratch_floats());
     maps.for_points(box, [&](int64_t index, const Point& tile) {
       if (layout.contrasts.in(guard)[index] < limit) return;
-      const float* const noises = noise_(squares + tile.staged, strides, scratch.data());
-      writer_.for_results(tile, [&](const Extent& at, int64_t offset) {
-        int64_t window = tile.staged;
-        for (int d = 0; d < 3; d++) window += at[d] * steps[d] * strides[d];
-        const float floor = floors[window], most = limit * floor;
-        if (floor > 0 && noises[(at[0] * height + at[1]) * TileNoise::kPitch + at[2]] < most * most) return;
-        body(index, tile, at, offset,
-             floors[map_ + window] == 0 ? Failure::zeros
-             : floor < 0                ? Failure::maybe_constant
-                                        : Failure::uneven);
-      });
+      const float* const noises = noise_(squares + tile.staged, maps.strides(), scratch.data());
+      const TileWriter::Place place = writer_.place(tile);
+      for (int64_t d = 0; d < std::min(results[0], place.room[0]); d++) {
+        for (int64_t h = 0; h < std::min(results[1], place.room[1]); h++) {
+          const float* const row = floors + tile.staged + d * steps[0] + h * steps[1];
+          unsigned lanes = failing(row, steps[2], noises + (d * results[1] + h) * TileNoise::kPitch,
+                                   std::min(results[2], place.room[2]), limit);
+          for (; lanes; lanes &= lanes - 1) {
+            const int64_t w = std::countr_zero(lanes);
+            const float* const floor = row + w * steps[2];
+            body(index, tile, Extent{d, h, w}, place.base + writer_.offset_in_tile(d, h, w),
+                 floor[map_] == 0 ? Failure::zeros
+                 : *floor < 0     ? Failure::maybe_constant
+                                  : Failure::uneven);
+          }
+        }
+      }
     });
   }
 
  private:
+  // A bit for each result of a tile's row that fails. Their floors are `step` apart.
+  ALWAYS_INLINE static unsigned failing(const float* floors, int64_t step, const float* noises, int64_t count,
+                                        float limit) {
+    unsigned passing = 0;
+    for (int64_t first = 0; first < count; first += kLanes) {
+      Vec floor = load(floors + first * step);
+      for (unsigned lane = 1; step > 1 && lane < std::min<int64_t>(count - first, kLanes); lane++)
+        floor = lane_numbers() == lane ? splat(floors[(first + lane) * step]) : floor;
+      const Vec most = floor * limit;
+      passing |= nonzero_lanes(floor > 0.f && load(noises + first) < most * most ? splat(1) : Vec{}) << first;
+    }
+    return ~passing & ((1u << count) - 1);
+  }
+
   // With so few channels, the lanes are pixels.
   [[gnu::noinline]] void measure_few(const float* staged, int64_t pixels, int64_t channels, const float* shares,
                                      float* sums) const {

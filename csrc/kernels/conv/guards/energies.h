@@ -14,9 +14,9 @@ class Energies {
   Energies(const Image& image, const Boxes& boxes, const Tiling& tiling, Product product, bool is_x)
       : channels(image.channels),
         boxes_(boxes),
+        tile_(tiling.each(&TiledAxis::m)),
         // Small tiles share a patch to save memory, which can only raise the noise.
-        patch_tiles_(product == Product::int16 ? boxes.most_points()
-                                               : ceil_div(kLeastPatch, volume(tiling.each(&TiledAxis::m)))) {
+        patch_tiles_(product == Product::int16 ? boxes.most_points() : ceil_div(kLeastPatch, volume(tile_))) {
     const auto along = [&](int d) { return gradient_error_weights(tiling.axes[d], is_x, d == 2 ? tiling.fold : 1); };
     const std::array weights{along(0), along(1), along(2)};
     const int64_t step = boxes.strides()[2];
@@ -68,8 +68,24 @@ class Energies {
         store(of(patch) + c, energy > 0.f ? max(energy * inverse, splat(kQuietest)) : Vec{});
       }
     });
-    fill(of(patches), 0, kLanes);
+    fill(of(patches), 0, kLanes);  // which a GEMM reads
     return !any_lane(is_spoilt);
+  }
+
+  // Calls body(patch, sample, position) for evenly spread pixels of y, and for at least one in each patch.
+  template <class F>
+  void for_places(F body) const {
+    const int64_t step = ceil_div(kLeastPatch, volume(tile_));
+    for (int64_t box = 0; box < boxes_.count(); box++) {
+      int64_t next = 0;
+      boxes_.for_points(boxes_[box], [&](int64_t index, const Point& tile) {
+        if (index < next) return;
+        next += step;
+        Extent middle;
+        for (int d = 0; d < 3; d++) middle[d] = tile.at[d] * tile_[d] + tile_[d] / 2;
+        body(box * box_patches_ + index / patch_tiles_, tile.sample, middle);
+      });
+    }
   }
 
   float* of(int64_t patch) const { return energies_.data() + patch * pitch; }
@@ -94,8 +110,12 @@ class Energies {
     int64_t patch = index * box_patches_, tiles = 0;
     const auto end_patch = [&]() INLINE_LAMBDA {
       UNROLL for (int v = 0; v < Vectors; v++) {
-        Vec energy = std::exchange(bits[v], Bits{}) << 1 != 0 ? splat(kLeastSquare * kLeastPatch) : Vec{};
-        UNROLL for (int set = 0; set < kSets; set++) energy += std::exchange(sums[set][v], Vec{});
+        Vec energy = bits[v] << 1 != 0 ? splat(kLeastSquare * kLeastPatch) : Vec{};
+        bits[v] = Bits{};
+        UNROLL for (int set = 0; set < kSets; set++) {
+          energy += sums[set][v];
+          sums[set][v] = Vec{};
+        }
         store(of(patch) + c.first + v * kLanes, Joined ? folded(energy) : energy,
               static_cast<int>(std::min<int64_t>(c.count - v * kLanes, kLanes)));
       }
@@ -129,6 +149,7 @@ class Energies {
   }
 
   const Boxes& boxes_;
+  const Extent tile_;
   const int64_t patch_tiles_, box_patches_ = ceil_div(boxes_.most_points(), patch_tiles_);
   const int64_t joined_ = std::max<int64_t>(kLanes / boxes_.strides()[2], 1);  // pixels in one vector
   std::vector<Load> loads_;                                                    // of a tile

@@ -39,10 +39,11 @@ class Meetings {
   bool has_floors = false;
   double missing = 0;  // the share of the elements that do not meet, among those of channels that are not all zeros
 
-  // For channel c of x, and a vector of the channels of y that starts at number k of its group.
-  ALWAYS_INLINE Vec floors(int64_t c, int64_t k) const {
+  // For channel c of x, and a vector of the channels of y that starts at number k of its group, whose first is
+  // `first_y`.
+  ALWAYS_INLINE Vec floors(int64_t c, int64_t first_y, int64_t k) const {
     constexpr float kShare = 0.6f;  // of the pixels, times the mean product over the least
-    const Vec of_y = load(&y.least[c / inputs_ * outputs_ + k]);
+    const Vec of_y = load(&y.least[first_y + k]);
     const auto meets = (Bits{} + missed_[c * vectors_ + k / kLanes]) >> lane_numbers() << 31 == 0;
     return meets ? of_y * (x.least[c] * kShare * conv_.y.pixels()) : Vec{};
   }
@@ -116,8 +117,9 @@ class Meetings {
   // Returns the number of elements of a channel of x that do not meet, and notes the pairs that have one.
   [[gnu::noinline]] float count_misses(int64_t c) {
     Vec all{};
+    const int64_t first_y = c / inputs_ * outputs_;
     for_vectors(outputs_, [&](int64_t k, auto lanes) INLINE_LAMBDA {
-      const int64_t first = c / inputs_ * outputs_ + k;
+      const int64_t first = first_y + k;
       Bits of_y[kWords];
       UNROLL for (int word = 0; word < kWords; word++) of_y[word] = Bits(load(bits(taps_, word) + first));
       Vec misses{};

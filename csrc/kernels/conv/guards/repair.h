@@ -122,13 +122,16 @@ class Repair {
       Failures failures;
       find(contrast, tile, group, guard, limit, failures);
       failed += failures.count;
-      // A tile of one result cannot show that rows are shared, so it counts as if none were.
       unshared += std::ranges::count_if(failures.rows, [](const Row& row) { return row.offsets.size() == 1; });
     }
     // In vector multiply-adds: listing and writing a result, staging its window, and a direct convolution's work on it.
-    constexpr double kListing = 60, kStaging = 300;
+    constexpr double kListing = 60, kStaging = 300, kSlowdown = 1.2;  // the last is that of a GEMM with few rows
     const double direct = 1.0 * tiling_.taps() * reduced_ * ceil_div(profile_.filters(), kLanes);
-    return (failed * kListing + unshared * (kStaging + 1.2 * direct)) / (direct * kMostTiles * volume(tile_));
+    // Packing the weights takes as long as a direct convolution does for this many results.
+    constexpr double kPacking = 50;
+    const double packing = failed > 0 ? kPacking / (tiles_.count() * volume(tile_)) : 0;
+    return packing +
+           (failed * kListing + unshared * (kStaging + kSlowdown * direct)) / (direct * kMostTiles * volume(tile_));
   }
 
  private:
@@ -183,8 +186,7 @@ class Repair {
       tiles_.stage(from_, box_at(tile), {group * reduced_, reduced_}, known.staged.data());
     }
     const int64_t pitch = tiles_.strides()[2];
-    int64_t first = 0;
-    for (int d = 0; d < 3; d++) first += at[d] * tiling_.axes[d].step * pixel_strides_[d];
+    const int64_t first = at[0] * window_steps_[0] + at[1] * window_steps_[1] + at[2] * tiling_.axes[2].step;
     const float* const pixel = &known.staged[first * pitch];
     const bool is_new_value = known.value.empty() || !are_equal(known.value.data(), pixel);
     if (is_new_value) {
@@ -241,6 +243,8 @@ class Repair {
   const Boxes windows_{from_.batch, window_axes(), {}, reduced_};
   const int64_t tile_pixels_ = BoxSize{}.staged_pixels(tiling_.input_axes());
   const Extent pixel_strides_ = Boxes(from_.batch, tiling_.input_axes(), {}, 1).strides();  // of a staged tile
+  const std::array<int64_t, 2> window_steps_{tiling_.axes[0].step * pixel_strides_[0],
+                                             tiling_.axes[1].step * pixel_strides_[1]};
   const std::vector<Phase::Tap> tile_taps_ = tiling_.staged_taps(conv_.window.kernel, pixel_strides_);
 };
 

@@ -127,8 +127,10 @@ class WeightProfile {
   // The penalty of the sampled filters. It is infinite for small whole numbers too: users count on those to be exact.
   float sampled_penalty = kInfinity;
 
+  static constexpr int64_t kSampledFilters = 16;
+
  private:
-  static constexpr int64_t kSampledFilters = 16, kPiece = 64;
+  static constexpr int64_t kPiece = 64;
   static constexpr int64_t kFewestInSet = 16;  // weights whose geometric mean is steady to a third
 
   // A float's bits are a linear function of its logarithm, to within 6%.

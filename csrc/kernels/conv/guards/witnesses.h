@@ -1,9 +1,10 @@
 // The guard of a weight gradient; see contract.h. An element has thousands of terms, whose magnitudes mostly add up to
 // far more than its noise asks for. So those of a few boxes, its "witnesses", make a floor. The search for them goes on
-// in rounds, on twice as many boxes each time, for the elements that still lack some.
+// in rounds, on twice as many boxes each time, for the elements that are still "open". What stays open belongs to
+// channels that are seldom active, or never together, and is computed again.
 //
-// What is left belongs to channels that are seldom active, or never together. It is computed again from the nonzeros of
-// whichever of an element's two channels has fewer.
+// Both steps run on the sparse kernel. It lists the nonzeros of a channel of x, for a "row" of elements, or those of a
+// channel of y, for a "column". Before each round, the open elements are covered with the cheapest rows and columns.
 #pragma once
 
 #include "kernels/conv/guards/energies.h"
@@ -19,66 +20,74 @@ class Witnesses {
   Witnesses(const Convolution& conv, const Energies& x, const Energies& y, float limit, int64_t threads)
       : conv_(conv), x_(x), y_(y), limit_(limit), threads_(threads) {}
 
-  // Whether the sample says that another plan would be faster.
-  bool would_be_slow(const Tiling& tiling, Product product) const {
-    if (meetings_.has_floors) return false;
-    // int16 needs five times as many witnesses as f32 does at its own tolerance, and f32 next to none at int16's.
-    if (product == Product::int16) return true;
+  // Whether the sample spares most elements the search.
+  bool has_even_channels() const { return meetings_.has_floors; }
+
+  // Whether it says that the repairs would take longer than that share of a direct convolution's time.
+  bool is_hopeless(double budget) const {
     // In a trained network up to half of the elements miss in the sample, and witnesses are found for nearly all.
     constexpr double kHopeless = 0.8;
     const auto mean = [](const std::vector<float>& values, int64_t count) {
       return std::reduce(&values[0], &values[count]) / count;
     };
     const double density = std::min(mean(meetings_.x.density, x_.channels), mean(meetings_.y.density, y_.channels));
-    return meetings_.missing > kHopeless && kSparseSlowdown * density > repair_budget(tiling, product);
+    return meetings_.missing > kHopeless && kSparseSlowdown * density > budget;
   }
 
   // Computes again what it cannot vouch for.
   void run() {
-    find_shortfalls();
-    if (std::ranges::count(open_, 1) == 0) return;
-    const std::vector<int64_t> order = loudest_first();
+    if (!find_wanted_floors()) return;
+    Side rows(*this, false), columns(*this, true);
     // The first round has about twice the pixels that a typical element needs.
-    const double first_share = std::min((8.0 * wanted_ + 64) / conv_.y.pixels(), 1.0);
-    Cover cover{open_, {}};
-    for (int64_t done = 0, count = std::ceil(first_share * by_x_.boxes); count > 0;
-         count = std::min(done, by_x_.boxes - done)) {
-      // A round settles about half of what is left, or all of it if it is an early one.
-      const double share = 1.0 * count / by_x_.boxes, staging = cover.staging / (cover.column_products > 0 ? 2 : 1);
-      constexpr double kEarly = 1.0 / 16;
-      if (share > kEarly && share * (staging + cover.row_products) > 0.5 * (cover.row_products + cover.column_products))
-        break;
-      by_x_.sum_cells(cover.rows, std::span(order).subspan(done, count), true, threads_,
-                      std::bind_front(&Witnesses::credit, this));
-      if (std::ranges::count(open_, 1) == 0) return;
-      cover = cheapest_cover();
-      done += count;
+    const double first_share = std::min((8.0 * typical_floor_ + 64) / conv_.y.pixels(), 1.0);
+    rows.cover.cells = open_rows(rows.kernel);
+    for (bool goes_on = search(rows, first_share); goes_on;) {
+      cover(rows, columns);
+      goes_on = search(rows, first_share);
+      goes_on |= search(columns, first_share);
     }
-    *conv_.repaired += by_x_.repair(cover.rows, threads_) + by_y_->repair(cover.columns, threads_);
+    *conv_.repaired +=
+        rows.kernel.repair(rows.cover.cells, threads_) + columns.kernel.repair(columns.cover.cells, threads_);
   }
 
  private:
-  // Cells that hold all elements which lack witnesses: "rows" list a channel of x, and "columns" one of y. Their costs
-  // are in vector multiply-adds.
   struct Cover {
-    SparseGradient::Cells rows, columns;
-    double row_products = 0, column_products = 0, staging = 0;
-
-    double cost() const { return row_products + column_products + staging; }
+    SparseGradient::Cells cells;
+    double products = 0;  // that computing them again takes, in vector multiply-adds; unknown before the first round
   };
 
-  // What the floors of channel c of x and each channel of y in its group still lack, in units of their two norms.
-  float* shortfalls(int64_t c) const { return shortfalls_.data() + c * by_x_.panels * by_x_.width; }
+  // The rows or the columns. Their boxes overlap, so each side has its own floors.
+  struct Side {
+    Side(const Witnesses& guard, bool of_y) : lists_y(of_y), kernel(guard.conv_, of_y) {
+      const Energies& energies = of_y ? guard.y_ : guard.x_;
+      const std::vector<float>& density = (of_y ? guard.meetings_.y : guard.meetings_.x).density;
+      const double pixels = (of_y ? guard.conv_.y : guard.conv_.x).pixels();
+      const double of_value = kSparseSlowdown * guard.taps_ * kernel.width / kLanes * guard.conv_.y.pixels() / pixels;
+      for (int64_t c = 0; c < energies.channels; c++)
+        cell_products.push_back(of_value * std::max<double>(density[c] * pixels, energies.live_patches[c]));
+    }
 
-  // NaN lacks witnesses too.
-  ALWAYS_INLINE static Vec is_open(const float* shortfall) { return load(shortfall) <= 0.f ? Vec{} : splat(1); }
+    const bool lists_y;
+    const SparseGradient kernel;
+    Cover cover;
+    std::vector<float> cell_products;                         // for each listed channel
+    std::vector<float> floors;                                // [cell][width], in units of the two channels' norms
+    std::vector<int64_t> boxes = multiples(kernel.boxes, 1);  // of which the first have been searched
+    int64_t searched = 0;
+    std::vector<std::pair<int64_t, int64_t>> places;  // a patch, and a box that it lies in
+  };
 
-  // They start as the noise over the limit, unless the sample gives a floor that is as high.
-  void find_shortfalls() {
+  // The floors that channel c of x wants with each channel of y in its group, in units of their two norms. Those of a
+  // pair that is not open are zero.
+  float* wanted(int64_t c) const { return wanted_.data() + c * wanted_pitch_; }
+
+  // Returns whether any pair is open.
+  bool find_wanted_floors() const {
     constexpr int64_t kRows = 24;
-    const int64_t pieces = ceil_div(inputs_, kRows), row = by_x_.panels * by_x_.width;
-    const std::vector<int64_t> channels = multiples(kRows, 1), rows = multiples(kRows, row);
-    const double work = (0.5 * x_.patches + 20) * x_.channels * row / kLanes;
+    const int64_t pieces = ceil_div(inputs_, kRows);
+    const std::vector<int64_t> channels = multiples(kRows, 1), rows = multiples(kRows, wanted_pitch_);
+    const double work = (0.5 * x_.patches + 20) * x_.channels * outputs_ / kLanes;
+    std::atomic<bool> any_is_open = false;
     parallel_tasks(threads_for(work, threads_), conv_.groups * pieces, 0, [&](int64_t task, float*) {
       const Range own = piece(inputs_, kRows, task % pieces);
       const int64_t first_x = task / pieces * inputs_ + own.first, first_y = task / pieces * outputs_;
@@ -90,7 +99,7 @@ class Witnesses {
               .a_step = x_.pitch,
               .b = y_.of(0) + first_y + k.first,
               .b_step = y_.pitch,
-              .c = shortfalls(first_x) + k.first,
+              .c = wanted(first_x) + k.first,
               .c_rows = rows.data(),
               .rows = own.count,
               .lanes = k.count,
@@ -99,130 +108,173 @@ class Witnesses {
               .length = x_.patches,
               .ahead = &nothing});
       });
+      Bits open{};
       for (int64_t c = first_x; c < first_x + own.count; c++) {
-        fill(shortfalls(c) + outputs_, 0, row - outputs_);
         const float inverse_norm = 1 / x_.norms[c];
         for_vectors(outputs_, [&](int64_t k, auto lanes) INLINE_LAMBDA {
-          const Vec wanted = sqrt(load(shortfalls(c) + k)) * (1 / limit_);
-          const Vec floor = meetings_.has_floors ? meetings_.floors(c, k) * inverse_norm : Vec{};
-          const Vec shortfall = first_lanes(wanted * load(&y_.norms[first_y + k]) < floor ? Vec{} : wanted, lanes);
-          store(shortfalls(c) + k, shortfall);
-          if (any_lane(Bits(shortfall))) open_[c * by_x_.panels + k / by_x_.width] = true;
+          const Vec least = sqrt(load(wanted(c) + k)) * (1 / limit_);
+          const Vec floor = meetings_.has_floors ? meetings_.floors(c, first_y, k) * inverse_norm : Vec{};
+          const Vec left = first_lanes(least * load(&y_.norms[first_y + k]) < floor ? Vec{} : least, lanes);
+          store(wanted(c) + k, left);
+          open |= Bits(left);
         });
       }
+      if (any_lane(open)) any_is_open = true;
     });
+    return any_is_open;
   }
 
-  // A random order of the boxes that favours the loud ones, since a few samples may have most of the gradient. A box
-  // has about the patches with the same place in their order, since both follow the order of memory.
-  std::vector<int64_t> loudest_first() const {
-    const auto loudness = [](const Energies& side, Range patches) {
-      Vec sum{};
-      for (const float* at = side.of(patches.first); at < side.of(patches.end()); at += kLanes) sum += load(at);
-      return 1.0 * total(sum)[0] / patches.count;
-    };
-    std::vector<double> keys(by_x_.boxes);
-    for (int64_t i = 0; i < by_x_.boxes; i++) {
-      Range patches = share(x_.patches, by_x_.boxes, i);
-      patches.count = std::max<int64_t>(patches.count, 1);
-      keys[i] = -loudness(x_, patches) * loudness(y_, patches) / spread_fraction(i);
+  // Runs a round on one side's cover, if that pays.
+  bool search(Side& side, double first_share) {
+    const SparseGradient& kernel = side.kernel;
+    const int64_t first_count = std::ceil(first_share * kernel.boxes);
+    const int64_t count = std::min(std::max(side.searched, first_count), kernel.boxes - side.searched);
+    if (count == 0 || std::ranges::count(side.cover.cells, 1) == 0) return false;
+    // A round saves about half of the products. It may save the staging too, unless the cells are all but empty.
+    const double products = side.cover.products, saving = 0.5 * (products + std::min(staging_, 4 * products));
+    if (products > 0 && (staging_ + products) * count / kernel.boxes > saving) return false;
+    sort_boxes(side);
+    side.floors.resize(side.cover.cells.size() * kernel.width);
+    kernel.sum_cells(side.cover.cells, std::span(side.boxes).subspan(side.searched, count), true, threads_,
+                     [&](Range listed, Range others, const float* sums) { credit(side, listed, others, sums); });
+    side.searched += count;
+    return true;
+  }
+
+  // Orders the boxes that are left by the energy of the covered channels in them, times that of the other operand.
+  void sort_boxes(Side& side) const {
+    const Energies &listed = side.lists_y ? y_ : x_, &other = side.lists_y ? x_ : y_;
+    if (side.places.empty()) {
+      y_.for_places([&](int64_t patch, int64_t sample, const Extent& at) {
+        side.places.emplace_back(patch, side.kernel.box_near(sample, at));
+      });
     }
-    std::vector<int64_t> order = multiples(by_x_.boxes, 1);
-    std::ranges::stable_sort(order, {}, [&](int64_t i) { return keys[i]; });
-    return order;
-  }
-
-  static double nonzeros(const Meetings::Channels& sampled, const Energies& energies, const Image& image, int64_t c) {
-    return std::max(1.f * sampled.density[c] * image.pixels(), energies.live_patches[c]);
+    std::vector<float> weights(listed.pitch), loudness(side.kernel.boxes);
+    for (size_t cell = 0; cell < side.cover.cells.size(); cell += side.kernel.panels)
+      weights[cell / side.kernel.panels] =
+          std::count(&side.cover.cells[cell], &side.cover.cells[cell] + side.kernel.panels, 1);
+    for (const auto& [patch, box] : side.places) {
+      Vec own{}, others{};
+      for (int64_t c = 0; c < listed.pitch; c += kLanes) own += load(listed.of(patch) + c) * load(&weights[c]);
+      for (int64_t c = 0; c < other.pitch; c += kLanes) others += load(other.of(patch) + c);
+      loudness[box] += total(own)[0] * total(others)[0];
+    }
+    // Boxes that are about as loud come in a spread order.
+    for (int64_t box = 0; box < side.kernel.boxes; box++) loudness[box] /= 0.25 + spread_fraction(box);
+    std::ranges::stable_sort(std::span(side.boxes).subspan(side.searched), std::greater(),
+                             [&](int64_t box) { return loudness[box]; });
   }
 
   // A pair of channels is credited with the witnesses of its weakest tap.
-  void credit(Range c, Range k, const float* sums) {
-    const int64_t width = by_x_.width, first = k.first % outputs_;
-    for (int64_t i = c.first; i < c.end(); i++, sums += taps_ * width) {
-      Vec open{};
-      for_vectors(k.count, [&](int64_t j, auto lanes) INLINE_LAMBDA {
-        Vec floor = load(sums + j);
-        for (int64_t tap = 1; tap < taps_; tap++) floor = min(load(sums + tap * width + j), floor);
-        float* const shortfall = shortfalls(i) + first + j;
-        add_to(shortfall, first_lanes(-floor * (1 / x_.norms[i]) / load(&y_.norms[k.first + j]), lanes));
-        open += is_open(shortfall);
+  void credit(Side& side, Range listed, Range others, const float* sums) const {
+    const Energies &of_listed = side.lists_y ? y_ : x_, &of_others = side.lists_y ? x_ : y_;
+    const int64_t width = side.kernel.width, first = others.first % (side.lists_y ? inputs_ : outputs_);
+    for (int64_t i = listed.first; i < listed.end(); i++, sums += taps_ * width) {
+      for_vectors(others.count, [&](int64_t j, auto lanes) INLINE_LAMBDA {
+        Vec least = load(sums + j);
+        for (int64_t tap = 1; tap < taps_; tap++) least = min(load(sums + tap * width + j), least);
+        float* const floors = &side.floors[i * side.kernel.panels * width + first + j];
+        add_to(floors, first_lanes(least * (1 / of_listed.norms[i]) / load(&of_others.norms[others.first + j]), lanes));
+        if (!side.lists_y) {
+          const Vec left = load(wanted(i) + first + j);
+          return store(wanted(i) + first + j, left <= load(floors) ? Vec{} : left);
+        }
+        float* column = wanted(others.first + j) + i % outputs_;
+        for (int lane = 0; lane < lanes; lane++, column += wanted_pitch_)
+          *column = *column <= floors[lane] ? 0 : *column;
       });
-      open_[i * by_x_.panels + first / width] = any_lane(Bits(open));
     }
   }
 
-  // Each side that is used has to stage the images once more, so one alone may be best.
-  Cover cheapest_cover() {
-    if (!by_y_) by_y_.emplace(conv_, true);
-    Cover best = cover_with(0);
-    for (const float bias : {1.f, 1e20f}) {
-      if (best.row_products < best.staging) break;
-      if (Cover other = cover_with(bias); other.cost() < best.cost()) best = std::move(other);
-    }
-    return best;
+  // Calls body(first channel of y, 1 for each pair that is open) over a row's vectors.
+  template <class F>
+  ALWAYS_INLINE void for_pairs(int64_t c, const SparseGradient& rows, int64_t panel, F body) const {
+    const Range own = piece(outputs_, rows.width, panel);
+    for (int64_t k = own.first; k < own.end(); k += kLanes) body(k, load(wanted(c) + k) != 0.f ? splat(1) : Vec{});
   }
 
-  // A row's cost is shared among its open elements. A column is taken if it costs less than `bias` times the shares
-  // of its elements, and a row if it still has open elements then.
-  Cover cover_with(float bias) const {
-    const int64_t width = by_x_.width, panels = by_x_.panels;
-    const double of_value = kSparseSlowdown * taps_ / kLanes;
-    const double of_row = of_value * width * conv_.y.pixels() / conv_.x.pixels(), of_column = of_value * by_y_->width;
-    Cover cover{by_x_.cells(false), by_y_->cells(false)};
-    std::vector<float> shares(panels * width), is_left(panels * width);
-    const auto for_open_cells = [&](Range channels, auto body) INLINE_LAMBDA {
-      for (int64_t c = channels.first; c < channels.end(); c++) {
-        for (int64_t panel = 0; panel < panels; panel++) {
-          if (open_[c * panels + panel]) body(c, panel * width, (panel + 1) * width);
-        }
-      }
-    };
-    for (int64_t group = 0; group < conv_.groups; group++) {
-      for (int64_t x_panel = 0; x_panel < by_y_->panels; x_panel++) {
-        const Range own = piece(inputs_, by_y_->width, x_panel), channels{group * inputs_ + own.first, own.count};
-        std::ranges::fill(shares, 0);
-        for_open_cells(channels, [&](int64_t c, int64_t first, int64_t end) INLINE_LAMBDA {
-          Vec open{};
-          for (int64_t k = first; k < end; k += kLanes) open += is_open(shortfalls(c) + k);
-          const Vec share = static_cast<float>(bias * of_row * nonzeros(meetings_.x, x_, conv_.x, c)) / total(open);
-          for (int64_t k = first; k < end; k += kLanes) add_to(&shares[k], share * is_open(shortfalls(c) + k));
-        });
-        for (int64_t k = 0; k < outputs_; k++) {
-          const double cost = of_column * nonzeros(meetings_.y, y_, conv_.y, group * outputs_ + k);
-          is_left[k] = !(cost < shares[k]);
-          if (is_left[k]) continue;
-          cover.columns[(group * outputs_ + k) * by_y_->panels + x_panel] = true;
-          cover.column_products += cost;
-        }
-        for_open_cells(channels, [&](int64_t c, int64_t first, int64_t end) INLINE_LAMBDA {
-          Vec open{};
-          for (int64_t k = first; k < end; k += kLanes) open += is_open(shortfalls(c) + k) * load(&is_left[k]);
-          if (!any_lane(Bits(open))) return;
-          cover.rows[c * panels + first / width] = true;
-          cover.row_products += of_row * nonzeros(meetings_.x, x_, conv_.x, c);
-        });
-      }
+  SparseGradient::Cells open_rows(const SparseGradient& rows) const {
+    SparseGradient::Cells cells = rows.cells(false);
+    for (int64_t c = 0; c < x_.channels; c++) {
+      for (int64_t panel = 0; panel < rows.panels; panel++)
+        for_pairs(c, rows, panel,
+                  [&](int64_t, Vec open) INLINE_LAMBDA { cells[c * rows.panels + panel] |= any_lane(Bits(open)); });
     }
-    constexpr double kStaging = 8;  // multiply-adds that take as long as staging a vector from the shared cache
-    const double floats = 1.0 * conv_.x.pixels() * conv_.x.channels + 1.0 * conv_.y.pixels() * conv_.y.channels;
-    cover.staging = kStaging * floats / kLanes * ((cover.row_products > 0) + (cover.column_products > 0));
-    return cover;
+    return cells;
+  }
+
+  // Each side that is used has to stage the images, so one alone may be best.
+  void cover(Side& rows, Side& columns) const {
+    const SparseGradient::Cells open = open_rows(rows.kernel);
+    double least = HUGE_VAL;
+    for (const float bias : {0.f, 1.f, 1e20f}) {
+      auto [of_rows, of_columns] = cover_with(bias, open, rows, columns);
+      const double cost =
+          of_rows.products + of_columns.products + staging_ * ((of_rows.products > 0) + (of_columns.products > 0));
+      if (cost >= least) continue;
+      least = cost;
+      rows.cover = std::move(of_rows);
+      columns.cover = std::move(of_columns);
+      if (least < 2 * staging_) break;
+    }
+  }
+
+  // A row's cost is shared among its open pairs. A column is taken if it costs less than `bias` times the shares of its
+  // pairs, and a row if it still has open pairs then.
+  std::pair<Cover, Cover> cover_with(float bias, const SparseGradient::Cells& open, const Side& rows,
+                                     const Side& columns) const {
+    Cover of_rows{rows.kernel.cells(false)}, of_columns{columns.kernel.cells(false)};
+    std::vector<float> shares(wanted_pitch_), is_left(wanted_pitch_);
+    const int64_t panels = rows.kernel.panels;
+    for (int64_t block = 0; block < conv_.groups * columns.kernel.panels; block++) {
+      const int64_t group = block / columns.kernel.panels, x_panel = block % columns.kernel.panels;
+      const Range own = piece(inputs_, columns.kernel.width, x_panel);
+      // Calls body(channel of x, panel, the number of its open pairs whose columns are left).
+      const auto for_open_rows = [&](auto body) INLINE_LAMBDA {
+        for (int64_t c = group * inputs_ + own.first; c < group * inputs_ + own.end(); c++) {
+          for (int64_t panel = 0; panel < panels; panel++) {
+            if (!open[c * panels + panel]) continue;
+            Vec count{};
+            for_pairs(c, rows.kernel, panel,
+                      [&](int64_t k, Vec pairs) INLINE_LAMBDA { count += pairs * load(&is_left[k]); });
+            if (any_lane(Bits(count))) body(c, panel, total(count));
+          }
+        }
+      };
+      std::ranges::fill(shares, 0);
+      std::ranges::fill(is_left, 1);
+      for_open_rows([&](int64_t c, int64_t panel, Vec count) INLINE_LAMBDA {
+        const Vec share = bias * rows.cell_products[c] / count;
+        for_pairs(c, rows.kernel, panel,
+                  [&](int64_t k, Vec pairs) INLINE_LAMBDA { add_to(&shares[k], share * pairs); });
+      });
+      for (int64_t k = 0; k < outputs_; k++) {
+        const float products = columns.cell_products[group * outputs_ + k];
+        if (products >= shares[k]) continue;
+        is_left[k] = 0;
+        of_columns.cells[(group * outputs_ + k) * columns.kernel.panels + x_panel] = true;
+        of_columns.products += products;
+      }
+      for_open_rows([&](int64_t c, int64_t panel, Vec) INLINE_LAMBDA {
+        of_rows.cells[c * panels + panel] = true;
+        of_rows.products += rows.cell_products[c];
+      });
+    }
+    return {std::move(of_rows), std::move(of_columns)};
   }
 
   const Convolution& conv_;
   const Energies &x_, &y_;
   const float limit_;
-  // The floor that two independent channels of size 1 need.
-  const float wanted_ = std::sqrt(x_.patch_weight * y_.patch_weight * x_.patches) / limit_;
   const int64_t threads_;
-  const int64_t inputs_ = conv_.x.channels / conv_.groups, outputs_ = conv_.y.channels / conv_.groups;
-  const int64_t taps_ = volume(conv_.window.kernel);
-  const Meetings meetings_{conv_, wanted_, threads_};
-  const SparseGradient by_x_{conv_, false};
-  std::optional<SparseGradient> by_y_;
-  const Scratch shortfalls_{conv_.x.channels * by_x_.panels * by_x_.width};
-  SparseGradient::Cells open_ = by_x_.cells(false);  // the rows with an element that lacks witnesses
+  const int64_t inputs_ = x_.channels / conv_.groups, outputs_ = y_.channels / conv_.groups;
+  const int64_t taps_ = volume(conv_.window.kernel), wanted_pitch_ = round_up(outputs_, kLanes);
+  // That two independent channels of size 1 want.
+  const float typical_floor_ = std::sqrt(x_.patch_weight * y_.patch_weight * x_.patches) / limit_;
+  // Of both images, in vector multiply-adds: about ten for each vector that comes from the shared cache.
+  const double staging_ = 10.0 * (conv_.x.pixels() * x_.channels + conv_.y.pixels() * y_.channels) / kLanes;
+  const Meetings meetings_{conv_, typical_floor_, threads_};
+  const Scratch wanted_{x_.channels * wanted_pitch_};
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -28,6 +28,10 @@ void add(std::ostream& text, const SparsePlan& p) { text << " results=" << p.res
 
 void add(std::ostream& text, const MaskedPlan& p) { text << " results=" << p.results; }
 
+void add(std::ostream& text, const PointwiseGradientPlan& p) {
+  text << " x_channels=" << p.x_channels << " y_channels=" << p.y_channels;
+}
+
 void add(std::ostream& text, const SparseGradientPlan& p) {
   text << " lists=" << (p.lists_y ? 'y' : 'x') << " channels=" << p.channels << " panels=" << p.panels;
 }

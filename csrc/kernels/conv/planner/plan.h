@@ -16,8 +16,9 @@ struct OnednnPlan : CommonPlan {
 };
 
 struct Plan {
-  std::variant<DirectPlan, DirectGradientPlan, ScatterPlan, JointPlan, SparsePlan, SparseGradientPlan, MaskedPlan,
-               PlanarPlan, PlanarGradientPlan, DepthwisePlan, WinogradPlan, WinogradGradientPlan, OnednnPlan>
+  std::variant<DirectPlan, DirectGradientPlan, ScatterPlan, JointPlan, SparsePlan, PointwiseGradientPlan,
+               SparseGradientPlan, MaskedPlan, PlanarPlan, PlanarGradientPlan, DepthwisePlan, WinogradPlan,
+               WinogradGradientPlan, OnednnPlan>
       method;
 
   const CommonPlan* operator->() const {

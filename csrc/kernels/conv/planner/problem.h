@@ -19,6 +19,12 @@ constexpr bool is_bf16(Product product) { return product == Product::bf16 || pro
 // How accurate the products have to be; see docs/numerics.md.
 enum class Precision { f32, tf32, bf16 };
 
+// The error that a guard allows in an element, over the sum of its terms' magnitudes. Rounding a bf16 result takes its
+// part.
+constexpr double tolerance_of(Precision precision) {
+  return precision == Precision::f32 ? 1e-4 : precision == Precision::tf32 ? 1e-3 : 2e-2 - 0x1p-8;
+}
+
 // A tier's vector registers.
 struct Registers {
   int64_t lanes, count;
@@ -56,10 +62,11 @@ struct Problem {
   Precision precision = Precision::f32;
   Precision onednn_precision = Precision::f32;  // it follows the setting for convolutions, even in a linear layer
   bool allows_winograd = true, allows_int16 = true, allows_onednn = true;
-  bool only_direct = false;  // with f32 products
-  bool onednn = false;       // is asked for
-  int64_t x_eighths = 8;     // of its values that are not zero, or whose gradient a ReLU lets through
-  int64_t y_eighths = 8;     // the same, for a weight gradient
+  bool only_direct = false;          // with f32 products
+  bool onednn = false;               // is asked for
+  int64_t x_eighths = 8;             // of its values that are not zero, or whose gradient a ReLU lets through
+  int64_t y_eighths = 8;             // the same, for a weight gradient
+  bool has_uneven_channels = false;  // as in a trained network, which makes the guard of a weight gradient costly
   // For a weight gradient: the cycles of the input gradient, if that is wanted too. A plan that gives both saves them.
   double input_gradient_cost = 0;
 

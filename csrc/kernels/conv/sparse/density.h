@@ -1,4 +1,4 @@
-// Samples of an image, which tell the planner and the guards what to expect.
+// Evenly spread samples, and the density of an image that the planner goes by.
 #pragma once
 
 #include "kernels/io/pixels.h"

@@ -1,4 +1,4 @@
-// The plans of forward.h, weight_gradient.h and masked.h, and their scratch.
+// The plans of pointwise.h, weight_gradient.h and masked.h, and their scratch.
 #pragma once
 
 #include "kernels/conv/winograd/tiling.h"
@@ -24,6 +24,23 @@ struct SparseScratch : ScratchLayout {
 
   const int64_t pitch;
   const ScratchPart staged, sums;
+};
+
+struct PointwiseGradientPlan : WeightPlan {
+  int64_t x_channels, y_channels;  // of a block
+
+  const char* name() const { return "sparse"; }
+};
+
+struct PointwiseGradientScratch : ScratchLayout {
+  PointwiseGradientScratch(const PointwiseGradientPlan& plan, int64_t lanes)
+      : pitch(staged_pitch(plan.x_channels, lanes)),
+        x(take(staged_floats(plan.box.points(), pitch))),
+        transposed(take(plan.x_channels * sparse_depth(lanes))),
+        y(take(staged_floats(plan.box.points(), kSparseVectors * lanes))) {}
+
+  const int64_t pitch;
+  const ScratchPart x, transposed, y;  // y is staged a panel at a time
 };
 
 struct SparseGradientPlan : WeightPlan {

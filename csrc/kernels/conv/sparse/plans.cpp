@@ -1,4 +1,4 @@
-// The plans of forward.h, weight_gradient.h and masked.h.
+// The plans of pointwise.h, weight_gradient.h and masked.h.
 #include "kernels/conv/planner/search.h"
 
 namespace mkldnn_ext::kernels {
@@ -67,6 +67,34 @@ struct SparseSearch {
     const int box = boxes.below(std::min<double>(m.cache_floats / 2 / p.x_channels, pixels / (4 * m.threads)));
     search.explore({boxes.size(), y_blocks.size()}, {box, y_blocks.size()}, estimate);
   }
+
+  void weight_gradient() const {
+    const Ladder y_blocks = blocks_of_y();
+    const BoxSize box = box_size(p.batch, axes, depth);
+    const int64_t count = box.count(p.batch, axes);
+    const Ladder x_blocks = Ladder::cutting(p.x_channels, 64, 1024, m.lanes);
+    const auto estimate = [&](const Search::Point& at) -> std::optional<PointwiseGradientPlan> {
+      const int64_t channels = x_blocks[at[1]], block = y_blocks[at[2]], floats = channels * block;
+      if (floats > m.cache_floats / 2) return {};
+      const int64_t x_cuts = ceil_div(p.x_channels, channels), y_cuts = ceil_div(p.y_channels, block);
+      const int64_t blocks = x_cuts * y_cuts, runs = count * box.samples;
+      PointwiseGradientPlan plan{{{.box = box}, parts_for(m, blocks, floats, count, at[0])}, channels, block};
+      const double own = PointwiseGradientScratch(plan, m.lanes).floats;
+      Estimate e(c, plan);
+      const double of_each_channel =
+          c.price.transposed * m.vectors(box.points()) * y_cuts + c.price.sparse_rows * panels;
+      e.weight_regions(plan.parts, blocks, floats,
+                       products + count * p.x_channels * of_each_channel +
+                           c.stage(c.x, pixels, runs, blocks, channels) +
+                           c.stage(c.y, pixels, runs, x_cuts * panels, width) + c.move(c.x.bytes, y_cuts) +
+                           c.move(c.y.bytes, x_cuts) + c.spill(own + floats, own / m.lanes * count * blocks),
+                       channels);
+      return e.finish(), plan;
+    };
+    const int of_x = x_blocks.below(256);
+    search.explore({kPartRungs, x_blocks.size(), y_blocks.size()},
+                   {2, of_x, y_blocks.below(m.cache_floats / 2 / x_blocks[of_x])}, estimate);
+  }
 };
 
 void search_weight_gradient(const Costs& c, Search& search, bool lists_y) {
@@ -75,8 +103,8 @@ void search_weight_gradient(const Costs& c, Search& search, bool lists_y) {
   const Side &listed = lists_y ? c.y : c.x, &other = lists_y ? c.x : c.y;
   const int64_t channels = listed.channels / p.groups, others = other.channels / p.groups;
   const double density = (lists_y ? p.y_eighths : p.x_eighths) / 8.0;
-  // The price is that of a 1x1 layer. A window's runs come from the first cache less smoothly.
-  const double of_product = c.price.sparse_fma * (p.taps() > 1 ? 1.4 : 1);
+  // The price is that of pointwise.h. On a Zen 5, lists add a tenth to it, and a window's runs a quarter.
+  const double of_product = c.price.sparse_fma * (p.taps() > 1 ? 1.25 : 1.1);
   const double of_vector = of_product * density * c.y.pixels * p.taps() * listed.channels;
   if (!search.has_room_for(c.price.calls + of_vector * m.vectors(others) / m.threads)) return;
 
@@ -84,10 +112,10 @@ void search_weight_gradient(const Costs& c, Search& search, bool lists_y) {
   if (shape.tilings.empty()) return;
   const double vectors = m.vectors(shape.width), visits = 1.0 * shape.boxes * shape.tilings.size();
   const double cells = listed.channels * shape.panels, cell_vectors = p.taps() * vectors;
-  // A list costs a wrongly predicted branch, and its sums come from the second cache.
+  // Starting and ending a list takes four times as long as a masked row does, and its sums come from the second cache.
   const double products =
       of_vector * vectors * shape.panels +
-      cells * (visits * c.price.sparse_rows + shape.boxes * (cell_vectors - kSparseVectors) * c.price.spilled);
+      cells * (4 * visits * c.price.sparse_rows + shape.boxes * (cell_vectors - kSparseVectors) * c.price.spilled);
   const BoxSize& box = shape.tilings[0].box;
   const double listed_rows = visits * box.points() / box.size[2],
                other_rows = visits * box.staged_rows(shape.tilings[0].input_axes());
@@ -102,7 +130,7 @@ void search_weight_gradient(const Costs& c, Search& search, bool lists_y) {
     SparseGradientPlan plan{
         {{.box = box}, parts_for(m, blocks, floats, shape.boxes, at[0])}, lists_y, own_channels, own_panels};
     const double own = SparseGradientScratch(shape, own_channels).floats;
-    const double listing = c.price.transposed * visits * m.vectors(box.points()) * listed.channels * other_cuts +
+    const double listing = 2 * c.price.transposed * visits * m.vectors(box.points()) * listed.channels * other_cuts +
                            c.stage(listed, listed.pixels, listed_rows, blocks * ceil_div(own_channels, piece), piece) +
                            c.move(listed.bytes, other_cuts);
     const double staging =
@@ -152,14 +180,15 @@ SparseGradientShape::SparseGradientShape(Registers r, const Window& window, int6
 
 void search_sparse(const Costs& c, Search& search) {
   const Problem& p = c.problem;
+  const bool is_pointwise = p.is_one_row_of_pixels() && p.y_channels % (kSparseVectors * c.machine.lanes) == 0;
   if (p.pass == Pass::weight_gradient) {
-    for (const bool lists_y : {false, true}) search_weight_gradient(c, search, lists_y);
-    return;
+    if (!is_pointwise) search_weight_gradient(c, search, false);
+    search_weight_gradient(c, search, true);
   }
-  if (!p.is_one_row_of_pixels() || p.y_channels % (kSparseVectors * c.machine.lanes)) return;
+  if (!is_pointwise) return;
   const SparseSearch sparse{c, search};
   if (!search.has_room_for(c.price.calls + sparse.products / c.machine.threads)) return;
-  p.backward() ? sparse.input_gradient() : sparse.forward();
+  p.backward() ? sparse.input_gradient() : p.pass == Pass::forward ? sparse.forward() : sparse.weight_gradient();
 }
 
 }  // namespace mkldnn_ext::kernels

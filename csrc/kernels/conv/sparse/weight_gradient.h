@@ -97,6 +97,11 @@ class SparseGradient : public SparseGradientShape {
   using Cells = std::vector<char>;
   Cells cells(bool wanted) const { return Cells(listed_.channels * panels, wanted); }
 
+  // The number of a box near a pixel of y. With a dilation, the samples are those of its interleaved images.
+  int64_t box_near(int64_t sample, const Extent& at) const {
+    return phases_.empty() ? 0 : phases_[0].listed.index_of(sample, at);
+  }
+
   // Writes all cells. It returns false if an operand is not finite, since zero times infinity has to be NaN.
   bool run(const SparseGradientPlan& plan) const {
     std::atomic<bool> is_finite = true;
@@ -125,12 +130,14 @@ class SparseGradient : public SparseGradientShape {
     constexpr int64_t kBlockPanels = 8;  // which makes listing a tenth of the work
     const Blocks blocks = cut(wanted, cache_floats() / 3 / cell_floats_, kBlockPanels);
     if (blocks.empty()) return;
-    const WeightPlan plan{{.threads = threads}, ceil_div(threads, blocks.size())};
+    // Nonzeros come in clusters, so small blocks are cut into several tasks for each thread.
+    const int64_t tasks = threads * (blocks[0].cells * cell_floats_ < cache_floats() / 32 ? 4 : 1);
+    const WeightPlan plan{{.threads = threads}, ceil_div(tasks, blocks.size())};
     sum_blocks(plan, blocks, own_boxes, {.magnitudes = magnitudes}, consume);
   }
 
  private:
-  struct Phase {
+  struct PhaseBoxes {
     Boxes listed, other;
     std::vector<std::int32_t> windows;  // of each pixel of a whole box
     std::vector<WindowRuns> runs;
@@ -146,6 +153,7 @@ class SparseGradient : public SparseGradientShape {
     Range channels;
     std::vector<Strip> strips = {};
     std::vector<char> is_listed = {};  // for each channel
+    std::vector<Range> pieces = {};    // of the channels, that are staged at a time and hold all that are listed
     int64_t cells = 0;
   };
   using Blocks = std::vector<Block>;
@@ -155,12 +163,12 @@ class SparseGradient : public SparseGradientShape {
     std::atomic<bool>* is_finite = nullptr;
   };
 
-  Phase phase_of(const Tiling& tiling) const {
+  PhaseBoxes phase_of(const Tiling& tiling) const {
     const int64_t pitch = staged_pitch(std::min(per_group_, kStagedChannels), kLanes);
-    Phase phase{{listed_.batch, tiling.result_axes(), tiling.box, pitch},
-                {listed_.batch, tiling.input_axes(), tiling.box, width},
-                {},
-                {}};
+    PhaseBoxes phase{{listed_.batch, tiling.result_axes(), tiling.box, pitch},
+                     {listed_.batch, tiling.input_axes(), tiling.box, width},
+                     {},
+                     {}};
     const Extent& size = tiling.box.size;
     phase.other.for_points({{0, tiling.box.samples}, {{{0, size[0]}, {0, size[1]}, {0, size[2]}}}},
                            [&](int64_t, const Point& point) { phase.windows.push_back(point.staged); });
@@ -205,6 +213,13 @@ class SparseGradient : public SparseGradientShape {
         block.cells += std::ssize(strip.channels);
         if (!strip.channels.empty()) block.strips.push_back(std::move(strip));
       }
+      for_blocks({0, channels.count}, kLanes, [&](Range own) {
+        if (std::count(&block.is_listed[own.first], &block.is_listed[own.first] + own.count, 1) == 0) return;
+        const bool joins = !block.pieces.empty() && block.pieces.back().end() == channels.first + own.first &&
+                           block.pieces.back().count < kStagedChannels;
+        if (!joins) block.pieces.push_back({channels.first + own.first, 0});
+        block.pieces.back().count += own.count;
+      });
       if (block.cells) blocks.push_back(std::move(block));
     };
     for_blocks({0, listed_.channels}, per_group_, [&](Range group) {
@@ -242,11 +257,12 @@ class SparseGradient : public SparseGradientShape {
         [&](int64_t index, Range own, float* sums, float* scratch) {
           fill(sums, 0, blocks[index].cells * cell_floats_);
           fill(layout.other.in(scratch), 0, layout.other.floats);
+          bool staged_whole_box = true;
           for (int64_t i = own.first; i < own.end(); i++) {
-            for (const Phase& phase : phases_) {
+            for (const PhaseBoxes& phase : phases_) {
               const int64_t next = i + 1 < own.end() ? own_boxes[i + 1] : boxes;
               if (own_boxes[i] < phase.listed.count())
-                add_box(blocks[index], phase, own_boxes[i], next, options, layout, scratch, sums);
+                add_box(blocks[index], phase, own_boxes[i], next, options, layout, scratch, sums, staged_whole_box);
             }
           }
           if (options.is_finite && !all_finite(sums, blocks[index].cells * cell_floats_)) *options.is_finite = false;
@@ -265,50 +281,51 @@ class SparseGradient : public SparseGradientShape {
   }
 
   // Makes the lists of a block's channels. A box that the grid's edge cuts short is filled up with zeros.
-  [[gnu::noinline]] void list_box(const Block& block, const Phase& phase, const Box& box, bool magnitudes,
-                                  const SparseGradientScratch& layout, float* scratch, ValueList* lists) const {
+  [[gnu::noinline]] void list_box(const Block& block, const PhaseBoxes& phase, const Box& box, bool magnitudes,
+                                  const SparseGradientScratch& layout, float* scratch, Lookahead& ahead,
+                                  ValueList* lists) const {
     float* const staged = layout.staged.in(scratch);
     const int64_t pixels = phase.listed.most_points(), pitch = phase.listed.strides()[2];
     if (box.points() < pixels) fill(staged, 0, pixels * pitch);
-    for_blocks({0, block.channels.count}, kStagedChannels, [&](Range own) {
-      int64_t first = own.first, end = own.end();
-      while (end > first && !block.is_listed[end - 1]) end--;
-      while (first < end && !block.is_listed[first]) first++;
-      if (first == end) return;
-      first -= first % kLanes;
-      end = std::min(round_up(end, kLanes), own.end());
-      phase.listed.stage(listed_, box, {block.channels.first + first, end - first}, staged);
-      if (magnitudes) take_magnitudes(staged, pixels * pitch);
+    for (const Range channels : block.pieces) {
+      const int64_t first = channels.first - block.channels.first, end = first + channels.count;
+      phase.listed.stage(listed_, box, channels, staged, 0, &ahead);
       transpose_matrix(pixels, end - first, staged, pitch, layout.values.in(scratch) + first * layout.row, layout.row);
       for (int64_t c = first; c < end; c++) {
         if (!block.is_listed[c]) continue;
         float* const values = layout.values.in(scratch) + c * layout.row;
         auto* const list = reinterpret_cast<std::uint8_t*>(layout.lists.in(scratch)) + c * layout.row;
+        if (magnitudes) take_magnitudes(values, pixels);
         lists[c] = {values, list, list_nonzeros(values, pixels, list)};
       }
-    });
+    }
   }
 
-  [[gnu::noinline]] void add_box(const Block& block, const Phase& phase, int64_t index, int64_t next, Options options,
-                                 const SparseGradientScratch& layout, float* scratch, float* sums) const {
+  [[gnu::noinline]] void add_box(const Block& block, const PhaseBoxes& phase, int64_t index, int64_t next,
+                                 Options options, const SparseGradientScratch& layout, float* scratch, float* sums,
+                                 bool& staged_whole_box) const {
     const Box box = phase.listed[index];
-    ValueList lists[kMostChannels];
-    list_box(block, phase, box, options.magnitudes, layout, scratch, lists);
-    float* const other = layout.other.in(scratch);
+    // The next box is fetched on the way. With few cells that has to be while this one is staged.
     thread_local Lookahead ahead;
     ahead.clear();
-    if (options.is_finite) {
+    for (const Range channels : block.pieces) phase.listed.look_ahead(listed_, next, channels, ahead);
+    if (staged_whole_box) {
       const Range first = others_of(block, block.strips.front()), last = others_of(block, block.strips.back());
-      phase.listed.look_ahead(listed_, next, block.channels, ahead);
       phase.other.look_ahead(other_, next, {first.first, last.end() - first.first}, ahead);
-      ahead.pace(block.cells);
     }
-    const int lines = ahead.lines_during(1);
+    ahead.pace(0.8 * ahead.lines() + kCellWork * block.cells);
+    staged_whole_box = false;
+
+    ValueList lists[kMostChannels];
+    list_box(block, phase, box, options.magnitudes, layout, scratch, ahead, lists);
+    float* const other = layout.other.in(scratch);
+    const int lines = ahead.lines_during(kCellWork);
     for (const Strip& strip : block.strips) {
       int64_t terms = 0;
       for (const int64_t c : strip.channels) terms += lists[c].count;
       if (options.is_finite || terms * kPixelsPerWindow > box.points()) {
-        phase.other.stage(other_, box, others_of(block, strip), other);
+        phase.other.stage(other_, box, others_of(block, strip), other, 0, &ahead);
+        staged_whole_box = true;
       } else {
         for (const int64_t c : strip.channels) stage_windows(phase, box, lists[c], others_of(block, strip), other);
       }
@@ -327,7 +344,8 @@ class SparseGradient : public SparseGradientShape {
   }
 
   // Stages only what a short list meets, in the places that it has in the whole box.
-  void stage_windows(const Phase& phase, const Box& box, const ValueList& list, Range channels, float* other) const {
+  void stage_windows(const PhaseBoxes& phase, const Box& box, const ValueList& list, Range channels,
+                     float* other) const {
     const Extent& size = tilings[&phase - phases_.data()].box.size;
     for (const std::uint8_t pixel : std::span(list.pixels, list.count)) {
       Box window;
@@ -350,6 +368,7 @@ class SparseGradient : public SparseGradientShape {
       unpack_panel(sums, 0, width, taps_, {others.first % others_, others.count}, {0, 1}, swapped(conv_.weights, k));
   }
 
+  static constexpr int64_t kCellWork = 64;         // vectors that take about as long to stage as a cell takes in a box
   static constexpr int64_t kPixelsPerWindow = 16;  // of a box, that take as long to stage as a single window
 
   const Convolution& conv_;
@@ -357,7 +376,7 @@ class SparseGradient : public SparseGradientShape {
   const Input &listed_ = lists_y_ ? conv_.y : conv_.x, &other_ = lists_y_ ? conv_.x : conv_.y;
   const int64_t per_group_ = listed_.channels / conv_.groups, others_ = other_.channels / conv_.groups;
   const int64_t taps_ = volume(conv_.window.kernel), cell_floats_ = taps_ * width;
-  std::vector<Phase> phases_;
+  std::vector<PhaseBoxes> phases_;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -26,14 +26,11 @@ class WinogradGather {
         backward_(backward),
         first_box_(first_box) {}
 
-  // Whether a sample of the tiles says that another plan would be faster than this one and its repairs.
-  bool fails_often() const {
-    return !plan_.forced &&
-           repair_.sampled_cost(limit_ / profile_.sampled_penalty) > repair_budget(tiling_, plan_.product);
-  }
-
-  // The first phase finds the penalty of each panel's weights, and the others are given them.
-  void run(std::vector<float>& penalties) {
+  // The first phase finds the penalty of each panel's weights, and the others are given them. It returns false before
+  // its first product if a sample of the tiles says that another plan would be faster.
+  bool run(std::vector<float>& penalties) {
+    const bool may_give_up = penalties.empty() && !plan_.forced;
+    if (may_give_up && repairs_cost_too_much(likely_penalty(), 1)) return false;
     const int64_t boxes = reader_.boxes.count(), chunks = conv_.groups * chunks_;
     if (penalties.empty()) weight_sums_.emplace(profile_, plan_.shares_weights ? channel_pieces_ : boxes, results_);
     penalties.resize(conv_.groups * blocks_ * panels_);
@@ -63,14 +60,35 @@ class WinogradGather {
                           task % pieces_, 0, scratch, shared_u_.data() + unit * planes_ * u_plane_);
       });
       if (weight_sums_ && plan_.shares_weights) judge_shared_weights(own);
+      if (may_give_up && plan_.shares_weights && part == 0 && has_costly_panels(own)) return false;
       parallel_tasks(plan_.threads, own.count * boxes, layout_.floats, [&](int64_t task, float* scratch) {
         const float* const u = plan_.shares_weights ? shared_u_.data() + task / boxes * block_floats : nullptr;
         run_task(own.first + task / boxes, task % boxes, u, scratch);
       });
     }
+    return true;
   }
 
  private:
+  // In trained networks, the worst filter of a panel has about a quarter more than the worst of the sample.
+  float likely_penalty() const {
+    return profile_.sampled_penalty * (results_ > WeightProfile::kSampledFilters ? 1.25f : 1);
+  }
+
+  // If that share of the panels has that penalty.
+  bool repairs_cost_too_much(float penalty, double share) const {
+    const double budget = repair_budget(tiling_, plan_.product);
+    return 2 * share > budget && share * repair_.sampled_cost(limit_ / penalty) > budget;
+  }
+
+  // Whether filters that the sample has missed change its verdict.
+  bool has_costly_panels(Range blocks) const {
+    const std::span own = penalties_.subspan(blocks.first * panels_, blocks.count * panels_);
+    const double count =
+        std::ranges::count_if(own, [&](float penalty) { return penalty > 2 * profile_.sampled_penalty; });
+    return repairs_cost_too_much(std::ranges::max(own), count / own.size());
+  }
+
   void judge_shared_weights(Range blocks) const {
     const int64_t count = blocks.count * panels_, sums = channel_pieces_ * volume(conv_.window.kernel) * width_;
     parallel_tasks(threads_for(0.5 * count * sums, plan_.threads), count, 0, [&](int64_t task, float*) {
@@ -315,8 +333,7 @@ inline Verdict winograd_gather(const Convolution& conv, bool backward, const Win
   for (size_t turn = 0; turn < phases.size(); turn++) {
     const size_t i = (largest + turn) % phases.size();
     WinogradGather gather(conv, backward, plan, phases[i], epilogue, profile, first_boxes[i]);
-    if (turn == 0 && gather.fails_often()) return Verdict::unfit_values;
-    gather.run(penalties);
+    if (!gather.run(penalties)) return Verdict::unfit_values;
   }
   epilogue.finish();
   return Verdict::done;

@@ -98,6 +98,7 @@ struct WinogradGradientPlan : WeightPlan {
   int64_t x_channels, y_channels;  // of a block
   bool shares_x = false, shares_y = false;
   int64_t rounds = 1;  // in which x is shared, a few blocks at a time
+  bool expects_uneven_channels = false;
 
   const char* name() const { return tiles.name(); }
 };

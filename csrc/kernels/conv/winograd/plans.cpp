@@ -131,6 +131,25 @@ struct Tile {
   }
 };
 
+// The work of a weight gradient's guard (guards/witnesses.h).
+double guarding(const Costs& c, const Tile& t) {
+  const Problem& p = c.problem;
+  const double vectors = p.taps() * p.x_channels * c.machine.vectors(p.outputs()), pixels = c.y.pixels;
+  const double pairing = 0.5 * c.price.measured * vectors;
+  // Among fewer pixels than the sample has, many pairs of channels do not meet.
+  if (!p.has_uneven_channels && pixels >= 64) return pairing;
+  // The search and the repairs read both images about twice. Their share of all products is fitted to pretrained
+  // ResNets. Its first part is for channels that never meet, and its second follows an element's noise over its terms.
+  const double contrast =
+      t.amplification / std::sqrt(pixels) * (tolerance_of(Precision::f32) / tolerance_of(p.precision));
+  const double density = std::min(p.x_eighths, p.y_eighths) / 8.0;
+  const double share = 8 / std::sqrt(pixels) + density * std::min(1.8 * std::pow(contrast, 0.6), 2.0);
+  double reading = 0;
+  for (const Side* side : {&c.x, &c.y})
+    reading += c.stage(*side, side->pixels, 0, 1, side->channels) + c.move(side->bytes);
+  return pairing + 2 * reading + c.price.sparse_fma * share * vectors * pixels;
+}
+
 std::vector<Tile> best_tiles(const Costs& c, const std::array<std::span<const Line>, 3>& options, Product product,
                              bool transforms) {
   const Problem& p = c.problem;
@@ -158,6 +177,7 @@ std::vector<Tile> best_tiles(const Costs& c, const std::array<std::span<const Li
         work += t.multiply(c.price, t.products * reduced, vectors, panels, std::min(t.outputs / t.planes, 24.0),
                            t.outputs) +
                 t.transform(c.price, t.inputs, m.vectors(reduced)) + t.transform(c.price, t.outputs, vectors);
+        if (p.has_uneven_channels) work += guarding(c, t) / p.groups;
         t.rough = work * t.handicap();
         tiles.insert(std::ranges::lower_bound(tiles, t.rough, {}, &Tile::rough), t);
         if (tiles.size() > kTilesKept) tiles.pop_back();
@@ -254,9 +274,7 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
   const int64_t inputs = p.inputs(), outputs = p.outputs();
   const double cache = m.cache_floats, vectors = m.vectors(outputs), y_pixels = t.outputs / t.planes * t.area;
   const double rows = p.groups * inputs * t.fold, weights = t.filters * rows * vectors;
-  // The guard pairs up the channels. Among few pixels many do not meet, and it adds up their terms.
-  const double guarding =
-      p.taps() * p.x_channels * vectors * (c.y.pixels < 64 ? c.price.sparse_fma * c.y.pixels : 0.5 * c.price.measured);
+  const double guard_work = guarding(c, t);
   const Ladder x_blocks = t.joins() ? Ladder{inputs} : Ladder::cutting(inputs, m.lanes, 512, m.lanes);
   const Ladder y_blocks = Ladder::cutting(round_up(outputs, m.lanes), m.panel() / 2, 512, m.lanes);
   const Axes axes = t.axes();
@@ -269,6 +287,7 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
       const int64_t x_cuts = ceil_div(inputs, of_x), y_cuts = ceil_div(outputs, of_y),
                     blocks = p.groups * x_cuts * y_cuts;
       WinogradGradientPlan plan{{{t.product, cut.box}}, t.tiles(), of_x, of_y};
+      plan.expects_uneven_channels = p.has_uneven_channels;
       const WinogradGradientScratch scratch(plan, m, t.counts(cut));
       const double u = scratch.sums.floats, v = scratch.v.floats, z = scratch.z.floats,
                    depth = m.vectors(of_x * t.fold);
@@ -309,7 +328,7 @@ void search_weight_gradient(const Costs& c, const Tile& t, Starts& starts, Searc
       work += shares_z ? c.move(4 * all_z, x_cuts) : making_z;
       if (shares_v) e.region(count * x_reads, making_v + plan.rounds * c.move(4 * round_v));
       if (shares_z) e.region(count * y_reads, making_z + c.move(4 * all_z));
-      e.region(p.groups * ceil_div(inputs, 16), guarding);
+      e.region(p.groups * ceil_div(inputs, 16), guard_work);
       e.hold(shares_v * round_v + shares_z * all_z + m.threads * own);
       e.weight_regions(plan.parts, blocks, floats, work, of_x);
       e.serial(c.price.regions * 2 * (plan.rounds - 1) + c.price.tilings * (t.planes * t.branches + 100));
@@ -351,7 +370,8 @@ void search_winograd(const Costs& c, Search& search) {
   const auto explore = [&](const std::vector<Tile>& tiles) {
     Starts starts;
     for (const Tile& tile : tiles) {
-      const double least = tile.rough * p.groups / tile.handicap() * (tile.planes > 1 ? kLeastOverRough : 1);
+      const double least =
+          tile.rough * p.groups / tile.handicap() * (tile.planes > 1 && !p.has_uneven_channels ? kLeastOverRough : 1);
       if (search.has_room_for(c.price.calls + least / c.machine.threads))
         (p.pass == Pass::weight_gradient ? search_weight_gradient : search_gather)(c, tile, starts, search);
     }

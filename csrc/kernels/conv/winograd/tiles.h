@@ -106,16 +106,9 @@ class TileWriter {
     return {(sample * volume(y.size) + pixel_at(y, at)) * y.pitch, room};
   }
 
-  // Calls body(position in the tile, offset in the image) for each result of a tile that is inside the image.
-  template <class F>
-  void for_results(const Point& tile, F body) const {
-    const auto [base, room] = place(tile);
-    for (int64_t d = 0; d < std::min(tile_[0], room[0]); d++) {
-      for (int64_t h = 0; h < std::min(tile_[1], room[1]); h++) {
-        for (int64_t w = 0; w < std::min(tile_[2], room[2]); w++)
-          body(Extent{d, h, w}, base + d * steps_[0] + h * steps_[1] + w * steps_[2]);
-      }
-    }
+  // Of a result in the image, from its tile's first.
+  int64_t offset_in_tile(int64_t d, int64_t h, int64_t w) const {
+    return d * steps_[0] + h * steps_[1] + w * steps_[2];
   }
 
   // `left_out` is null, or says for each result of each tile whether the caller will write it afterwards.

@@ -112,7 +112,10 @@ class WinogradWeightGradient {
     const float limit = contrast_limit(plan_.product, length, conv_.precision);
     // With int16 a product of energies has all pairs of a box's tiles, and the error model counts the mean of those.
     Witnesses guard(conv_, x_.energies(), y_.energies(), limit * std::sqrt(quantized ? tiles : 1), plan_.threads);
-    if (!plan_.forced && guard.would_be_slow(tiling_, plan_.product)) return Verdict::unfit_values;
+    if (!plan_.forced && !guard.has_even_channels()) {
+      if (guard.is_hopeless(repair_budget(tiling_, Product::f32))) return Verdict::unfit_values;
+      if (!plan_.expects_uneven_channels) return Verdict::uneven_channels;
+    }
     multiply();
     if (!x_.energies().normalize() || !y_.energies().normalize()) return Verdict::not_finite;
     guard.run();

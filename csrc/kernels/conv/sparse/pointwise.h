@@ -1,7 +1,8 @@
-// The forward pass of a 1x1 layer, without the zeros that a ReLU has left in x.
+// The two passes of a 1x1 layer that multiply x, without the zeros that a ReLU has left in it.
 #pragma once
 
 #include "kernels/conv/sparse/rows.h"
+#include "kernels/conv/weight_blocks.h"
 #include "kernels/gemm/packing.h"
 
 namespace mkldnn_ext::kernels::TIER {
@@ -91,5 +92,46 @@ class SparseForward {
   const std::vector<int64_t> rows_ = multiples(boxes_.most_points(), conv_.y.pitch);
   std::vector<char> finite_ = std::vector<char>(panels_ * chunks_);
 };
+
+// The microkernel's rows are channels of x, and its sum runs over a box of at most kSparseDepth pixels. With one
+// tap, lists as in weight_gradient.h would be used too few times to repay making them.
+inline void pointwise_weight_gradient(const Convolution& conv, const PointwiseGradientPlan& plan) {
+  const PointwiseGradientScratch layout(plan, kLanes);
+  const Axes axes = window_axes({}, conv.y.size);
+  const int64_t pitch = layout.pitch, x_blocks = ceil_div(conv.x.channels, plan.x_channels);
+  const Boxes x_boxes(conv.y.batch, axes, plan.box, pitch), y_boxes(conv.y.batch, axes, plan.box, kSparseWidth);
+  const int64_t c_panel = plan.x_channels * kPanel, panels = plan.y_channels / kPanel;
+  const auto inputs = [&](int64_t block) { return piece(conv.x.channels, plan.x_channels, block % x_blocks); };
+  const auto outputs = [&](int64_t block) { return piece(conv.y.channels, plan.y_channels, block / x_blocks); };
+  const auto sum = [&](int64_t block, Range own, float* result, float* scratch) {
+    float *const x = layout.x.in(scratch), *const transposed = layout.transposed.in(scratch),
+                 *const grad = layout.y.in(scratch);
+    const Range c = inputs(block), k = outputs(block);
+    fill(transposed, 0, layout.transposed.floats);
+    thread_local Lookahead ahead;
+    std::vector<std::uint64_t> masks(c.count);
+    for (int64_t index = own.first; index < own.end(); index++) {
+      const Box box = x_boxes[index];
+      x_boxes.stage(conv.x, box, c, x);
+      transpose_matrix(box.points(), c.count, x, pitch, transposed, kSparseDepth);
+      find_nonzeros(transposed, kSparseDepth, c.count, box.points(), masks.data());
+      ahead.clear();
+      x_boxes.look_ahead(conv.x, index + 1, c, ahead), y_boxes.look_ahead(conv.y, index + 1, k, ahead);
+      ahead.pace(1.0 * box.points() * c.count * k.count / kLanes);
+      for (int64_t j = 0; j < k.count; j += kSparseWidth) {
+        y_boxes.stage(conv.y, box, {k.first + j, kSparseWidth}, grad);
+        multiply({transposed, masks.data(), kSparseDepth, grad, result + j / kPanel * c_panel, c_panel, box.points(),
+                  all_finite(grad, box.points() * kSparseWidth), index > own.first},
+                 {0, c.count}, ahead);
+      }
+    }
+  };
+  const WeightBlocks blocks{x_blocks * ceil_div(conv.y.channels, plan.y_channels), panels * c_panel, layout.floats,
+                            panels};
+  reduce_weight_blocks(plan, blocks, x_boxes.count(), sum, [&](int64_t block, int64_t p, const float* result) {
+    const Range k = overlap(outputs(block), {outputs(block).first + p * kPanel, kPanel});
+    if (k.count) unpack_panel(result + p * c_panel, kPanel, 0, 1, k, inputs(block), conv.weights);
+  });
+}
 
 }  // namespace mkldnn_ext::kernels::TIER
