@@ -108,7 +108,7 @@ MODEL = """
 from torch import nn
 print("loading")
 def make():
-    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.LogSigmoid(), nn.Dropout())
+    return nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.Softshrink(), nn.Dropout())
 """
 
 
@@ -119,7 +119,7 @@ def test_bench(tmp_path):
     found = json.loads(result.stdout)
     assert list(found["contenders"]) == ["contiguous", "channels_last", "ours"]
     assert found["gradients"]["agree"] and found["gradients"]["difference"] < 2e-5
-    assert "log_sigmoid" in {row["operator"] for row in found["fallbacks"]}
+    assert "softshrink" in {row["operator"] for row in found["fallbacks"]}
 
 
 TWO_INPUTS = """
