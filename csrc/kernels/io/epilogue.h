@@ -150,27 +150,6 @@ class PanelWriter final : public RowConsumer {
     rows_ += count;
   }
 
-  // Gathers the sums from rows that are in the image already.
-  [[gnu::noinline]] void recount(std::span<const int64_t> rows) {
-    alignas(64) float values[kRecountedRows * kPanel];
-    with_type(epilogue_.to.dtype, [&]<class T>(T) {
-      for_blocks({0, std::ssize(rows)}, kRecountedRows, [&](Range own) {
-        for (int64_t i = 0; i < own.count; i++) {
-          const T* const from = static_cast<const T*>(epilogue_.to.data) + channels_.first + rows[own.first + i];
-          for_vectors(channels_.count, [&](int64_t c, auto lanes)
-                                           INLINE_LAMBDA { store(values + i * kPanel + c, load(from + c, lanes)); });
-        }
-        if (epilogue_.fused) {
-          const T* const x = static_cast<const T*>(epilogue_.fused->data) + channels_.first;
-          differentiate<Activator<Act::none>>(values, x, &rows[own.first], own.count);
-        } else {
-          measure<T>(values, own.count, nullptr);
-        }
-        rows_ += own.count;
-      });
-    });
-  }
-
   void finish() {
     if (!epilogue_.has_sums()) return;
     if (epilogue_.measures && rows_) recentre();
@@ -180,8 +159,6 @@ class PanelWriter final : public RowConsumer {
   }
 
  private:
-  static constexpr int64_t kRecountedRows = 32;
-
   // Moves the pivot to the mean. The sum of the distances is then small, and f32 holds it with what rounding had lost.
   void recentre() {
     const double rows = rows_;

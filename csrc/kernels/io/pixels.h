@@ -176,10 +176,6 @@ ALWAYS_INLINE void load_pixels(const Input& x, Run run, Range channels, To* to, 
   load_programs(x.programs, run, channels, to, pitch);
 }
 
-inline void sample_pixels(const Input& x, int64_t step, int64_t count, float* to) {
-  load_pixels(x, {0, 0, count, step}, {0, x.channels}, to, x.channels);
-}
-
 // `streamed` needs streams() of the image, and channels that are whole cache lines.
 template <class T>
 ALWAYS_INLINE void store_row(const float* from, T* to, int64_t count, bool streamed) {
