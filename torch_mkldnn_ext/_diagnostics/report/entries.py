@@ -8,7 +8,7 @@ from typing import TypeVar
 _Key = TypeVar("_Key", bound=Hashable)
 FALLBACKS = ("dense fallback", "oneDNN")
 # Parts of the reasons that the extension gives when a guard has repaired a pass, or has sent it to a slower kernel.
-_GUARD_REASONS = ("computed again", "values vary", "filters are", "not finite")
+_GUARD_REASONS = ("computed again", "vary too much", "filters are", "not finite")
 
 
 @dataclasses.dataclass
