@@ -68,10 +68,10 @@ def test_a_program_sees_its_changes_and_nobody_else_does(name, project):
     assert contents(project) != before
 
 
-@pytest.mark.parametrize("path", ["../a", "../new", "link", f"/proc/{os.getpid()}/root/{{project}}/a"])
+@pytest.mark.parametrize("path", ["../a", "../new", "link", "/proc/{pid}/root/{project}/a"])
 def test_any_other_folder_refuses_writes(path, project):
     (project / "run/link").symlink_to(project / "a")
-    before, code = contents(project), f"open({path.format(project=project)!r}, 'w')"
+    before, code = contents(project), f"open({path.format(pid=os.getpid(), project=project)!r}, 'w')"
     result = subprocess.run(sandboxed([project / "run"], code), cwd=project / "run", capture_output=True, text=True)
     assert result.returncode == 1 and ("Read-only" in result.stdout or "Permission denied" in result.stdout)
     assert contents(project) == before
