@@ -24,11 +24,23 @@ Term activation_backward(A a) {
   return derivative(Kind, a[0], a[1]);
 }
 
+// Without vector instructions, stock rounds to bf16 inside some operators too.
+bool rounds_inside(A a) { return a.dtype == at::kBFloat16 && std::string_view(kernels::table().name) == "portable"; }
+
+Term rounded_to(at::ScalarType dtype, Term step) {
+  step.expression->dtype = dtype;
+  return step;
+}
+
+Term inverse_root(A a) { return 1.0 / rounded_to(rounds_inside(a) ? a.dtype : at::kFloat, apply(Op::sqrt, {a[0]})); }
+
 // a[first] + sign * a[2] * a[second]
 Term scaled_sum(A a, size_t first, size_t second, double sign) {
   if (a.argument(2).isBool()) return {};
-  if (a.number(2) != 1) return apply(Op::multiply_add, {a[second], sign * a[2].expression->value, a[first]});
-  return sign > 0 ? a[first] + a[second] : a[first] - a[second];
+  if (a.number(2) == 1) return sign > 0 ? a[first] + a[second] : a[first] - a[second];
+  const double factor = sign * a[2].expression->value;
+  if (rounds_inside(a)) return rounded_to(a.dtype, a[second] * factor) + a[first];
+  return apply(Op::multiply_add, {a[second], factor, a[first]});
 }
 
 // The exponents for which stock does not call pow.
@@ -36,9 +48,8 @@ Term power(A a) {
   const double exponent = a.argument(1).isScalar() ? a.number(1) : kNoBound;
   const double size = std::abs(exponent);
   if (size != 0.5 && size != 1 && size != 2 && exponent != 3) return {};
-  const Term x = a[0];
-  const Term square = x * x;
-  square.expression->dtype = a.dtype;  // stock rounds each product
+  if (exponent == -0.5) return inverse_root(a);
+  const Term x = a[0], square = rounded_to(a.dtype, x * x);  // stock rounds each product
   const Term value = size == 0.5 ? apply(Op::sqrt, {x}) : size == 1 ? x : size == 2 ? square : square * x;
   return exponent < 0 ? 1.0 / value : value;
 }
@@ -125,7 +136,7 @@ const RegisterCaptures pointwise_captures{
     {"addcdiv", formula([](A a) { return a[0] + a.parameter(3) * a[1] / a[2]; })},
     {"neg", formula([](A a) { return a[0] * -1.0; })},
     {"reciprocal", formula([](A a) { return 1.0 / a[0]; })},
-    {"rsqrt", formula([](A a) { return 1.0 / apply(Op::sqrt, {a[0]}); })},
+    {"rsqrt", formula(inverse_root)},
     {"pow", formula(power)},
     {"sign", formula([](A a) { return greater(a[0], 0.0) - greater(0.0, a[0]); })},
     {"abs", formula(unary<Op::abs>)},
