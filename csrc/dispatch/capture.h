@@ -12,6 +12,9 @@ namespace mkldnn_ext {
 // With fewer elements than this a kernel gains nothing, unless it continues an expression.
 constexpr int64_t kSmallestActivation = 16384;
 
+// The reason that a report gives for a call that its capture has declined.
+constexpr const char* kNotCaptured = "no operand is a large result of our kernels, or the arguments are unusual";
+
 struct Rule;
 
 struct CapturedCall {

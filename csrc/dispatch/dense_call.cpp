@@ -23,8 +23,7 @@ namespace autograd = torch::autograd;
 std::vector<Tensor> try_routes(const DenseCall& call, Values arguments, const char*& reason) {
   const auto decline = [&](const char* why) { return reason = why, std::vector<Tensor>(); };
   if (call.rule.routes.empty() || (call.rule.needs_mkldnn_input && !call.mkldnn_input))
-    return decline(call.rule.capture ? "no operand is a large result of our kernels, or the arguments are unusual"
-                                     : "no kernel of ours");
+    return decline(call.rule.capture ? kNotCaptured : "no kernel of ours");
   if (!all_ordinary(arguments) || is_observed()) return decline("traced, transformed or not a plain CPU tensor");
   if (route_state.stock_nodes) return decline("the module has a hook from register_backward_hook");
   route_state.autocast = at::autocast::is_autocast_enabled(at::kCPU);

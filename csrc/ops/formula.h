@@ -46,9 +46,9 @@ inline Term derivative(Act act, const Term& grad, const Term& x, const Term& fir
 inline Term maximum(const Term& a, const Term& b) { return apply(Op::maximum, {a, b}); }
 inline Term minimum(const Term& a, const Term& b) { return apply(Op::minimum, {a, b}); }
 
-inline Term log_sigmoid(const Term& x) {
-  return minimum(x, 0.0) - apply(Op::log1p, {apply(Op::exp, {apply(Op::abs, {x}) * -1.0})});
-}
+// e^-|x|
+inline Term decay(const Term& x) { return apply(Op::exp, {apply(Op::abs, {x}) * -1.0}); }
+inline Term log_sigmoid(const Term& x) { return minimum(x, 0.0) - apply(Op::log1p, {decay(x)}); }
 
 // A call's arguments as terms on the grid of its result.
 class Operands {

@@ -15,11 +15,14 @@ inline Geometry linear_geometry(int64_t rows, at::IntArrayRef weight) {
   return Geometry::checked("linear", {1, weight[1], rows}, {weight[0], weight[1], 1}, {0}, {1}, {1}, 1);
 }
 
-// [..., features] as one channels-last sequence.
+// Contiguous [..., features] as one channels-last sequence, in the same memory.
+inline Tensor as_sequence(const Tensor& rows) {
+  const int64_t features = rows.size(-1);
+  return restrided(rows, {1, features, rows.numel() / features}, {rows.numel(), 1, features}, rows.storage_offset());
+}
+
 inline ConvolutionInput as_pixels(const Tensor& tensor) {
-  const int64_t features = tensor.size(-1);
-  const Tensor rows = matrix_of(tensor, features);
-  return buffer(restrided(rows, {1, features, rows.size(0)}, {rows.numel(), 1, features}, rows.storage_offset()));
+  return buffer(as_sequence(matrix_of(tensor, tensor.size(-1))));
 }
 
 inline Tensor as_filters(const Tensor& weight) {

@@ -3,6 +3,7 @@
 
 #include "dispatch/capture.h"
 #include "lazy/scope.h"
+#include "ops/matrices.h"
 #include "ops/node.h"
 
 namespace mkldnn_ext {
@@ -25,23 +26,18 @@ class Channels {
   Channels(const Tensor& model, int64_t dim) : sizes_(model.sizes()), is_last_(dim == -1 || dim == model.dim() - 1) {}
 
   Expression read(const Tensor& tensor) const {
-    return is_last_ ? buffer(as_sample(matrix_of(tensor, sizes_.back()))) : readable(expression_of(tensor));
+    return is_last_ ? buffer(as_sequence(matrix_of(tensor, sizes_.back()))) : readable(expression_of(tensor));
   }
 
   // Calls write(image) on new memory. Stock's result is contiguous.
   template <class F>
   Tensor result(at::ScalarType dtype, F write) const {
     Tensor memory = is_last_ ? pooled(sizes_, dtype) : pooled_channels_last(sizes_, dtype);
-    write(image_of(is_last_ ? as_sample(memory) : memory));
+    write(image_of(is_last_ ? as_sequence(memory) : memory));
     return lazy(std::move(memory), contiguous_strides(sizes_));
   }
 
  private:
-  Tensor as_sample(const Tensor& rows) const {
-    const int64_t width = sizes_.back();
-    return restrided(rows, {1, width, rows.numel() / width}, {rows.numel(), 1, width}, rows.storage_offset());
-  }
-
   const at::DimVector sizes_;
   const bool is_last_;
 };

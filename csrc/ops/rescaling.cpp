@@ -50,7 +50,7 @@ class Rescale final : public Route {
                        weight.scalar_type() == at::kFloat && weight.numel() >= kSmallestActivation &&
                        weight.is_leaf() && weight.is_contiguous() && may_choose() && !is_lazy(weight) &&
                        !op.schema().is_mutable();
-    return suits ? nullptr : "no operand is a large result of our kernels, or the arguments are unusual";
+    return suits ? nullptr : kNotCaptured;
   }
 
  private:

@@ -3,14 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, LIMITS, Lambda, check_function, like_stock, routed, rows_of, threads
+from helpers import BF16, F32, LIMITS, RAN, Lambda, check_function, like_stock, routed, rows_of, threads
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_mkldnn_ext as ext
 
-RAN = {("forward", "fused"), ("backward", "fused")}
 LAYOUTS = {
     "contiguous": lambda t: t,
     "heads inside": lambda t: t.transpose(1, 2).contiguous().transpose(1, 2),

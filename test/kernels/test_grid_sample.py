@@ -7,6 +7,7 @@ from helpers import (
     BF16,
     F32,
     LIMITS,
+    RAN,
     Lambda,
     as_lazy,
     assert_close,
@@ -21,7 +22,6 @@ from helpers import (
 
 import torch_mkldnn_ext as ext
 
-RAN = {("forward", "fused"), ("backward", "fused")}
 PADDINGS = ["zeros", "border", "reflection"]
 SHAPES = [  # of x, and of the points
     ((2, 3, 17, 23), (25, 27)),

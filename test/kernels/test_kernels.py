@@ -429,10 +429,7 @@ def random_resampling(rng, size):
 def test_pooling_interpolation_and_mirrored_padding(rng):
     rank, dtype = rng.choice([1, 2, 3]), rng.choice([F32, F32, BF16])
     size = [rng.randint(2, [400, 20, 7][rank - 1]) for _ in range(rank)]
-    x, order = (
-        torch.randn(2, rng.choice(CHANNELS[4:]), *size).to(dtype),
-        rng.choice([torch.clone, channels_last]),
-    )
+    x, order = torch.randn(2, rng.choice(CHANNELS[4:]), *size).to(dtype), rng.choice([torch.clone, channels_last])
     for name, function in random_resampling(rng, size):
         model = Lambda(lambda _, t, function=function: function(as_lazy(t * 1, formula=dtype == F32)))
         with ext.report() as report:

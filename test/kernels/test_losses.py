@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, Lambda, as_lazy, channels_last, check_function, like_stock, routed, rows_of
+from helpers import BF16, F32, Lambda, as_lazy, channels_last, check_function, gradient_at, like_stock, routed, rows_of
 
 import torch_mkldnn_ext as ext
 
@@ -95,17 +95,9 @@ def test_a_softmax_matches_float64(name, size, dtype):
     if dtype == BF16 and name == "log_softmax":
         x = x / 4  # the gradient takes the exponential of the rounded result, as stock's does
     if dtype == BF16:
-        like_stock(gradient_of(x), Lambda(lambda _, t: getattr(as_lazy(t), name)(1)), limit=1e-2)
+        like_stock(gradient_at(x), Lambda(lambda _, t: getattr(as_lazy(t), name)(1)), limit=1e-2)
     else:
         check_fused(f"_{name}", lambda t: getattr(t, name)(1), x)
-
-
-def gradient_of(x):
-    def use(model):
-        y = model(leaf := x.clone().requires_grad_())
-        return y, torch.autograd.grad(y, leaf, torch.randn(y.shape).to(y.dtype))
-
-    return use
 
 
 def test_short_rows():

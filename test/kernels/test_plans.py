@@ -104,10 +104,8 @@ def test_each_entry_with_what_is_fused_into_it(method, product):
                 break
         before, after = (rng.choice([batch_norm, batch_norm, group_norm, nn.Identity()]) for _ in range(2))
         activation = rng.choice([F.relu, F.silu, F.leaky_relu, F.hardswish, nn.Identity()])
-
-        if (
-            math.prod(layer.weight[1:]) < 8
-        ):  # a norm takes a filter's size out of its gradient, and little would be left
+        # A norm takes a filter's size out of its gradient, and little would be left.
+        if math.prod(layer.weight[1:]) < 8:
             after = nn.Identity()
 
         def block(x, weight, other, layer=layer, before=before, activation=activation, after=after):

@@ -5,20 +5,23 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, Lambda, as_lazy, channels_last, check_function, check_model, like_stock, routed, rows_of
+from helpers import (
+    BF16,
+    F32,
+    RAN,
+    Lambda,
+    as_lazy,
+    channels_last,
+    check_function,
+    check_model,
+    gradient_at,
+    like_stock,
+    routed,
+    rows_of,
+)
 from torch import nn
 
 import torch_mkldnn_ext as ext
-
-RAN = {("forward", "fused"), ("backward", "fused")}
-
-
-def gradient_at(x, order=torch.clone):
-    def use(model):
-        y = model(leaf := x.clone().requires_grad_())
-        return y, torch.autograd.grad(y, leaf, order(torch.randn(y.shape).to(y.dtype)))
-
-    return use
 
 
 @pytest.mark.parametrize("seed", range(24))

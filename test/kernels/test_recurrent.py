@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import BF16, F32, LIMITS, Lambda, assert_close, assert_same_bits, like_stock, rows_of, threads
+from helpers import BF16, F32, LIMITS, RAN, Lambda, assert_close, assert_same_bits, like_stock, rows_of, threads
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
@@ -16,7 +16,6 @@ from torch_mkldnn_ext._native import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
-RAN = {("forward", "fused"), ("backward", "fused")}
 KINDS = {"lstm": (nn.LSTM, {}), "gru": (nn.GRU, {}), "projected": (nn.LSTM, {"proj_size": 9})}
 
 

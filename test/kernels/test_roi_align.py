@@ -5,11 +5,10 @@ import math
 
 import pytest
 import torch
-from helpers import BF16, F32, Lambda, as_lazy, assert_close, check_function, like_stock, routed, rows_of, threads
+from helpers import BF16, F32, RAN, Lambda, as_lazy, assert_close, check_function, like_stock, routed, rows_of, threads
 
 import torch_mkldnn_ext as ext
 
-RAN = {("forward", "fused"), ("backward", "fused")}
 SCHEMA = "roi_align(Tensor input, Tensor rois, float scale, int height, int width, int points, bool aligned) -> Tensor"
 
 

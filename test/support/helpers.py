@@ -219,11 +219,24 @@ def like_stock(use, model, limit=LIMITS[F32], strides=True):
     return results[1]
 
 
+def gradient_at(x, order=torch.clone):
+    """A `use` for like_stock: the output at x, and x's gradient for a random one that is laid out by `order`."""
+
+    def use(model):
+        y = model(leaf := x.clone().requires_grad_())
+        return y, torch.autograd.grad(y, leaf, order(torch.randn(y.shape).to(y.dtype)))
+
+    return use
+
+
 def sample_inputs(op, dtype, requires_grad):
     """Up to 200 of an OpInfo's samples. Its own method walks the stack for each, which takes longer than the tests."""
     random.seed(0)
     np.random.seed(0)
     return list(itertools.islice(op.sample_inputs_func(op, "cpu", dtype, requires_grad), 200))
+
+
+RAN = {("forward", "fused"), ("backward", "fused")}  # `rows_of` an operator whose kernels have both run
 
 
 def rows_of(report, operator):

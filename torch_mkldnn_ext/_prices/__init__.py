@@ -44,10 +44,16 @@ def read(path: Path) -> Prices:
 
 
 def write(path: Path, prices: Prices) -> None:
+    """Writes to whatever the path names, so that a link stays a link and a device stays a device."""
     cycles = {kind: float(f"{price:.3g}") for kind, price in prices.cycles.items()}
+    text = json.dumps({"version": _VERSION, "source": prices.source, "prices": cycles}, indent=2) + "\n"
+    if path.exists() and not (path.is_file() and path.stat().st_nlink == 1):
+        path.write_text(text)
+        return
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{os.getpid()}")  # another process may be reading
-    draft.write_text(json.dumps({"version": _VERSION, "source": prices.source, "prices": cycles}, indent=2) + "\n")
+    draft.write_text(text)
     draft.replace(path)
 
 

@@ -2,8 +2,8 @@
 // which those of the weights and the input follow by one large product each.
 //
 //   for each step, and each block of outputs (schedule.h has the order)
-//     grad_hidden[sequence][output] = sum over the gates of grad_gates[sequence][gate] * recurrent_weight[gate][:,
-//     output] add the output's gradient, and differentiate this block of the gates for the next step
+//     grad_hidden[sequence][output] = sum over the gates of grad_gates[sequence][gate] * weight[gate][:, output]
+//     add the output's gradient, and differentiate this block of the gates for the next step
 //
 // With a projection, the gates are differentiated in a second phase, after the product with the projection's weight.
 // One more step than there are time steps leaves the gradient of the initial state.

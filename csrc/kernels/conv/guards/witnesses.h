@@ -10,7 +10,7 @@
 #include "kernels/conv/guards/energies.h"
 #include "kernels/conv/guards/meetings.h"
 #include "kernels/conv/sparse/weight_gradient.h"
-#include "kernels/gemm/microkernel.h"
+#include "kernels/gemm/matrix_product.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -91,23 +91,19 @@ class Witnesses {
     parallel_tasks(threads_for(work, threads_), conv_.groups * pieces, 0, [&](int64_t task, float*) {
       const Range own = piece(inputs_, kRows, task % pieces);
       const int64_t first_x = task / pieces * inputs_ + own.first, first_y = task / pieces * outputs_;
-      const Segment whole{0, 0};
       Lookahead nothing;
-      for_blocks({0, outputs_}, kPanel, [&](Range k) {
-        gemm({.a = x_.of(0) + first_x,
-              .a_rows = channels.data(),
-              .a_step = x_.pitch,
-              .b = y_.of(0) + first_y + k.first,
-              .b_step = y_.pitch,
-              .c = wanted(first_x) + k.first,
-              .c_rows = rows.data(),
-              .rows = own.count,
-              .lanes = k.count,
-              .segments = &whole,
-              .segment_count = 1,
-              .length = x_.patches,
-              .ahead = &nothing});
-      });
+      multiply_matrices({.a = x_.of(0) + first_x,
+                         .a_rows = channels.data(),
+                         .a_step = x_.pitch,
+                         .b = y_.of(0) + first_y,
+                         .b_step = y_.pitch,
+                         .c = wanted(first_x),
+                         .c_rows = rows.data(),
+                         .rows = own.count,
+                         .lanes = outputs_,
+                         .terms = x_.patches,
+                         .accumulates = false},
+                        Product::f32, nothing);
       Bits open{};
       for (int64_t c = first_x; c < first_x + own.count; c++) {
         const float inverse_norm = 1 / x_.norms[c];
