@@ -316,3 +316,15 @@ def test_a_causal_network_does_not_see_the_future():
         return x.grad, x.grad.ne(0).any(1).float()
 
     like_stock(gradient, nn.Sequential(nn.Conv1d(64, 64, 7), nn.Tanh(), nn.Conv1d(64, 64, 7)))
+
+
+@pytest.mark.skipif(("direct", "int16") not in ENTRIES, reason="the CPU has no VNNI")
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_repair_ignores_a_value_that_no_window_reads(value):
+    """Only the middle plane of x is read. The other taps have no terms, so the guard computes them again."""
+    layer = Layer([3, 24, 3, 4, 11], [13, 24, 3, 1, 2], [4, 0, 1], [2, 3, 1], [5, 1, 1], 1)
+    _, x, _ = operands = [torch.randn(size).to(BF16) for size in (layer.y, layer.x, layer.weight)]
+    x[1, :, 2, 0, 5] = value
+    with planned("direct", "int16", 0, 1, ()):
+        got = layer.run(2, operands)
+    assert_within_contract(layer, 2, operands, got)

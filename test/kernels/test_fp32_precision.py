@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import F32, assert_close, planned, relative_error, routed
 from layers import ENTRIES, HAS, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
-from test_contract import KINDS, one_hot, operands_of
+from test_contract import KINDS, channels_of_any_size, one_hot, operands_of
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._native import ops
@@ -118,6 +118,18 @@ def test_the_contract_holds_on_long_one_hot_inputs(setting, method, product, lay
             with precision(setting), planned(method, product, passes=[which]):
                 got = layer.run(which, operands)
             assert_within_contract(layer, which, operands, got, f"seed {seed}", CONTRACT.get(setting))
+
+
+@needs_int16
+@pytest.mark.parametrize("seed", [536, 937])
+def test_an_outlier_in_a_small_image_keeps_the_contract(seed):
+    """The guard's sample has more pixels than this image, so it sees each outlier several times."""
+    layer = Layer([9, 40, 6, 1, 1], [2, 40, 1, 1, 1], [0, 0, 0], [1, 1, 1], [2, 1, 1], 1)
+    torch.manual_seed(seed)
+    operands = operands_of(channels_of_any_size, random.Random(seed), layer, F32)
+    with precision("tf32"), planned("direct", "int16", 0, 1, passes=[2]):
+        got = layer.run(2, operands)
+    assert_within_contract(layer, 2, operands, got, f"seed {seed}", CONTRACT["tf32"])
 
 
 @needs_int16

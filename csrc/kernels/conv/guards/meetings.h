@@ -22,7 +22,7 @@ class Meetings {
   };
 
   // `wanted` is the floor that two independent channels of size 1 need.
-  Meetings(const Convolution& conv, float wanted, int64_t threads)
+  Meetings(const Convolution& conv, float wanted, Product product, int64_t threads)
       : conv_(conv),
         // The first bound keeps the floors well above what is wanted. The second leaves out values that add little.
         threshold_(std::sqrt(std::max(4 * wanted / conv.y.pixels(), 0.1f))) {
@@ -33,6 +33,9 @@ class Meetings {
     parallel_tasks(threads_for(3 * vectors * (taps_ + 1), threads), kWords, x_boxes_.staged_floats(),
                    [&](int64_t word, float* staged) { find_bits(word, staged); });
     pair_up(threads);
+    // The sample of a small image repeats its pixels, so one outlier passes for several values. f32 has room for that.
+    constexpr int64_t kFewestPixels = 4 * 32 * kWords;
+    if (product == Product::int16 && conv.y.pixels() < kFewestPixels) has_floors = false;
   }
 
   Channels x, y;

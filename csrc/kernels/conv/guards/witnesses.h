@@ -17,8 +17,9 @@ namespace mkldnn_ext::kernels::TIER {
 class Witnesses {
  public:
   // The energies are measured later.
-  Witnesses(const Convolution& conv, const Energies& x, const Energies& y, float limit, int64_t threads)
-      : conv_(conv), x_(x), y_(y), limit_(limit), threads_(threads) {}
+  Witnesses(const Convolution& conv, const Energies& x, const Energies& y, Product product, float limit,
+            int64_t threads)
+      : conv_(conv), x_(x), y_(y), product_(product), limit_(limit), threads_(threads) {}
 
   // Whether the sample spares most elements the search.
   bool has_even_channels() const { return meetings_.has_floors; }
@@ -34,9 +35,10 @@ class Witnesses {
     return meetings_.missing > kHopeless && kSparseSlowdown * density > budget;
   }
 
-  // Computes again what it cannot vouch for.
-  void run() {
-    if (!find_wanted_floors()) return;
+  // Computes again what it cannot vouch for. It returns false if it meets a value that is not finite, which the
+  // energies miss if no tile holds it.
+  bool run() {
+    if (!find_wanted_floors()) return true;
     Side rows(*this, false), columns(*this, true);
     // The first round has about twice the pixels that a typical element needs.
     const double first_share = std::min((8.0 * typical_floor_ + 64) / conv_.y.pixels(), 1.0);
@@ -48,6 +50,7 @@ class Witnesses {
     }
     *conv_.repaired +=
         rows.kernel.repair(rows.cover.cells, threads_) + columns.kernel.repair(columns.cover.cells, threads_);
+    return rows.kernel.stayed_finite() && columns.kernel.stayed_finite();
   }
 
  private:
@@ -261,6 +264,7 @@ class Witnesses {
 
   const Convolution& conv_;
   const Energies &x_, &y_;
+  const Product product_;
   const float limit_;
   const int64_t threads_;
   const int64_t inputs_ = x_.channels / conv_.groups, outputs_ = y_.channels / conv_.groups;
@@ -269,7 +273,7 @@ class Witnesses {
   const float typical_floor_ = std::sqrt(x_.patch_weight * y_.patch_weight * x_.patches) / limit_;
   // Of both images, in vector multiply-adds: about ten for each vector that comes from the shared cache.
   const double staging_ = 10.0 * (conv_.x.pixels() * x_.channels + conv_.y.pixels() * y_.channels) / kLanes;
-  const Meetings meetings_{conv_, typical_floor_, threads_};
+  const Meetings meetings_{conv_, typical_floor_, product_, threads_};
   const Scratch wanted_{x_.channels * wanted_pitch_};
 };
 

@@ -104,14 +104,17 @@ class SparseGradient : public SparseGradientShape {
 
   // Writes all cells. It returns false if an operand is not finite, since zero times infinity has to be NaN.
   bool run(const SparseGradientPlan& plan) const {
-    std::atomic<bool> is_finite = true;
     const Blocks blocks = cut(cells(true), plan.channels * plan.panels, plan.panels);
-    sum_blocks(plan, blocks, multiples(boxes, 1), {.is_finite = &is_finite},
+    sum_blocks(plan, blocks, multiples(boxes, 1), {.checks_other = true},
                std::bind_front(&SparseGradient::write, this));
-    return is_finite;
+    return stayed_finite_;
   }
 
-  // Writes some cells, and returns their number of elements. Both operands have to be finite.
+  // Whether all sums so far are finite. If not, they may be wrong: a listed value also multiplies the other's padding,
+  // even if no window reads it.
+  bool stayed_finite() const { return stayed_finite_; }
+
+  // Writes some cells, and returns their number of elements. What the windows read of both operands has to be finite.
   int64_t repair(const Cells& wanted, int64_t threads) const {
     std::atomic<int64_t> elements = 0;
     sum_cells(wanted, multiples(boxes, 1), false, threads, [&](Range listed, Range others, const float* sums) {
@@ -160,7 +163,7 @@ class SparseGradient : public SparseGradientShape {
 
   struct Options {
     bool magnitudes = false;
-    std::atomic<bool>* is_finite = nullptr;
+    bool checks_other = false;  // for values that are not finite, and that only zeros may meet
   };
 
   PhaseBoxes phase_of(const Tiling& tiling) const {
@@ -265,7 +268,7 @@ class SparseGradient : public SparseGradientShape {
                 add_box(blocks[index], phase, own_boxes[i], next, options, layout, scratch, sums, staged_whole_box);
             }
           }
-          if (options.is_finite && !all_finite(sums, blocks[index].cells * cell_floats_)) *options.is_finite = false;
+          if (!all_finite(sums, blocks[index].cells * cell_floats_)) stayed_finite_ = false;
         },
         [&](int64_t index, int64_t piece, const float* sums) {
           const Block& block = blocks[index];
@@ -323,13 +326,13 @@ class SparseGradient : public SparseGradientShape {
     for (const Strip& strip : block.strips) {
       int64_t terms = 0;
       for (const int64_t c : strip.channels) terms += lists[c].count;
-      if (options.is_finite || terms * kPixelsPerWindow > box.points()) {
+      if (options.checks_other || terms * kPixelsPerWindow > box.points()) {
         phase.other.stage(other_, box, others_of(block, strip), other, 0, &ahead);
         staged_whole_box = true;
       } else {
         for (const int64_t c : strip.channels) stage_windows(phase, box, lists[c], others_of(block, strip), other);
       }
-      if (options.is_finite && !all_finite(other, layout.other.floats)) *options.is_finite = false;
+      if (options.checks_other && !all_finite(other, layout.other.floats)) stayed_finite_ = false;
       if (terms == 0) continue;
       if (options.magnitudes) take_magnitudes(other, layout.other.floats);
       float* cell = sums + strip.first_cell * cell_floats_;
@@ -377,6 +380,7 @@ class SparseGradient : public SparseGradientShape {
   const int64_t per_group_ = listed_.channels / conv_.groups, others_ = other_.channels / conv_.groups;
   const int64_t taps_ = volume(conv_.window.kernel), cell_floats_ = taps_ * width;
   std::vector<PhaseBoxes> phases_;
+  mutable std::atomic<bool> stayed_finite_ = true;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -111,15 +111,15 @@ class WinogradWeightGradient {
     const int64_t tiles = tiling_.box.points(), length = quantized ? tiles : tiles + x_.boxes().count() / plan_.parts;
     const float limit = contrast_limit(plan_.product, length, conv_.precision);
     // With int16 a product of energies has all pairs of a box's tiles, and the error model counts the mean of those.
-    Witnesses guard(conv_, x_.energies(), y_.energies(), limit * std::sqrt(quantized ? tiles : 1), plan_.threads);
+    Witnesses guard(conv_, x_.energies(), y_.energies(), plan_.product, limit * std::sqrt(quantized ? tiles : 1),
+                    plan_.threads);
     if (!plan_.forced && !guard.has_even_channels()) {
       if (guard.is_hopeless(repair_budget(tiling_, Product::f32))) return Verdict::unfit_values;
       if (!plan_.expects_uneven_channels) return Verdict::uneven_channels;
     }
     multiply();
     if (!x_.energies().normalize() || !y_.energies().normalize()) return Verdict::not_finite;
-    guard.run();
-    return Verdict::done;
+    return guard.run() ? Verdict::done : Verdict::not_finite;
   }
 
  private:
