@@ -84,7 +84,7 @@ PyObject* type_modified(PyObject*, PyObject* type) {
 }
 
 Tensor borrow(const Tensor& input) {
-  const Unrouted unrouted;
+  const NoRoutingGuard no_routing;
   Tensor dense = unwrap(input);
   if (is_guarded(dense)) watch(dense);
   return dense;

@@ -29,7 +29,7 @@ std::vector<Tensor> try_routes(const DenseCall& call, Values arguments, const ch
   route_state.autocast = at::autocast::is_autocast_enabled(at::kCPU);
   if (route_state.autocast && at::autocast::get_autocast_dtype(at::kCPU) != at::kBFloat16)
     return decline("autocast is not to bfloat16");
-  const Unrouted unrouted;
+  const NoRoutingGuard no_routing;
   for (const MakeRoute make : call.rule.routes) {
     const auto route = make({call.op, Arguments(arguments.data(), arguments.size()), call.rule.rank});
     const Acceptance acceptance = route->accepts();

@@ -221,7 +221,7 @@ void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* st
 
 Tensor to_mkldnn(const Tensor& self, std::optional<at::ScalarType> requested) {
   if (!self.is_cpu() || self.layout() != at::kStrided) return at::native::dense_to_mkldnn(self, requested);  // raises
-  const Unrouted unrouted;
+  const NoRoutingGuard no_routing;
   const Trace trace("to_mkldnn", "forward", "copy", self);
   const Tensor copy = pooled(self.sizes(), requested.value_or(self.scalar_type()));
   TORCH_CHECK(

@@ -118,7 +118,7 @@ inline thread_local RouteState route_state;
 
 bool has_saved_tensor_hooks();
 
-// Undoes Unrouted, and the fallback's own guard, for the operators that a composite calls.
+// Undoes NoRoutingGuard, and the fallback's own guard, for the operators that a composite calls.
 class RoutingGuard {
   const Override<RouteState> same_state_{route_state, route_state};
   const c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();

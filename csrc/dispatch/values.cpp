@@ -10,7 +10,7 @@ Tensor exact_values(const Tensor& tensor) {
 }
 
 std::vector<Tensor> in_float64(const c10::OperatorHandle& op, Arguments arguments) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   Stack stack(arguments.begin(), arguments.end());
   visit_all(stack, [](const Tensor& t) {
     if (t.unsafeGetTensorImpl()->is_wrapped_number()) return t;

@@ -47,7 +47,7 @@ void check_update(const c10::OperatorHandle& op, Values arguments) {
   if (std::ranges::none_of(before, counts) || !all_ordinary(arguments)) return;
   if (const int64_t call = calls++; call >= kFirstChecks && call % kCheckPeriod) return;
 
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const auto rounded = outcome(op, arguments, at::kBFloat16), exact = outcome(op, arguments, at::kFloat);
   double whole = 0, lost = 0;
   for (size_t i = 0; i < before.size(); i++) {

@@ -206,7 +206,7 @@ c10::SmallVector<Expression, 4> parts_of(const Expression& expression) {
 }
 
 Tensor evaluated(const Expression& expression, at::ScalarType dtype) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   run_pendings(expression);
   if (const Tensor memory = memory_if_any(expression); memory.defined()) return memory.to(dtype);
   const Tensor copy =

@@ -83,7 +83,7 @@ void copy_values(const Tensor& from, const Tensor& to) {
   if (const auto matrices = transposed_matrices(from, to)) {
     return kernels::table().transpose(*matrices, to.mutable_data_ptr());
   }
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   to.copy_(from);
 }
 

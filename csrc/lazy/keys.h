@@ -54,14 +54,14 @@ class OwnCode {
 };
 
 // Keeps the fallback and autocast out of the ATen calls that our own code makes.
-struct Unrouted {
+struct NoRoutingGuard {
   OwnCode own;
   c10::impl::ExcludeDispatchKeyGuard guard{c10::DispatchKeySet({kRouteKey, c10::DispatchKey::AutocastCPU})};
 };
 
 // Keeps out autograd, tracers, transforms and dispatch modes as well: for work on values that is no part of the
 // user's program.
-struct Undisturbed {
+struct BelowAutogradGuard {
   c10::impl::ExcludeDispatchKeyGuard guard{
       c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
       c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};

@@ -34,7 +34,7 @@ Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
   const auto like_first = [&](const Tensor& t) { return t.is_contiguous() && t.sizes() == operands[0].sizes(); };
   if (std::ranges::all_of(operands, like_first)) return contiguous_strides(operands[0].sizes());
   // torch's iterator lays out a result on the meta device, which costs no memory.
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   at::TensorIteratorConfig config;
   config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat,
                                                                                                   at::kMeta);

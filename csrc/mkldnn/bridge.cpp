@@ -92,7 +92,7 @@ struct WrapBackward final : OwnNode {
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
     if (!grads[0].defined() || !grads[0].is_mkldnn()) return {densified(grads[0])};
-    const Unrouted unrouted;
+    const NoRoutingGuard no_routing;
     Tensor grad = unwrap(grads[0]);
     if (is_guarded(grad)) watch(grad);
     return {std::move(grad)};
@@ -104,7 +104,7 @@ struct UnwrapBackward final : OwnNode {
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
     if (!grads[0].defined()) return {Tensor()};
-    const Unrouted unrouted;
+    const NoRoutingGuard no_routing;
     Tensor grad = densified(std::exchange(grads[0], {}));
     const autograd::Edge& next = next_edge(0);
     if (next.function->input_metadata(next.input_nr).layout() != at::kMkldnn) return {std::move(grad)};  // if compiled

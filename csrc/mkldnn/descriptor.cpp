@@ -51,7 +51,7 @@ bool holds(const Bytes& bytes, size_t offset, at::IntArrayRef values) {
 // The descriptor of a plain tensor for each dtype and rank, or nothing if the offsets above cannot be proved: each
 // descriptor must hold its known sizes there, and a patched one must give a known tensor back.
 std::vector<Bytes> proved_templates() {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const auto serialize = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_get_mkldnn_serialized_md", "");
   const size_t misplacement = std::getenv("_TORCH_MKLDNN_EXT_FAIL_PROOF") ? 8 : 0;  // lets tests reach copy mode
   std::vector<Bytes> templates;
@@ -103,13 +103,13 @@ Tensor placeholder_like(const Tensor& dense) {
 }
 
 Tensor copy_to_stock(const Tensor& dense) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const LayoutCopy counted(dense);
   return at::native::dense_to_mkldnn(dense);
 }
 
 Tensor copy_from_stock(const Tensor& mkldnn) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const LayoutCopy counted(mkldnn);
   return at::native::mkldnn_to_dense(mkldnn);
 }

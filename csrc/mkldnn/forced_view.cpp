@@ -101,7 +101,7 @@ class StagingStorage final : public GuardedStorage {
   bool copy_back() {
     if (!before_.defined() || !std::memcmp(before_.const_data_ptr(), memory_.const_data_ptr(), memory_.nbytes()))
       return false;
-    const Undisturbed undisturbed;
+    const BelowAutogradGuard below_autograd;
     source_.copy_(memory_);
     copy_values(memory_, before_);
     return true;

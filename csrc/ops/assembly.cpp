@@ -44,7 +44,7 @@ Results cat(const CapturedCall& call) {
 }
 
 Tensor lazy_zeros(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   return lazy(restrided(pooled({1}, dtype).zero_(), sizes, Strides(sizes.size(), 0), 0), strides);
 }
 

@@ -31,7 +31,7 @@ Tensor twister_bits(const at::Generator& handle, double share, int64_t count) {
 bool stock_uses_twister() {
   static const bool uses = [] {
     constexpr int64_t kCount = 1000;
-    const Undisturbed undisturbed;
+    const BelowAutogradGuard below_autograd;
     const at::Generator ours = at::detail::createCPUGenerator(1), stocks = ours.clone();
     const Tensor bits = twister_bits(ours, 0.5, kCount), flags = pooled({kCount}, at::kFloat).bernoulli_(0.5, stocks);
     for (int64_t i = 0; i < kCount; i++) {

@@ -29,7 +29,7 @@ Results loss(const CapturedCall& call) {
   Operands operands(call);
   const Term term = operands.gather() ? kChecked(operands) : Term();
   if (!term.expression || (reduction != at::Reduction::Mean && reduction != at::Reduction::Sum)) return {};
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const double divisor = reduction == at::Reduction::Mean ? operands.grid().numel() : 1;
   return {at::scalar_tensor(total_of(term) / divisor, at::kDouble).to(at::kFloat)};
 }

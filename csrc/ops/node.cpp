@@ -114,7 +114,7 @@ variable_list MultiOutputNode::apply_to(variable_list&& grads, variable_list sav
   }
   const Override same_flags(flags, flags_);
   const Override same_module(running_module, module_);
-  const Unrouted unrouted;
+  const NoRoutingGuard no_routing;
   for (Tensor& grad : grads) {
     grad = densified(grad);
     if (grad.defined() && grad._is_zerotensor()) grad = grad.clone();  // some of torch's kernels read past its end

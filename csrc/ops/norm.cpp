@@ -56,7 +56,7 @@ void pool_moments(Statistics& s, int64_t first, int64_t count, int64_t step) {
 
 // The kernels square in f32, which overflows from 1e19 on.
 kernels::Moments wide_moments(const Expression& x, bool per_sample) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const Tensor rows =
       evaluated(x, at::kDouble).movedim(1, -1).reshape({per_sample ? x->sizes()[0] : 1, -1, x->sizes()[1]});
   const auto listed = [](const Tensor& t) {

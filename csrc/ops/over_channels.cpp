@@ -85,7 +85,7 @@ Results channel_maxima(const CapturedCall& call) {
   const Tensor maxima = pooled(sizes, at::kFloat), winners = pooled(sizes, at::kFloat);
   kernels::table().channel_maxima(Reader(Channels(x, dim.toInt()).read(x)).input(), maxima.mutable_data_ptr<float>(),
                                   winners.mutable_data_ptr<float>());
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   Results results;
   if (GivesValues) results.push_back(maxima.to(x.scalar_type()));
   if (GivesIndices) results.push_back(winners.to(at::kLong));

@@ -80,7 +80,7 @@ Results sum_or_mean(const CapturedCall& call, bool averages) {
   const bool has_dims = call.a.size() == 4;
   if ((dtype != at::kFloat && dtype != x.scalar_type()) || (has_dims && !call.a[1].isNone() && !call.a[1].isIntList()))
     return {};
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const Reduction r(x, has_dims ? call.a[1] : c10::IValue(), has_dims && call.a[2].toBool());
   if (!r.values) return {};
   const Tensor sums = r.sum_of(r.values);
@@ -91,7 +91,7 @@ Results sum_or_mean(const CapturedCall& call, bool averages) {
 Results spread(const CapturedCall& call, bool takes_root, bool gives_mean) {
   if (call.rule.name.overload_name != "correction") return {};
   const Tensor& x = call.tensors[0];
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const Reduction r(x, call.a[1], call.a[3].toBool());
   const double divisor = r.count - (call.a[2].isNone() ? 1 : call.a[2].toScalar().toDouble());
   if (!r.values || !(divisor > 0)) return {};
@@ -111,7 +111,7 @@ Results vector_norm(const CapturedCall& call) {
   const Tensor& x = call.tensors[0];
   const c10::Scalar order = call.a[1].toScalar();
   if ((!order.equal(1) && !order.equal(2)) || !call.a[4].isNone()) return {};
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const Reduction r(x, call.a[2], call.a[3].toBool());
   if (!r.values) return {};
   if (order.equal(1)) return {r.finish(r.sum_of(step(r.grid, at::kFloat, Op::abs, r.values)), x.scalar_type())};
@@ -176,7 +176,7 @@ class Mean final : public Route {
     for (int64_t d = 0; d < x_.dim(); d++) kept[d] = reduced[d] ? 1 : kept[d];
     Tensor result;
     {
-      const Undisturbed undisturbed;
+      const BelowAutogradGuard below_autograd;
       result = x_.mean(dims, is_pool_ || a[2].toBool());
     }
     if (is_pool_) result = presented(values_of(result), suggested_strides(kept, x_));

@@ -58,7 +58,7 @@ class Rescale final : public Route {
     const variable_list inputs{a[0].toTensor(), a[1].toTensor()};
     Tensor result;
     {
-      const Undisturbed undisturbed;
+      const BelowAutogradGuard below_autograd;
       result = inputs[0].div(inputs[1]);
     }
     c10::make_intrusive<RescaleBackward>(inputs)->attach(result);

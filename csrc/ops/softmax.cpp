@@ -32,7 +32,7 @@ void run(const Tensor& grad_output, const Tensor& output, int64_t dim, const Ten
 
 void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output, int64_t dim, const Tensor& grad_input,
                            bool accumulate) {
-  const Unrouted unrouted;
+  const NoRoutingGuard no_routing;
   TORCH_CHECK(is_f32_or_bf16(given_output), kSoftmaxBackward, ": the dtype of output must be float32 or bfloat16, got ",
               given_output.scalar_type());
   TORCH_CHECK(given_grad.sym_sizes() == given_output.sym_sizes(), kSoftmaxBackward, ": grad_output must have size ",

@@ -32,7 +32,7 @@ Tensor dense_activation_input(const FastForm& form) {
 
 Tensor dense_epilogue(const Tensor& grad, const FastForm& form) {
   using kernels::Act;
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const Tensor x = dense_activation_input(form);
   switch (form.act.kind) {
     case Act::none:

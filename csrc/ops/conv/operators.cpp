@@ -22,7 +22,7 @@ Tensor convolve_cpu(int64_t which, const Tensor& first, const Tensor& second, co
                     at::IntArrayRef stride, at::IntArrayRef dilation, int64_t groups, at::ScalarType dtype,
                     bool winograd, bool channels_last, bool onednn) {
   constexpr const char* kName = "mkldnn_convolution";
-  const Unrouted unrouted;
+  const NoRoutingGuard no_routing;
   TORCH_CHECK(which >= 0 && which < 3 && (dtype == at::kFloat || dtype == at::kBFloat16), kName,
               ": no such pass or dtype");
   const Geometry g = Geometry::checked(kName, x_size, weight_size, padding, stride, dilation, groups);

@@ -18,7 +18,7 @@ using kernels::Pass;
 constexpr const char* kPassNames[] = {"forward", "input gradient", "weight gradient"};
 
 std::array<Tensor, 3> dense_operands(const ConvolutionOperands& operands, Pass pass, at::ScalarType dtype) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   return {pass == Pass::forward ? Tensor() : evaluated(operands.y.expression, dtype),
           pass == Pass::input_gradient ? Tensor() : evaluated(operands.x.expression, dtype),
           pass == Pass::weight_gradient ? Tensor() : operands.weight.to(dtype)};
@@ -33,7 +33,7 @@ Shapes shapes_read(const ConvolutionOperands& operands, Pass pass) {
 
 Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels::Plan& plan,
                   const ConvolutionOperands& operands, const Tensor& bias) {
-  const Undisturbed undisturbed;
+  const BelowAutogradGuard below_autograd;
   const auto dtype = plan->product == kernels::Product::bf16 ? at::kBFloat16 : at::kFloat;
   const auto [y, x, weight] = dense_operands(operands, pass.pass, dtype);
   const Tensor offsets = bias.defined() ? values_of(bias).to(dtype) : bias;

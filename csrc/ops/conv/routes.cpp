@@ -100,8 +100,8 @@ class ConvolutionBackward final : public KernelNode {
     return pending(
         [geometry = geometry_, pass, kept, done, likely, module = running_module](const FastForm* wanted_epilogue) {
           if (done.memory.defined() && wanted_epilogue && wanted_epilogue->is_same(*likely)) return done;
-          const Unrouted unrouted;
-          const Undisturbed undisturbed;
+          const NoRoutingGuard no_routing;
+          const BelowAutogradGuard below_autograd;
           const Override same_module(running_module, module);
           ConvolutionPass own = pass;
           own.epilogue = wanted_epilogue && suits_epilogue(*wanted_epilogue) ? wanted_epilogue : nullptr;
