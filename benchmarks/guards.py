@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 import torch
-from layers import FAMILIES, Layer, passes
+from layers import passes
 from timing import fastest
 from torch import Tensor
 
 from torch_mkldnn_ext._diagnostics.check import environment
 from torch_mkldnn_ext._diagnostics.memory import keep_pages
+from torch_mkldnn_ext._planning.catalogue import FAMILIES, Layer
 
 
 def with_stars(image: Tensor, distance: int) -> None:
@@ -32,7 +33,7 @@ VALUES: dict[str, Callable[[Tensor], object]] = {
 
 def speeds(layer: Layer, change: Callable[[Tensor], object]) -> list[float]:
     """Of each pass. The output's gradient is the output, so it has the same kind of values."""
-    size, outputs, kernel, _, _ = layer
+    size, (outputs, _, kernel, _) = layer.x, layer.weight
     pixels = torch.randn(size[0], *size[2:], size[1])
     change(pixels)
     weight = torch.randn(outputs, kernel, kernel, size[1]).movedim(-1, 1).requires_grad_()

@@ -14,50 +14,26 @@ from torch import Tensor
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._diagnostics.check import environment
 from torch_mkldnn_ext._diagnostics.memory import keep_pages
-
-Layer = tuple[tuple[int, ...], int, int, int, int]  # input size, output channels, kernel, stride, groups
-FAMILIES: dict[str, list[Layer]] = {
-    "3x3": [((16, 64 << i, 56 >> i, 56 >> i), 64 << i, 3, 1, 1) for i in range(4)],
-    "3x3x3": [((2, 16 << i, *[64 >> i] * 3), 16 << i, 3, 1, 1) for i in range(4)],
-    "depthwise": [
-        ((16, 96, 112, 112), 96, 3, 2, 96),
-        ((16, 144, 56, 56), 144, 3, 1, 144),
-        ((16, 960, 7, 7), 960, 3, 1, 960),
-        ((16, 192, 28, 28), 192, 7, 1, 192),
-    ],
-    "5x5": [((32, 48, 32, 32), 64, 5, 1, 1), ((8, 128, 20, 20), 128, 5, 1, 1)],
-    "1-D": [((16, 96, 1500), 96, 9, 1, 1), ((8, 384, 1600), 384, 3, 2, 1)],
-    "other": [
-        ((16, 3, 224, 224), 64, 7, 2, 1),
-        ((2, 1, 64, 64, 64), 16, 3, 1, 1),
-        ((16, 256, 56, 56), 64, 1, 1, 1),
-        ((16, 2048, 7, 7), 512, 1, 1, 1),
-        ((16, 128, 56, 56), 128, 3, 2, 1),
-        ((16, 256, 28, 28), 256, 3, 1, 32),
-    ],
-}
+from torch_mkldnn_ext._planning.catalogue import FAMILIES, Layer
 
 
 def passes(layer: Layer, x: Tensor, weight: Tensor) -> tuple[list[Callable[[], object]], int]:
     """Forward, input gradient (unless it is a first layer) and weight gradient; and the operations in each."""
-    rank, (_, _, kernel, stride, groups) = x.dim() - 2, layer
     inputs = [x.requires_grad_(), weight] if x.shape[1] > 4 else [weight]
 
     def forward() -> Tensor:
-        return torch.convolution(
-            x, weight, None, [stride] * rank, [kernel // 2] * rank, [1] * rank, False, [0] * rank, groups
-        )
+        return layer.dense(x, weight)
 
     def gradient(tensor: Tensor) -> Callable[[], object]:
         return lambda: torch.autograd.grad(y, tensor, grad, retain_graph=True)
 
     y = forward()
     grad = y.detach().clone()
-    return [forward, *map(gradient, inputs)], 2 * y.numel() * weight[0].numel()
+    return [forward, *map(gradient, inputs)], 2 * layer.products
 
 
 def measure(layer: Layer, dtype: torch.dtype) -> float:
-    size, outputs, kernel, stride, groups = layer
+    size, (outputs, _, kernel, *_), _, (stride, *_), _, groups = layer
     pixels = torch.randn(size[0], *size[2:], size[1], dtype=dtype)
     weight = (
         torch.randn(outputs, *[kernel] * (len(size) - 2), size[1] // groups, dtype=dtype)

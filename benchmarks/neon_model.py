@@ -14,11 +14,11 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 PIPES = {"neoverse-n1": 2, "neoverse-v1": 4, "neoverse-v2": 4}
 WIDTHS = {"neoverse-n1": 4, "neoverse-v1": 8, "neoverse-v2": 8}  # instructions in a cycle; llvm-mca allows more
-LOOPS = {  # by layout and product
-    ("listed", "f32"): "direct convolutions",
-    ("listed", "bf16"): "the same in bf16",
-    ("blocks", "f32"): "Winograd",
-    ("columns", "f32"): "Winograd's weight gradient",
+LOOPS = {  # by layout and format
+    ("ListedRows", "f32"): "direct convolutions",
+    ("ListedRows", "bf16"): "the same in bf16",
+    ("BlockRows", "f32"): "Winograd",
+    ("ColumnRows", "f32"): "Winograd's weight gradient",
 }
 PROGRAM = """
 #include "kernels/prelude.h"
@@ -28,16 +28,16 @@ PROGRAM = """
 #define TIER_NEON_INTRINSICS
 #include "kernels/gemm/microkernel.h"
 namespace mkldnn_ext::kernels::neon {
-template void gemm_panel<Layout::%s, Product::%s, kPanelVectors>(const Gemm&);
+template void gemm_panel<Format::%s, kPanelVectors>(const Gemm<%s>&);
 }
 """
 
 
-def inner_loops(layout: str, product: str) -> Iterator[list[str]]:
+def inner_loops(layout: str, number_format: str) -> Iterator[list[str]]:
     """The blocks of the compiled microkernel that branch back to their own start."""
     flags = ["-std=c++20", "-O2", "-fwrapv", "-ffp-contract=fast", "-fPIC", "-Wno-psabi", f"-I{SOURCES}"]
     command = ["aarch64-linux-gnu-g++", *flags, "-xc++", "-", "-S", "-o", "-"]
-    assembly = subprocess.check_output(command, input=PROGRAM % (layout, product), text=True)
+    assembly = subprocess.check_output(command, input=PROGRAM % (number_format, layout), text=True)
     for label, body in re.findall(r"^(\.L\d+):\n(.*?)(?=^\.L\d+:)", assembly, re.M | re.S):
         lines = [line.strip() for line in body.splitlines() if re.match(r"\s+[a-z]", line)]
         if ends := [i for i, line in enumerate(lines) if line.endswith(label)]:
@@ -61,14 +61,20 @@ def main() -> int:
     args = parser.parse_args()
     print(f"| Loop | Terms in a turn | {' | '.join(PIPES)} |\n|---|--:|--:|--:|--:|")
     shares: list[float] = []
-    for (layout, product), name in LOOPS.items():
+    for (layout, number_format), name in LOOPS.items():
         found = {
-            products_of(loop) // 24: loop for loop in inner_loops(layout, product) if products_of(loop) in (24, 96)
+            products_of(loop) // 24: loop
+            for loop in inner_loops(layout, number_format)
+            if products_of(loop) in (24, 96)
         }
         if not found:
             sys.exit(f"{name}: the compiled code has no loop on a whole tile")
         for terms, loop in sorted(found.items(), reverse=True):
-            own = {core: share_of_peak(loop, core, args.mca) for core in PIPES if product == "f32" or "n1" not in core}
+            own = {
+                core: share_of_peak(loop, core, args.mca)
+                for core in PIPES
+                if number_format == "f32" or "n1" not in core
+            }
             print(f"| {name} | {terms} | {' | '.join(f'{own[c]:.0%}' if c in own else 'none' for c in PIPES)} |")
             shares += own.values()
             if args.show:

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import math
 import random
 import statistics
 from collections.abc import Callable
@@ -13,26 +12,18 @@ from torch import Tensor, nn
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._diagnostics.memory import keep_pages
+from torch_mkldnn_ext._planning.catalogue import UNUSUAL, random_layer
 
 
-def random_layer(rng: random.Random) -> tuple[nn.Module, Tensor]:
-    while True:
-        rank, transposed = rng.choice([1, 2, 2, 3]), rng.random() < 0.2
-        lengths = [[1, 2, 3, 5, 9, 16, 41, 200], [1, 1, 2, 3, 3, 4, 5, 7, 11], [1, 2, 3, 3, 5]][rank - 1]
-        kernel = rng.choices(lengths, k=rank) if rng.random() < 0.3 else [rng.choice(lengths)] * rank
-        stride = rng.choice([1, 1, 1, 2, 2, 4, max(kernel)])
-        dilation = rng.choice([1, 1, 1, 1, 2, 8]) if stride == 1 else 1
-        groups = rng.choice([1, 1, 1, 1, 2, 3, 8, 32, 200])
-        inputs, outputs = (groups * round(2 ** rng.uniform(-0.9, 10 - 1.3 * math.log2(groups))) for _ in range(2))
-        side = round(2 ** rng.uniform(0, [14, 8, 6][rank - 1]))
-        size = [rng.choice([1, 2, 8, 32]), inputs, *[side] * rank]
-        padding = [dilation * ((k - 1) // 2) * (rng.random() < 0.8) for k in kernel]
-        pixels = math.prod(size) / max(inputs, 1) * stride ** (rank if transposed else 0)
-        weights = inputs * outputs / groups * math.prod(kernel)
-        fits = transposed or all(side + 2 * p > (k - 1) * dilation for p, k in zip(padding, kernel, strict=True))
-        if fits and 0 < weights < 1e7 and pixels * (inputs + outputs) < 1e7 and pixels * weights / stride**rank < 5e8:
-            kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
-            return kind(inputs, outputs, kernel, stride, padding, groups=groups, dilation=dilation), torch.randn(size)
+def random_module(rng: random.Random) -> tuple[nn.Module, Tensor]:
+    """One in five is transposed, and maps the layer's y to its x."""
+    layer, is_transposed = random_layer(rng, UNUSUAL), rng.random() < 0.2
+    given, result = (layer.y, layer.x) if is_transposed else (layer.x, layer.y)
+    kind = getattr(nn, f"Conv{'Transpose' * is_transposed}{len(layer.stride)}d")
+    module = kind(
+        given[1], result[1], layer.weight[2:], layer.stride, layer.padding, groups=layer.groups, dilation=layer.dilation
+    )
+    return module, torch.randn(*given)
 
 
 def stepper(layer: nn.Module, x: Tensor) -> Callable[[], None]:
@@ -63,7 +54,7 @@ def main() -> None:
     keep_pages()
     ratios = []
     for seed in range(args.first, args.first + args.layers):
-        layer, x = random_layer(random.Random(seed))
+        layer, x = random_module(random.Random(seed))
         ratio = speedup(layer, x, 4)
         ratios.append(ratio if ratio >= 1 else speedup(layer, x, 30))
         if ratios[-1] < 0.9:

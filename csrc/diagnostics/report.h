@@ -24,6 +24,7 @@ struct Call {
   const char* pass;  // "forward", "backward", "input gradient", ...
   std::string shapes, implementation, reason;
   int64_t module = running_module;
+  bool is_guarded = false;  // a guard has repaired it, or changed its plan
 };
 void record(const Call& call, Clock::time_point start);
 
@@ -60,6 +61,10 @@ class Trace {
 
   void explain(const char* reason) {
     if (call_) call_->reason = reason;
+  }
+
+  void blame_guard() {
+    if (call_) call_->is_guarded = true;
   }
 
   // Leaves this run out of report(), for a kernel that gave way to another.

@@ -36,26 +36,47 @@ struct FusedBackward {
 };
 enum Sum { kSumOut, kSumOutTimesCentred, kSums };
 
-// A convolution from x to y. Each pass reads two of x, y and the weights, and writes the third.
-struct Convolution {
-  Input x, y;
-  Weights weights;
-  const float* bias = nullptr;  // added to x or y, whichever is written
-  Window window = {};
-  int64_t groups = 1;
-  Precision precision = Precision::f32;  // that the guards keep
-  Moments* moments = nullptr;            // of what is written; filled in if that saves reading it again
-  FusedBackward* fused = nullptr;
-  std::atomic<int64_t>* repaired = nullptr;  // counts the elements that a guard has computed again
-  // A depthwise or joint input gradient computes the weight gradient as well if it is given these.
-  Input saved_x = {};
-  Weights weight_gradient = {};
+// The time that a guard may take, before the caller would rather have another plan.
+struct GuardBudget {
+  double repairs = HUGE_VAL;  // in units of a direct convolution's time in f32
+  bool covers_search = true;  // for the floors of a weight gradient whose channels are uneven
 };
 
-// How a pass went. All but the first ask for another plan: a guard expects too many repairs from a sample of the values
-// or of the weights, it would take longer than the plan allows for, or a weight gradient is not finite and its kernel
-// may be to blame.
-enum class Verdict { done, unfit_values, unfit_weights, uneven_channels, not_finite };
+// One pass of a convolution from x to y. Both images have their sizes, and those that the pass reads have values.
+struct Convolution {
+  Pass pass;
+  Window window;
+  int64_t groups;
+  Input x = {}, y = {};
+  Weights weights = {};
+  // What is written. An input gradient has both if its plan gives both gradients.
+  Image result = {};
+  Weights weight_gradient = {};
+  const float* bias = nullptr;  // is added to the result
+  Moments* moments = nullptr;   // of the result; filled in if that saves reading it again
+  FusedBackward* fused = nullptr;
+  Precision precision = Precision::f32;  // that the guards keep
+  GuardBudget budget = {};
+  std::atomic<int64_t>* repaired = nullptr;  // counts the elements that a guard has computed again
+
+  bool backward() const { return pass == Pass::input_gradient; }
+  const Input& input() const { return backward() ? y : x; }
+  // The image at the other end, which for a weight gradient is y.
+  const Image& output() const { return pass == Pass::weight_gradient ? y : result; }
+};
+
+// c += a b for dense matrices of small whole numbers, which every format holds exactly. b has at most a panel of lanes.
+struct GemmTrial {
+  enum class Layout { listed, columns, blocks };
+  Format format;
+  Layout layout;
+  const float *a, *b;
+  float* c;
+  int64_t rows, lanes, terms;
+};
+
+// A slow format runs on plain instructions, so that the tests reach its code on any CPU.
+enum class FormatSupport { none, slow, fast };
 
 // The state of torch's generator.
 struct Twister {
@@ -105,8 +126,10 @@ struct Patches {
 
 struct Table {
   const char* name;
-  Machine (*features)();  // as far as they are the tier's own
-  Verdict (*convolve)(const Convolution&, Pass, const Plan&);
+  Registers registers;
+  FormatSupport (*support_for)(Format);
+  void (*multiply_trial)(const GemmTrial&);
+  std::span<const Method> methods;  // of convolutions
   void (*attend)(const Attention&);
   void (*recur)(const RecurrentLayer&);
   void (*recur_backward)(const RecurrentLayer&);
@@ -150,15 +173,14 @@ struct Table {
 // The best tier that this CPU runs and that ATEN_CPU_CAPABILITY allows.
 const Table& table();
 
-// A table that this CPU runs, and a plan for it on so many threads.
-struct Choice {
-  const Table* table;
-  Plan plan;
-};
-Choice choose(const Problem& problem, int64_t threads = thread_count());
+// Whether a format multiplies faster than f32 here. One that has not been tested on its hardware first has to give the
+// right result for a small product. If it does not, there is one warning, and the process does without it.
+bool is_fast(Format format);
 
-// This CPU as the planner sees it, when it runs that table on so many threads.
-Machine machine_for(const Table& table, int64_t threads = thread_count());
+// This CPU as the planner sees it, on so many threads.
+Machine this_machine(int64_t threads = thread_count());
+
+Plan plan_for(const Problem& problem, int64_t threads = thread_count());
 
 // Gives a tier the planner's price for each kind of work, unless it is another architecture's.
 void set_prices(std::string_view tier, const std::function<double(const char* kind)>& price_of);

@@ -34,6 +34,11 @@ inline Range overlap(Range a, Range b) {
   return {first, std::max<int64_t>(std::min(a.end(), b.end()) - first, 0)};
 }
 
+// Part `index` of a range that is cut into pieces of `size`. It is empty beyond the range's end.
+inline Range piece_of(Range all, int64_t size, int64_t index) { return overlap(all, {all.first + index * size, size}); }
+
+inline Range times(Range range, int64_t factor) { return {range.first * factor, range.count * factor}; }
+
 // The i for which 0 <= first + i * step < size, among [0, count).
 inline Range inside(int64_t first, int64_t step, int64_t count, int64_t size) {
   const auto before = [&](int64_t position) {
@@ -48,13 +53,35 @@ inline int64_t even_size(int64_t total, int64_t most, int64_t unit = 1) {
   return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max(most, unit))), unit));
 }
 
+constexpr int64_t kLineFloats = 16;  // in a cache line, and in the widest vector
+
 // The smallest odd number of cache lines that holds `floats`: rows this far apart spread over all cache sets.
-constexpr int64_t odd_lines(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
+constexpr int64_t odd_lines(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
+
+// The strides of a dense block whose elements are `step` apart.
+constexpr Extent dense_strides(const Extent& size, int64_t step) {
+  return {size[1] * size[2] * step, size[2] * step, step};
+}
+
+// The position of element number `index` in a dense block.
+constexpr Extent position_in(const Extent& size, int64_t index) {
+  return {index / size[2] / size[1], index / size[2] % size[1], index % size[2]};
+}
+
+constexpr int64_t dot(const Extent& a, const Extent& b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]; }
 
 struct Window {
   Extent kernel{1, 1, 1}, stride{1, 1, 1}, padding{0, 0, 0}, dilation{1, 1, 1};
 
   bool is_pointwise() const { return volume(kernel) == 1 && volume(stride) == 1 && padding == Extent{}; }
+
+  // Where tap number `tap` of the first result lies in the input.
+  Extent reach(int64_t tap) const {
+    Extent at = position_in(kernel, tap);
+    for (int d = 0; d < 3; d++) at[d] = at[d] * dilation[d] - padding[d];
+    return at;
+  }
+
   bool operator==(const Window&) const = default;
 };
 

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <mutex>
 #include <numeric>
@@ -25,7 +26,7 @@
 
 #include "kernels/api.h"
 #include "kernels/conv/planner/planner.h"
-#include "kernels/conv/winograd/tiling.h"
+#include "kernels/conv/tiling.h"
 
 // The functions between these two are compiled for the instruction sets that are named.
 #define TIER_PRAGMA(text) _Pragma(#text)

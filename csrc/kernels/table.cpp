@@ -2,6 +2,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <sys/auxv.h>
 
+#include <random>
+
 #include "kernels/api.h"
 #include "kernels/conv/planner/planner.h"
 
@@ -32,6 +34,23 @@ const Table& choose_tier() {
   return *kTiers[0];
 }
 
+// Compares a small product in a format with the same in f32. Its sizes leave a remainder of every tile.
+bool prove(Format format) {
+  constexpr int64_t kRows = 37, kTerms = 75;
+  const int64_t lanes = table().registers.panel() - 3;
+  std::minstd_rand random;
+  std::vector<float> a(kRows * kTerms), b(kTerms * lanes), got(kRows * lanes), expected(kRows * lanes);
+  for (std::vector<float>* operand : {&a, &b}) std::ranges::generate(*operand, [&] { return random() % 17 - 8.f; });
+  table().multiply_trial({format, GemmTrial::Layout::listed, a.data(), b.data(), got.data(), kRows, lanes, kTerms});
+  table().multiply_trial(
+      {Format::f32, GemmTrial::Layout::listed, a.data(), b.data(), expected.data(), kRows, lanes, kTerms});
+  if (got != expected) {
+    TORCH_WARN("torch_mkldnn_ext: this CPU's ", name_of(format),
+               " instructions gave a wrong product, so they are not used.");
+  }
+  return got == expected;
+}
+
 }  // namespace
 
 #if defined(__x86_64__)
@@ -48,15 +67,29 @@ const Table& table() {
   return chosen;
 }
 
-Machine machine_for(const Table& own, int64_t threads) {
-  Machine machine = own.features();
-  machine.cache_floats = cache_floats(), machine.shared_cache_floats = shared_cache_floats();
+bool is_fast(Format format) {
+  if (table().support_for(format) != FormatSupport::fast) return false;
+#ifdef __aarch64__
+  constexpr Format kUntested = Format::bf16;
+#else
+  constexpr Format kUntested = Format::amx;
+#endif
+  if (format != kUntested) return true;
+  static const bool is_right = prove(kUntested);
+  return is_right;
+}
+
+Machine this_machine(int64_t threads) {
+  Machine machine{table().registers, table().prices};
+  for (const Format format : kFormats) machine.formats[static_cast<int>(format)] = is_fast(format);
+  machine.cache_floats = cache_floats();
+  machine.shared_cache_floats = shared_cache_floats();
   machine.threads = threads;
-  machine.prices = own.prices;
   if (!has_native_bf16()) return machine;
 #ifdef __aarch64__
   // BFMMLA's peak. The gradients have only oneDNN's reference loops.
-  machine.onednn_bf16_forward = 4, machine.bf16_matrix_instructions = true;
+  machine.onednn_bf16_forward = 4;
+  machine.bf16_matrix_instructions = true;
 #else
   // AMX's peak is 16 times that of f32. Half of it is a guess, which no measurement has checked.
   machine.bf16_matrix_instructions = has_amx();
@@ -66,35 +99,25 @@ Machine machine_for(const Table& own, int64_t threads) {
 }
 
 void set_prices(std::string_view tier, const std::function<double(const char*)>& price_of) {
-  for (const Table* own : kTiers) {
-    // Never freed: another thread may be planning, and remembered plans know their prices by the address.
-#define MKLDNN_EXT_PRICE(kind) price_of(#kind),
-    if (own->name == tier) own->prices = new Prices{MKLDNN_EXT_KINDS_OF_WORK(MKLDNN_EXT_PRICE)};
-#undef MKLDNN_EXT_PRICE
+  for (const Table* tier_table : kTiers) {
+    if (tier_table->name != tier) continue;
+    Prices prices;
+    for (const auto& [name, price] : kKindsOfWork) prices.*price = price_of(name);
+    // They are never freed: another thread may be planning, and remembered plans know their prices by the address.
+    tier_table->prices = new Prices(prices);
   }
 }
 
 bool has_native_bf16() {
   // oneDNN also claims bf16 on CPUs where it only emulates it, and can be capped by ONEDNN_MAX_CPU_ISA.
   static const bool found =
-      table().features().bf16_products &&
+      table().support_for(Format::bf16) == FormatSupport::fast &&
       c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_is_mkldnn_bf16_supported", "").typed<bool()>().call();
   return found;
 }
 
-Choice choose(const Problem& problem, int64_t threads) {
-  const Choice widest{&table(), cached_plan(problem, machine_for(table(), threads))};
-#ifdef __x86_64__
-  // Half a vector of results may run faster in narrower ones. Beyond that it depends on the CPU.
-  const bool depthwise = problem.inputs() == 1 && problem.outputs() == 1;
-  if (&table() == &avx512::kTable && (depthwise ? problem.groups : problem.results()) <= 8 &&
-      plan_override == PlanOverride{}) {
-    const Choice narrow{&avx2::kTable, cached_plan(problem, machine_for(avx2::kTable, threads))};
-    const bool by_channels = !narrow.plan.is<PlanarPlan, PlanarGradientPlan, OnednnPlan>();
-    if (by_channels && narrow.plan->cost < widest.plan->cost && !problem.onednn) return narrow;
-  }
-#endif
-  return widest;
+Plan plan_for(const Problem& problem, int64_t threads) {
+  return best_plan(problem, this_machine(threads), table().methods);
 }
 
 }  // namespace mkldnn_ext::kernels

@@ -2,19 +2,8 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
-#include "kernels/conv/depthwise/depthwise.h"
-#include "kernels/conv/direct/gather.h"
-#include "kernels/conv/direct/joint.h"
-#include "kernels/conv/direct/scatter.h"
-#include "kernels/conv/direct/weight_gradient.h"
-#include "kernels/conv/planar/gather.h"
-#include "kernels/conv/planar/weight_gradient.h"
-#include "kernels/conv/sparse/density.h"
-#include "kernels/conv/sparse/masked.h"
-#include "kernels/conv/sparse/pointwise.h"
-#include "kernels/conv/sparse/weight_gradient.h"
-#include "kernels/conv/winograd/gather.h"
-#include "kernels/conv/winograd/weight_gradient.h"
+#include "kernels/conv/methods.h"
+#include "kernels/gemm/trial.h"
 #include "kernels/io/evaluate.h"
 #include "kernels/norm/layer_norm.h"
 #include "kernels/norm/norm.h"
@@ -35,60 +24,12 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// Runs a plan on its method's kernel.
-struct Kernels {
-  const Convolution& conv;
-  const Pass pass;
-  const bool backward = pass == Pass::input_gradient;
-
-  Verdict operator()(const DirectPlan& plan) const { return DirectGather(conv, backward, plan).run(), Verdict::done; }
-  Verdict operator()(const ScatterPlan& plan) const { return Scatter(conv, plan).run(), Verdict::done; }
-  Verdict operator()(const JointPlan& plan) const { return JointGradients(conv, plan).run(), Verdict::done; }
-  Verdict operator()(const SparsePlan& plan) const { return SparseForward(conv, plan).run(), Verdict::done; }
-  Verdict operator()(const PointwiseGradientPlan& plan) const {
-    return pointwise_weight_gradient(conv, plan), Verdict::done;
-  }
-  Verdict operator()(const SparseGradientPlan& plan) const {
-    return SparseGradient(conv, plan.lists_y).run(plan) ? Verdict::done : Verdict::not_finite;
-  }
-  Verdict operator()(const MaskedPlan& plan) const { return MaskedGradient(conv, plan).run(), Verdict::done; }
-  Verdict operator()(const PlanarPlan& plan) const { return PlanarGather(conv, backward, plan).run(), Verdict::done; }
-  Verdict operator()(const WinogradPlan& plan) const { return winograd_gather(conv, backward, plan); }
-  Verdict operator()(const WinogradGradientPlan& plan) const { return WinogradWeightGradient(conv, plan).run(); }
-  Verdict operator()(const OnednnPlan&) const { __builtin_trap(); }  // which works on tensors
-
-  Verdict operator()(const DirectGradientPlan& plan) const {
-    DirectWeightGradient(conv, plan).run();
-    return is_bf16(plan.product) ? after_filling_y(plan) : Verdict::done;
-  }
-  Verdict operator()(const PlanarGradientPlan& plan) const {
-    return PlanarWeightGradient(conv, plan).run(), after_filling_y(plan);
-  }
-  Verdict operator()(const DepthwisePlan& plan) const {
-    return Depthwise(conv, pass, plan).run(), after_filling_y(plan);
-  }
-
-  // Some kernels also multiply x by zeros that fill up y's vectors and boxes, and a NaN in x would spread through them.
-  Verdict after_filling_y(const CommonPlan& plan) const {
-    const Weights& gradient = pass == Pass::weight_gradient ? conv.weights : conv.weight_gradient;
-    return gradient.data && !conv.window.is_pointwise() && !is_finite(gradient, conv.y.channels, plan.threads)
-               ? Verdict::not_finite
-               : Verdict::done;
-  }
-};
-
-inline Verdict convolve(const Convolution& conv, Pass pass, const Plan& plan) {
-  return std::visit(Kernels{conv, pass}, plan.method);
-}
-
-inline Machine features() {
-  return {kRegisters, is_fast(Product::bf16), is_fast(Product::int16), is_fast(Product::amx), kHasStandIns};
-}
-
 const Table kTable{
     .name = TIER_NAME(TIER),
-    .features = features,
-    .convolve = convolve,
+    .registers = kRegisters,
+    .support_for = support_for,
+    .multiply_trial = multiply_trial,
+    .methods = kMethods,
     .attend = attend,
     .recur = recur,
     .recur_backward = recur_backward,

@@ -200,8 +200,7 @@ class Attention final : public Route {
     is_flash_ = backend == at::SDPBackend::flash_attention;
     if (!is_flash_ && backend != at::SDPBackend::math) return "another backend is chosen";
     if (!is_flash_ && is_causal_ && mask_.defined()) return "stock's composite refuses a mask with is_causal";
-    if (is_flash_ && query.scalar_type() == at::kBFloat16 &&
-        kernels::machine_for(kernels::table()).bf16_matrix_instructions)
+    if (is_flash_ && query.scalar_type() == at::kBFloat16 && kernels::this_machine().bf16_matrix_instructions)
       return "torch's kernel uses the CPU's matrix instructions";
     return {};
   }

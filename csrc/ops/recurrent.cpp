@@ -39,7 +39,7 @@ class Recurrent final : public MultiOutputRoute {
         states_.back().scalar_type() == at::kFloat) {
       return "the dtype of stock's results differs between its versions";  // the later ones unpack equal lengths
     }
-    if (options_.stock_is_fused && is_bf16() && kernels::machine_for(kernels::table()).bf16_matrix_instructions)
+    if (options_.stock_is_fused && is_bf16() && kernels::this_machine().bf16_matrix_instructions)
       return "torch's kernel uses the CPU's matrix instructions";
     return is_worth_packing() ? nullptr : "the time steps are too few to pay for packing the weights";
   }

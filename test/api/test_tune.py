@@ -39,11 +39,11 @@ def test_tuned_prices_apply_until_they_are_reset(own_file):
 
 
 def test_the_planner_follows_a_stored_file_of_version_1(own_file):
-    assert LAYER.plan(0, torch.float32).startswith("Winograd")
+    assert LAYER.chosen(0).describe().startswith("Winograd")
     own_file.parent.mkdir()
     own_file.write_bytes((ROOT / "test/fixtures/prices/v1.json").read_bytes())  # in which transforms are very dear
     _prices.load()
-    assert not LAYER.plan(0, torch.float32).startswith("Winograd")
+    assert not LAYER.chosen(0).describe().startswith("Winograd")
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, as_lazy, assert_close, like_stock, planned, routed, rows_of
-from layers import ENTRIES, SEEDS, Layer, assert_within_contract, passes_of, random_layer
+from helpers import BF16, F32, as_lazy, assert_close, like_stock, routed, rows_of
+from layers import DIRECT_INT16, ENTRIES, SEEDS, WINOGRAD, Layer, assert_within_contract, favouring, random_layer
 from torch import nn
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._native import ops
 
 DIRECTIONS = ["forward", "input gradient", "weight gradient"]
-GUARDED = [(method, product) for method, product in ENTRIES if method == "Winograd" or product == "int16"]
+GUARDED = [entry for entry in ENTRIES if entry.method == "Winograd" or entry.format == "int16"]
 IMAGE_LAYER = Layer([4, 64, 30, 30], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
 
 
@@ -137,20 +136,28 @@ def check_pass(layer, which, operands, what):
     return row
 
 
-@pytest.mark.parametrize(("method", "product"), GUARDED)
+def check_plan(layer, entry, which, operands, *args, what="", limit=None, **options):
+    run = layer.run_as(entry, which, operands, *args, **options)
+    assert_within_contract(layer, which, operands, run.result, f"{what} {run.plan}", limit)
+    return run
+
+
+@pytest.mark.parametrize("entry", GUARDED, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_what_fails_a_guard_is_repaired(method, product, kind):
-    """A forced plan repairs any share of the results, and gives way only to what it cannot repair."""
-    reasons = set()
+def test_what_fails_a_guard_is_repaired(entry, kind):
+    """Without a budget a plan repairs any share of the results, and gives way only to what it cannot repair."""
+    runs = []
     for seed in range(SEEDS // 2):
-        rng = random.Random(f"{kind.__name__} {product} {seed}")
-        layer, dtype = random_layer(rng, "Winograd"), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
-        operands = operands_of(kind, rng, layer, dtype)
+        rng = random.Random(f"{kind.__name__} {entry.format} {seed}")
+        layer = random_layer(rng, "Winograd")
+        operands = operands_of(kind, rng, layer, entry.dtype(rng))
         for which in range(3):
-            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5]), ()):
-                if (plan := layer.plan(which, dtype)).startswith(f"{method} {product}"):
-                    reasons.add(check_pass(layer, which, operands, f"seed {seed}, {plan}").reason)
-    assert any(("masked" if kind is masked_weights else "computed again") in reason for reason in reasons)
+            rank, count = rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5])
+            runs.append(check_plan(layer, entry, which, operands, rank, count, what=f"seed {seed}"))
+    if kind is masked_weights:
+        assert any(run.plan.startswith(entry.method) and not run.is_granted for run in runs)
+    else:
+        assert any(run.repaired for run in runs)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -164,19 +171,19 @@ def test_default_plans(kind, dtype):
             check_pass(layer, which, operands, f"seed {seed}")
 
 
-@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES if entry not in GUARDED])
-def test_other_methods_keep_nan_and_infinity_in_their_windows(method, product):
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry not in GUARDED], ids=str)
+def test_other_methods_keep_nan_and_infinity_in_their_windows(entry):
     passes = set()
     for seed in range(SEEDS // 2):
-        rng = random.Random(f"not finite {method} {product} {seed}")
-        layer, dtype = random_layer(rng, method), F32 if product == "f32" else BF16
-        operands = operands_of(not_finite, rng, layer, dtype)
-        for which in range(3):
-            with planned(method, product, rng.randrange(10000), rng.choice([1, 2, 5]), ()) as granted:
-                if (plan := layer.plan(which, dtype)).startswith(f"{method} {product}"):
-                    check_pass(layer, which, operands, f"seed {seed}, {plan}")
-            passes |= granted
-    assert passes >= passes_of(method, product) - {2}  # a weight gradient that is not finite may be computed again
+        rng = random.Random(f"not finite {entry} {seed}")
+        layer = random_layer(rng, entry.method)
+        operands = operands_of(not_finite, rng, layer, F32 if entry.format == "f32" else BF16)
+        for which in entry.passes:
+            run = check_plan(
+                layer, entry, which, operands, rng.randrange(10000), rng.choice([1, 2, 5]), what=f"seed {seed}"
+            )
+            passes |= {which} if run.is_granted else set()
+    assert passes >= set(entry.passes) - {2}  # a weight gradient that is not finite may be computed again
 
 
 def test_both_gradients_of_a_depthwise_layer_keep_nan_in_its_windows():
@@ -184,20 +191,21 @@ def test_both_gradients_of_a_depthwise_layer_keep_nan_in_its_windows():
     operands = y, x, weight = [torch.randn(size) for size in (layer.y, layer.x, layer.weight)]
     x[0, 3, 5, 0] = math.nan
     leaves = x.requires_grad_(), weight.requires_grad_()
-    with planned("depthwise", passes=(1, 2)):
+    with favouring("depthwise"), ext.report() as report:
         gradients = torch.autograd.grad(routed(layer.dense)(*leaves), leaves, y)
+    assert ("both gradients", "depthwise") in rows_of(report, "convolution")
     for which in (1, 2):
         assert_within_contract(layer, which, operands, gradients[which - 1])
 
 
-@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES if entry[0] != "oneDNN"])
-def test_windows_of_one_constant_give_one_result(method, product):
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry.method not in ("oneDNN", "listed")], ids=str)
+def test_windows_of_one_constant_give_one_result(entry):
     ties = 0
     for seed in range(SEEDS // 2):
-        rng = random.Random(f"constant {method} {product} {seed}")
-        layer, dtype = random_layer(rng, method), F32 if product == "f32" else BF16
+        rng = random.Random(f"constant {entry} {seed}")
+        layer, dtype = random_layer(rng, entry.method), F32 if entry.format == "f32" else BF16
         operands = [torch.randn(size, dtype=dtype) for size in (layer.y, layer.x, layer.weight)]
-        which = int(method in ("scatter", "masked") or (max(layer.stride) == 1 and rng.random() < 0.5))
+        which = int(0 not in entry.passes or (max(layer.stride) == 1 and rng.random() < 0.5))
         if which:
             layer = layer._replace(stride=[1] * len(layer.stride))
             operands[0] = torch.randn(layer.y, dtype=dtype)
@@ -206,24 +214,21 @@ def test_windows_of_one_constant_give_one_result(method, product):
         operands[1 - which] = torch.where(is_constant, per_channel(image, 1).to(dtype), image)
         single = layer._replace(x=[layer.x[0], 1, *layer.x[2:]], weight=[1, 1, *layer.weight[2:]], groups=1)
         counts = single.exact(which, [is_constant, is_constant, torch.ones(single.weight)])
-        with planned(method, product, rng.randrange(10000), rng.choice([1, 2, 5]), ()) as granted:
-            if not (plan := layer.plan(which, dtype)).startswith(f"{method} {product}"):
-                continue
-            got = layer.run(which, operands)
-        results = got.movedim(1, -1)[counts[:, 0] == math.prod(layer.weight[2:])]
-        assert (results == results[:1]).all(), f"seed {seed}, pass {which} of {layer} by {plan}"
-        ties += len(results) > 1 and granted == {which}
+        run = layer.run_as(entry, which, operands, rng.randrange(10000), rng.choice([1, 2, 5]))
+        if not run.is_granted:
+            continue
+        results = run.result.movedim(1, -1)[counts[:, 0] == math.prod(layer.weight[2:])]
+        assert (results == results[:1]).all(), f"seed {seed}, pass {which} of {layer} by {run.plan}"
+        ties += len(results) > 1
     assert ties
 
 
-@pytest.mark.parametrize(("method", "product"), GUARDED)
-def test_ordinary_values_need_no_repair(method, product):
-    dtype = F32 if product == "f32" else BF16
+@pytest.mark.parametrize("entry", GUARDED, ids=str)
+def test_ordinary_values_need_no_repair(entry):
+    dtype = F32 if entry.format == "f32" else BF16
     operands = operands_of(lambda _, __, y, x, weight: x.relu_(), None, IMAGE_LAYER, dtype)
     for which in range(3):
-        with planned(method, product):
-            row = check_pass(IMAGE_LAYER, which, operands, "")
-        assert (row.implementation, row.reason) == (method, "")
+        assert not check_plan(IMAGE_LAYER, entry, which, operands, must=True).repaired
 
 
 def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():
@@ -231,7 +236,7 @@ def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():
     y[..., ::5, ::5] *= 1e6
     x[..., ::5, ::5] *= 1e6
     for which in range(3):
-        assert IMAGE_LAYER.plan(which, F32).startswith("Winograd")
+        assert IMAGE_LAYER.chosen(which).describe().startswith("Winograd")
         row = check_pass(IMAGE_LAYER, which, operands, "")
         assert row.implementation == "direct" and "vary too much" in row.reason
 
@@ -248,10 +253,7 @@ def test_a_seldom_active_channel_is_the_only_one_that_is_repaired():
     y, x, _ = operands = [torch.randn(size) for size in (IMAGE_LAYER.y, IMAGE_LAYER.x, IMAGE_LAYER.weight)]
     x[:, 5], y[:, 9] = 0, 0
     x[1, 5, 0, 0], y[2, 9, 0, 0] = 1, 1  # in a corner, so that five of their taps have no terms
-    ops.repaired_elements()
-    with planned("Winograd", "f32", passes=[2]):
-        check_pass(IMAGE_LAYER, 2, operands, "")
-    assert 5 * 127 <= ops.repaired_elements() <= 9 * 128
+    assert 5 * 127 <= check_plan(IMAGE_LAYER, WINOGRAD, 2, operands, must=True).repaired <= 9 * 128
 
 
 @pytest.mark.parametrize("spoil", [math.nan, 1e6, 0])
@@ -262,7 +264,7 @@ def test_a_norm_takes_its_moments_from_the_repaired_results(spoil):
     x, weight = torch.randn(3, 48, 40, 40), torch.randn(48, 48, 3, 3, requires_grad=True)
     x[1, :, 10:20, 10:20] *= spoil
     x[2] = torch.randn(48, 1, 1)
-    with planned("Winograd", "f32"), ext.report() as report:
+    with favouring("Winograd"), ext.report() as report:
         y = routed(block)(x, weight)
     assert_close(y[:2], block(x.double(), weight.double())[:2])
     assert not y[2].any() and any("computed again" in row.reason for row in report.rows)
@@ -279,7 +281,7 @@ def test_a_norm_takes_its_gradients_sums_from_the_repaired_results(spoil):
     x[1, :, 9:21, 9:21] = -1
     grad[1, :, 10:20, 10:20] *= spoil
     leaves = [t.requires_grad_() for t in (x.clone(), x.double())]
-    with planned("Winograd", "f32", passes=[1]), ext.report() as report:
+    with favouring("Winograd"), ext.report() as report:
         routed(block)(leaves[0], weight.requires_grad_()).backward(grad)
     block(leaves[1], weight.double()).backward(grad.double())
     assert_close(leaves[0].grad, leaves[1].grad)
@@ -318,13 +320,11 @@ def test_a_causal_network_does_not_see_the_future():
     like_stock(gradient, nn.Sequential(nn.Conv1d(64, 64, 7), nn.Tanh(), nn.Conv1d(64, 64, 7)))
 
 
-@pytest.mark.skipif(("direct", "int16") not in ENTRIES, reason="the CPU has no VNNI")
+@pytest.mark.skipif(DIRECT_INT16 not in ENTRIES, reason="the CPU has no VNNI")
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_repair_ignores_a_value_that_no_window_reads(value):
     """Only the middle plane of x is read. The other taps have no terms, so the guard computes them again."""
     layer = Layer([3, 24, 3, 4, 11], [13, 24, 3, 1, 2], [4, 0, 1], [2, 3, 1], [5, 1, 1], 1)
     _, x, _ = operands = [torch.randn(size).to(BF16) for size in (layer.y, layer.x, layer.weight)]
     x[1, :, 2, 0, 5] = value
-    with planned("direct", "int16", 0, 1, ()):
-        got = layer.run(2, operands)
-    assert_within_contract(layer, 2, operands, got)
+    assert check_plan(layer, DIRECT_INT16, 2, operands, 0, 1).plan.startswith("direct int16")

@@ -9,19 +9,19 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import F32, assert_close, planned, relative_error, routed
-from layers import ENTRIES, HAS, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
-from test_contract import KINDS, channels_of_any_size, one_hot, operands_of
+from helpers import F32, assert_close, relative_error, routed, rows_of
+from layers import DIRECT_INT16, ENTRIES, FORMATS, JOINT, SEEDS, WINOGRAD, Entry, Layer, favouring, random_layer
+from test_contract import KINDS, channels_of_any_size, check_plan, one_hot, operands_of
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._native import ops
+from torch_mkldnn_ext._planning.plans import BOTH_GRADIENTS
 
 CONTRACT = {"tf32": 1e-3, "bf16": 2e-2}
 LIMITS = {"tf32": 5e-4, "bf16": 1e-2}
-NARROW = [("bf16", *entry) for entry in ENTRIES if entry[1] != "f32"]
-NARROW += [("tf32", *entry) for entry in ENTRIES if entry == ("direct", "int16")]
+NARROW = [("bf16", entry) for entry in ENTRIES if entry.format != "f32"]
+NARROW += [("tf32", entry) for entry in ENTRIES if entry == DIRECT_INT16]
 WIDE_LAYER = Layer([8, 512, 14, 14], [1024, 512, 1, 1], [0, 0], [1, 1], [1, 1], 1)
-needs_int16 = pytest.mark.skipif(not HAS["int16"], reason="the CPU has no VNNI")
+needs_int16 = pytest.mark.skipif("int16" not in FORMATS, reason="the CPU has no VNNI")
 
 
 @contextlib.contextmanager
@@ -34,45 +34,44 @@ def precision(setting, operator="conv"):
         backend.fp32_precision = before
 
 
-def random_operands(layer):
-    return [torch.randn(size) for size in (layer.y, layer.x, layer.weight)]
-
-
-@pytest.mark.parametrize(("setting", "method", "product"), NARROW)
-def test_each_narrow_product_matches_float64(setting, method, product):
+@pytest.mark.parametrize(("setting", "entry"), NARROW, ids=str)
+def test_each_narrow_product_matches_float64(setting, entry):
     passes = set()
     for seed in range(SEEDS // 2):
-        rng = random.Random(f"{setting} {method} {product} {seed}")
-        layer = random_layer(rng, rng.choice([method, "joint"]) if method == "direct" else method)
-        operands = random_operands(layer)
+        rng = random.Random(f"{setting} {entry} {seed}")
+        layer = random_layer(rng, rng.choice(["direct", "joint"]) if entry.method == "direct" else entry.method)
+        operands = layer.random_operands()
         for which in range(3):
-            override = planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 7]), ())
-            with precision(setting), override as granted:
-                got = layer.run(which, operands)
-            assert got.dtype == F32
-            assert_close(got, layer.exact(which, operands), LIMITS[setting], f"seed {seed}, pass {which} of {layer}")
-            passes |= granted
-    assert passes == passes_of(method, product)
+            with precision(setting):
+                run = layer.run_as(entry, which, operands, rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 7]))
+            assert run.result.dtype == F32
+            what = f"seed {seed}, pass {which} of {layer} by {run.plan}"
+            assert_close(run.result, layer.exact(which, operands), LIMITS[setting], what)
+            passes |= {which} if run.is_granted else set()
+    assert passes == set(entry.passes)
 
 
-@pytest.mark.parametrize(("method", "product"), JOINT[1:])
-def test_both_gradients_at_once_in_bf16_products(method, product):
+@pytest.mark.parametrize("entry", [entry for entry in JOINT if entry.format != "f32"], ids=str)
+def test_both_gradients_at_once_in_bf16_products(entry):
     for seed in range(SEEDS // 4):
-        layer = random_layer(random.Random(seed), method)
-        operands = random_operands(layer)
-        with precision("bf16"), planned(method, product, seed, passes=(1, 2)):
-            got = layer.both_gradients(*operands)
+        layer = random_layer(random.Random(seed), entry.method)
+        operands = layer.random_operands()
+        with precision("bf16"):
+            got = layer.both_gradients(entry, operands, seed)
         for which in (1, 2):
             assert_close(got[which - 1], layer.exact(which, operands), LIMITS["bf16"], f"pass {which} of {layer}")
 
 
-@pytest.mark.parametrize(("method", "product"), [entry for entry in ENTRIES + JOINT if entry[1] in ("bf16", "amx")])
-def test_bf16_products_round_their_operands_to_nearest(method, product):
-    layer = Layer([2, 6, 9, 9], [20, 6, *[1 if method == "joint" else 3] * 2], [0, 0], [1, 1], [1, 1], 1)
-    operands = random_operands(layer)
-    for which in passes_of(method, product):
-        with precision("bf16"), planned(method, product, passes=[which]):
-            got = layer.both_gradients(*operands)[which - 1] if method == "joint" else layer.run(which, operands)
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES + JOINT if entry.format in ("bf16", "amx")], ids=str)
+def test_bf16_products_round_their_operands_to_nearest(entry):
+    layer = Layer([2, 6, 9, 9], [20, 6, *[1 if entry in JOINT else 3] * 2], [0, 0], [1, 1], [1, 1], 1)
+    operands = layer.random_operands()
+    with precision("bf16"):
+        if BOTH_GRADIENTS in entry.passes:
+            results = dict(enumerate(layer.both_gradients(entry, operands), 1))
+        else:
+            results = {which: layer.run_as(entry, which, operands, must=True).result for which in entry.passes}
+    for which, got in results.items():
         assert_close(got, layer.exact(which, [t.bfloat16() for t in operands]))
 
 
@@ -80,24 +79,23 @@ def test_bf16_products_round_their_operands_to_nearest(method, product):
 @pytest.mark.parametrize("setting", CONTRACT)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_contract_holds_in_int16(setting, kind):
-    passes = set()
+    runs = []
     for seed in range(max(SEEDS // 4, 10)):
         rng = random.Random(f"{kind.__name__} {setting} {seed}")
-        method = rng.choice(["direct", "direct", "Winograd"]) if setting == "bf16" else "direct"
-        layer = random_layer(rng, rng.choice([method, "joint"]))
+        entry = Entry(rng.choice(["direct", "direct", "Winograd"]) if setting == "bf16" else "direct", "int16")
+        layer = random_layer(rng, rng.choice([entry.method, "joint"]))
         operands = operands_of(kind, rng, layer, F32)
         for which in range(3):
-            override = planned(method, "int16", rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5]), ())
-            with precision(setting), override as granted:
-                got = layer.run(which, operands)
-            assert_within_contract(layer, which, operands, got, f"seed {seed}", CONTRACT[setting])
-            passes |= granted
-    assert passes
+            rank, count = rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5])
+            with precision(setting):
+                runs.append(
+                    check_plan(layer, entry, which, operands, rank, count, what=f"seed {seed}", limit=CONTRACT[setting])
+                )
+    assert any(run.is_granted for run in runs)
 
 
 @pytest.mark.parametrize(
-    ("setting", "method", "product"),
-    [("ieee", "Winograd", "f32"), *(entry for entry in NARROW if entry[2] == "int16")],
+    ("setting", "entry"), [("ieee", WINOGRAD), *(pair for pair in NARROW if pair[1].format == "int16")], ids=str
 )
 @pytest.mark.parametrize(
     "layer",
@@ -110,14 +108,13 @@ def test_the_contract_holds_in_int16(setting, kind):
         Layer([1, 16, 12, 12, 12], [32, 16, 2, 3, 2], [1, 1, 1], [1, 1, 1], [1, 1, 1], 1),
     ],
 )
-def test_the_contract_holds_on_long_one_hot_inputs(setting, method, product, layer):
+def test_the_contract_holds_on_long_one_hot_inputs(setting, entry, layer):
     """It takes many results for all weights of one to be small."""
     for seed in range(max(SEEDS // 20, 2)):
         operands = operands_of(one_hot, random.Random(seed), layer, F32)
         for which in range(3):
-            with precision(setting), planned(method, product, passes=[which]):
-                got = layer.run(which, operands)
-            assert_within_contract(layer, which, operands, got, f"seed {seed}", CONTRACT.get(setting))
+            with precision(setting):
+                check_plan(layer, entry, which, operands, must=True, what=f"seed {seed}", limit=CONTRACT.get(setting))
 
 
 @needs_int16
@@ -127,9 +124,8 @@ def test_an_outlier_in_a_small_image_keeps_the_contract(seed):
     layer = Layer([9, 40, 6, 1, 1], [2, 40, 1, 1, 1], [0, 0, 0], [1, 1, 1], [2, 1, 1], 1)
     torch.manual_seed(seed)
     operands = operands_of(channels_of_any_size, random.Random(seed), layer, F32)
-    with precision("tf32"), planned("direct", "int16", 0, 1, passes=[2]):
-        got = layer.run(2, operands)
-    assert_within_contract(layer, 2, operands, got, f"seed {seed}", CONTRACT["tf32"])
+    with precision("tf32"):
+        check_plan(layer, DIRECT_INT16, 2, operands, 0, 1, must=True, what=f"seed {seed}", limit=CONTRACT["tf32"])
 
 
 @needs_int16
@@ -137,11 +133,11 @@ def test_tf32_is_as_accurate_as_tf32_products():
     def tf32(tensor):
         return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(F32)
 
-    operands = random_operands(WIDE_LAYER)
+    operands = WIDE_LAYER.random_operands()
     operands[1].relu_()
     for which in range(3):
-        with precision("tf32"), planned("", "int16", passes=[which]):
-            got = WIDE_LAYER.run(which, operands)
+        with precision("tf32"):
+            got = WIDE_LAYER.run_as(DIRECT_INT16, which, operands, must=True).result
         exact = WIDE_LAYER.exact(which, operands)
         assert 1e-5 < relative_error(got, exact) < relative_error(WIDE_LAYER.exact(which, map(tf32, operands)), exact)
 
@@ -149,14 +145,14 @@ def test_tf32_is_as_accurate_as_tf32_products():
 @needs_int16
 @pytest.mark.parametrize("which", [0, 1])
 def test_no_scale_comes_from_another_sample(which):
-    operands = random_operands(WIDE_LAYER)
-    with precision("tf32"), planned("direct", "int16", passes=[which]):
-        before = WIDE_LAYER.run(which, operands)
+    operands = WIDE_LAYER.random_operands()
+    with precision("tf32"):
+        before = WIDE_LAYER.run_as(DIRECT_INT16, which, operands, must=True).result
         operands[1 - which][1:] *= 1e5
-        assert torch.equal(WIDE_LAYER.run(which, operands)[0], before[0])
+        assert torch.equal(WIDE_LAYER.run_as(DIRECT_INT16, which, operands, must=True).result[0], before[0])
 
 
-@needs_int16
+@pytest.mark.skipif(not FORMATS.get("int16"), reason="int16 is no faster than f32 here")
 @pytest.mark.parametrize("setting", ["none", "ieee", "tf32"])
 @pytest.mark.parametrize("operator", ["conv", "matmul"])
 def test_each_kind_of_layer_follows_its_own_setting(setting, operator):
@@ -165,24 +161,22 @@ def test_each_kind_of_layer_follows_its_own_setting(setting, operator):
         leaves = [torch.randn(size, requires_grad=True) for size in ((300, 128), (64, 128))]
         wide, grad = [t.detach().double().requires_grad_() for t in leaves], torch.randn(300, 64)
         is_narrow = setting == "tf32" and kind == operator
-        override = planned("direct", "int16", passes=range(3 * is_narrow))
-        with precision(setting, operator), override as granted, ext.verify(), ext.report() as report:
+        with precision(setting, operator), favouring("int16"), ext.verify(), ext.report() as report:
             got = (y := routed(layer)(*leaves)), *torch.autograd.grad(y, leaves, grad)
         for a, b in zip(got, ((y := layer(*wide)), *torch.autograd.grad(y, wide, grad.double())), strict=True):
             assert_close(a, b, LIMITS["tf32"] if is_narrow else None)
-        assert bool(granted) == is_narrow == any("fp32_precision" in row.reason for row in report.rows)
+        assert sum("fp32_precision" in row.reason for row in report.rows) == 3 * is_narrow
 
 
 def test_a_linear_layer_never_runs_on_onednn_at_a_convolutions_precision():
     x, weight = torch.randn(300, 128), torch.randn(64, 128)
     for setting in ("none", "bf16"):
-        with precision(setting), planned("oneDNN", passes=()) as granted:
+        with precision(setting), favouring("oneDNN"), ext.report() as report:
             assert_close(routed(F.linear)(x, weight), F.linear(x.double(), weight.double()))
-        assert bool(granted) == (setting == "none")
+        assert (("forward", "oneDNN") in rows_of(report, "linear")) == (setting == "none")
 
 
 def test_a_narrow_product_is_planned_only_where_the_cpu_gains():
-    is_fast = ops.tier() != "portable" and HAS["int16"]
-    assert " f32 " in WIDE_LAYER.plan(1, F32)
+    assert " f32 " in WIDE_LAYER.chosen(1).describe()
     with precision("tf32"):
-        assert (" int16 " in WIDE_LAYER.plan(1, F32)) == is_fast
+        assert (" int16 " in WIDE_LAYER.chosen(1).describe()) == FORMATS.get("int16", False)

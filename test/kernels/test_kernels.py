@@ -1,5 +1,6 @@
 """Seeded property tests of every kernel. test_tiers.py runs this file again on the other instruction sets."""
 
+import contextlib
 import copy
 import random
 
@@ -19,11 +20,11 @@ from helpers import (
     like_stock,
     mkldnn,
     mkldnn_channels_last,
-    planned,
     routed,
     rows_of,
     threads,
 )
+from layers import favouring
 
 import torch_mkldnn_ext as ext
 
@@ -136,6 +137,14 @@ def test_transposed_convolution(rng):
     )
 
 
+@contextlib.contextmanager
+def on_winograd(passes):
+    with favouring("Winograd"), ext.report() as report:
+        yield
+    directions = ["forward", "input gradient", "weight gradient"][:passes]
+    assert {(direction, "Winograd") for direction in directions} <= rows_of(report, "convolution")
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_winograd(rng):
     rank, groups = rng.choice([2, 2, 3]), rng.choice([1, 1, 1, 2])
@@ -144,7 +153,7 @@ def test_winograd(rng):
     padding, (x_dtype, w_dtype) = rng.choices([0, 1, 1, 2, 4], k=rank), rng.choice(MIXES)
     transposed = rng.random() < 0.25 and max(padding) < 3
     function = (CONV_TRANSPOSE if transposed else CONV)[rank]
-    with planned("Winograd", passes=range(3)):
+    with on_winograd(3):
         check_function(
             lambda *inputs: function(*inputs, padding=padding, groups=groups),
             mkldnn_channels_last(torch.randn(4, (cout if transposed else cin) * groups, *size, dtype=x_dtype)),
@@ -158,7 +167,7 @@ def test_winograd(rng):
 @pytest.mark.parametrize("size", [(8, 512, 7, 7), (1, 256, 14, 14), (2, 16, 20, 20, 20), (2, 128, 8, 8, 8)])
 def test_winograd_with_many_blocks_and_a_large_mean(size):
     weight = torch.randn(size[1], size[1], *[3] * (len(size) - 2))
-    with planned("Winograd", passes=range(3)):
+    with on_winograd(3):
         check_function(lambda x, w: CONV[x.dim() - 2](x, w, padding=1), mkldnn(torch.rand(size) + 1), weight)
 
 
@@ -175,7 +184,7 @@ def test_winograd_is_exact_on_a_zero_background(rng):
     reference = dense64(x).requires_grad_()
     expected = CONV[rank](reference, w.double(), padding=padding)
     expected.backward(grad := spotted(expected.shape[2:]).double())
-    with planned("Winograd", passes=(0, 1)):
+    with on_winograd(2):
         y = CONV[rank](x, w, bias, padding=padding)
         y.backward(grad.to(dtype).to_mkldnn())
     offset = 0 if bias is None else bias.to(dtype).view(-1, *[1] * rank)
@@ -264,8 +273,9 @@ def test_large_results_with_fused_statistics_and_gates(rng, seed):
     second = torch.randn(channels if groups > 1 else 16, channels // groups, kernel, kernel)
     inputs = x, torch.randint(-3, 4, (channels, 3, 1, 1)) + 0.5, torch.randn(channels) / 2, second
     method = "depthwise" if groups > 1 else "Winograd" if kernel == 3 and seed % 2 else "direct"
-    with ext.report() as report, planned(method, passes=(1,)):
+    with ext.report() as report, favouring(method):
         check_function(block, *inputs, run=routed(block))
+    assert {("input gradient", method), ("both gradients", method)} & rows_of(report, "convolution")
     assert sum(row.calls for row in report.rows if row.implementation == "in convolution") == (observer is None)
 
 

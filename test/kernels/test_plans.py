@@ -9,35 +9,29 @@ import statistics
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import (
-    BF16,
-    F32,
-    IMAGE,
-    as_lazy,
-    assert_close,
-    channels_last,
-    check_function,
-    planned,
-    routed,
-    rows_of,
-    threads,
-)
-from layers import ENTRIES, JOINT, SEEDS, Layer, assert_within_contract, passes_of, random_layer
+from helpers import BF16, F32, as_lazy, assert_close, channels_last, check_function, is_lazy, routed, rows_of, threads
+from layers import ENTRIES, JOINT, SEEDS, WINOGRAD, Entry, Layer, assert_within_contract, favouring, random_layer
 from torch import nn
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext import _prices
 from torch_mkldnn_ext._native import ops
+from torch_mkldnn_ext._planning.catalogue import FAMILIES
+from torch_mkldnn_ext._planning.plans import BOTH_GRADIENTS, problem
 
 THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
 
 
-def layer_for(rng, method, product, dtype):
-    """A random layer. Winograd declines most of those, so it gets one for which it has a plan in each pass."""
-    with planned(method, product, passes=()):
-        while True:
-            layer = random_layer(rng, method)
-            if method != "Winograd" or all(layer.plan(i, dtype).startswith(f"{method} {product}") for i in range(3)):
-                return layer
+def layer_for(rng, entry, dtype):
+    """A random layer for which the entry has plans in each of its passes."""
+    while True:
+        layer = random_layer(rng, entry.method)
+        if all(entry.plans(problem(layer, which, dtype)) for which in entry.passes):
+            return layer
+
+
+def any_rank(rng):
+    return rng.choice([0, rng.randrange(10000)])
 
 
 def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands: None):
@@ -51,35 +45,50 @@ def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands:
     return operands, [result, *torch.autograd.grad(result, [x, weight], grad)]
 
 
-@pytest.mark.parametrize(("method", "product"), ENTRIES)
-def test_each_entry_matches_float64(method, product):
+@pytest.mark.parametrize("entry", ENTRIES, ids=str)
+def test_each_entry_matches_float64(entry):
     passes = set()
     for seed in range(SEEDS):
-        rng = random.Random(f"{method} {product} {seed}")
-        layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        rng = random.Random(f"{entry} {seed}")
+        layer, dtype = random_layer(rng, entry.method), entry.dtype(rng)
         operands, expected = operands_and_results(layer, dtype)
         operands = [channels_last(t) if rng.random() < 0.5 else t for t in operands]
         for which in [0, 1, 2] * 3:
             bias = torch.randn(expected[which].shape[1]) if which < 2 and rng.random() < 0.5 else None
             want = expected[which] if bias is None else (expected[which].movedim(1, -1) + bias).movedim(-1, 1)
-            with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS), ()) as granted:
-                got = layer.run(which, operands, bias, rng.random() < 0.5)
-                plan = layer.plan(which, dtype)
-            assert_close(got, want, what=f"seed {seed}, pass {which} of {layer} by {plan}")
-            passes |= granted
-    assert passes == passes_of(method, product)
+            count, weight_last = rng.choice(THREADS), rng.random() < 0.5
+            run = layer.run_as(entry, which, operands, any_rank(rng), count, bias, weight_last=weight_last)
+            assert_close(run.result, want, what=f"seed {seed}, pass {which} of {layer} by {run.plan}")
+            passes |= {which} if run.is_granted else set()
+    assert passes == set(entry.passes)
 
 
-@pytest.mark.parametrize(("method", "product"), JOINT)
-def test_both_gradients_at_once_match_float64(method, product):
+@pytest.mark.parametrize("entry", JOINT, ids=str)
+def test_both_gradients_at_once_match_float64(entry):
     for seed in range(2 * SEEDS):
-        rng = random.Random(f"{method} {product} {seed}")
-        layer, dtype = random_layer(rng, method), rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        rng = random.Random(f"{entry} {seed}")
+        layer = layer_for(rng, entry, dtype := entry.dtype(rng))
         operands, expected = operands_and_results(layer, dtype)
-        with planned(method, product, rng.choice([0, rng.randrange(10000)]), rng.choice(THREADS), (1, 2)):
-            got = layer.both_gradients(*(channels_last(t) if rng.random() < 0.5 else t for t in operands))
+        operands = [channels_last(t) if rng.random() < 0.5 else t for t in operands]
+        got = layer.both_gradients(entry, operands, any_rank(rng), rng.choice(THREADS))
         for which in (1, 2):
             assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
+
+
+@pytest.mark.parametrize(
+    ("layer", "method"),
+    [
+        (Layer(*FAMILIES["depthwise"][2]), "depthwise"),
+        (Layer([8, 16, 56, 56], [32, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1), "direct"),
+    ],
+)
+def test_training_computes_both_gradients_at_once(layer, method):
+    (y, *leaves), expected = operands_and_results(layer, F32)
+    with threads(2), ext.report() as report:
+        got = torch.autograd.grad(routed(layer.dense)(*(t.requires_grad_() for t in leaves)), leaves, y)
+    assert ("both gradients", method) in rows_of(report, "convolution")
+    for which in (1, 2):
+        assert_close(got[which - 1], expected[which])
 
 
 def batch_norm(x):
@@ -90,36 +99,74 @@ def group_norm(x):
     return F.group_norm(x, 1)
 
 
-@pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
-def test_each_entry_with_what_is_fused_into_it(method, product):
-    """The input holds only 1 and -1, so that no rounding moves a normalised value across the activation's kink."""
-    fused, passes = set(), set()
-    for seed in range(max(SEEDS // 5, 5)):
-        rng = random.Random(f"fused {method} {product} {seed}")
-        dtype = rng.choice([F32, BF16]) if product == "f32" else BF16
-        while True:  # a norm of a few values would magnify their rounding
-            layer = layer_for(rng, method, product, dtype)
-            layer = layer._replace(x=[max(layer.x[0], 4), *layer.x[1:]])
-            if min(math.prod(size) // size[1] for size in (layer.x, layer.y)) >= 64:
+def per_set(values, sums):
+    """Adds up each channel of an image: over each sample or over the batch, whichever gives as many as `sums` has."""
+    by_samples = values.flatten(2).sum(2)
+    return by_samples if sums.numel() == by_samples.numel() else by_samples.sum(0, keepdim=True)
+
+
+def check_moments(run):
+    """They are those of the values as they are stored."""
+    values, mean = run.result.double(), run.facts["mean"].view(-1, run.result.shape[1])
+    count = values.numel() / mean.numel()
+    expected = per_set(values, mean) / count
+    variance = per_set((values - expected.view(*mean.shape, *[1] * (values.dim() - 2))).square(), mean) / count
+    assert (mean - expected).abs().le(1e-5 * (variance.sqrt() + expected.abs())).all()
+    assert_close(run.facts["variance"].view(mean.shape).float(), variance)
+
+
+def check_gradient_sums(run, centred):
+    sums, values = run.facts["sums"].view(-1, 2, run.result.shape[1]), run.result.double()
+    for got, terms in zip(sums.unbind(1), (values, values * centred), strict=True):
+        assert (got - per_set(terms, got)).abs().le(1e-5 * per_set(terms.abs(), got)).all()
+
+
+@pytest.mark.parametrize("entry", ENTRIES + JOINT, ids=str)
+def test_each_entry_with_what_is_fused_into_it(entry):
+    """x is an activation of a norm, and y a norm. The images hold only 1 and -1, so that no rounding moves a normalised
+    value across the activation's kink."""
+    facts = set()
+    for seed in range(max(SEEDS // 3, 5)):
+        rng = random.Random(f"fused {entry} {seed}")
+        dtype = entry.dtype(rng)
+        while True:  # a norm of a few values would magnify their rounding, and a tiny tensor is never lazy
+            layer = layer_for(rng, entry, dtype)
+            if all(math.prod(size) > max(64 * size[1], 4096) for size in (layer.x, layer.y)):
                 break
-        before, after = (rng.choice([batch_norm, batch_norm, group_norm, nn.Identity()]) for _ in range(2))
-        activation = rng.choice([F.relu, F.silu, F.leaky_relu, F.hardswish, nn.Identity()])
-        # A norm takes a filter's size out of its gradient, and little would be left.
-        if math.prod(layer.weight[1:]) < 8:
-            after = nn.Identity()
+        norm, activation = (
+            rng.choice([batch_norm, batch_norm, group_norm]),
+            rng.choice([F.relu, F.silu, F.leaky_relu, F.hardswish]),
+        )
+        y, x, weight = layer.random_operands(dtype)
+        y, x = y.sign(), x.sign()
+        normal = norm(x.double()).to(dtype).double().requires_grad_()
+        active = activation(normal)
+        operands = [batch_norm(y.double()).to(dtype), active.detach().to(dtype), weight]
+        centred = x.double() - x.double().mean([d for d in range(x.dim()) if d != (norm is batch_norm)], keepdim=True)
 
-        def block(x, weight, other, layer=layer, before=before, activation=activation, after=after):
-            y = after(layer.dense(activation(before(as_lazy(x))), weight))
-            # The first few norms of a backward pass write their gradients, and only the later ones are fused.
-            return y, *(batch_norm(as_lazy(other)) for _ in range(4))
+        def run_fused(y, x, weight, which, layer=layer, norm=norm, activation=activation, rng=rng):
+            lazy = [batch_norm(as_lazy(y)), activation(norm(as_lazy(x))), weight]
+            assert is_lazy(lazy[0]) and is_lazy(lazy[1])
+            return layer.run_as(entry, which, lazy, rng.randrange(50), rng.choice(THREADS), fuses=True)
 
-        operands = [t.to(dtype) for t in (torch.randn(layer.x).sign(), torch.randn(layer.weight), torch.randn(IMAGE))]
-        with planned(method, product, rng.randrange(50), rng.choice(THREADS), ()) as granted, ext.report() as report:
-            check_function(block, *operands, run=routed(block))
-        fused |= {row.implementation for row in report.rows if 1 in granted}
-        passes |= granted
-    assert passes == passes_of(method, product)
-    assert "in convolution" in fused or method in ("scatter", "sparse", "planar", "oneDNN")  # which fuse no derivative
+        for which in entry.passes:
+            run = routed(run_fused)(y, x, weight, which)
+            what, expected = (
+                f"seed {seed}, pass {which} of {layer} by {run.plan}",
+                layer.exact(1 if which == BOTH_GRADIENTS else which, operands),
+            )
+            if "sums" in run.facts:
+                expected = torch.autograd.grad(active, normal, expected, retain_graph=True)[0]
+                check_gradient_sums(run, centred)
+            if "mean" in run.facts:
+                check_moments(run)
+            if which == BOTH_GRADIENTS:
+                assert_close(run.facts["weight_gradient"], layer.exact(2, operands), what=what)
+            assert_close(run.result, expected, what=what)
+            facts |= {(which, name) for name in run.facts}
+    assert {(which, "result") for which in entry.passes} <= facts
+    if entry.method not in ("scatter", "planar", "oneDNN"):  # which have no epilogue
+        assert {(which, "sums" if which else "mean") for which in entry.passes if which != 2} <= facts
 
 
 FORMULAS = [
@@ -131,59 +178,61 @@ FORMULAS = [
 ]
 
 
-@pytest.mark.parametrize(("method", "product"), ENTRIES + JOINT)
-def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(method, product):
+def random_concatenation(rng, channels):
+    cuts = [0]
+    while channels - cuts[-1] >= 16:
+        cuts.append(rng.randint(cuts[-1] + 8, channels - 8))
+    parts = [(rng.choice(FORMULAS), slice(*ends)) for ends in itertools.pairwise([*cuts, channels])]
+
+    def concatenation(image):
+        image = as_lazy(image, formula=True)
+        return torch.cat([formula(image)[:, part] for formula, part in parts], 1)
+
+    return concatenation
+
+
+@pytest.mark.parametrize("entry", ENTRIES + JOINT, ids=str)
+def test_each_entry_reads_a_concatenation_of_slices_where_they_lie(entry):
+    """The reference reads the same values from memory, which test_expressions.py holds to float64."""
     passes = set()
     for seed in range(SEEDS // 4):
-        rng = random.Random(f"parts {method} {product} {seed}")
-        transposed = method in ("scatter", "masked") or (method != "joint" and rng.random() < 0.3)
+        rng = random.Random(f"parts {entry} {seed}")
+        which, dtype = entry.passes[seed % len(entry.passes)], entry.dtype(rng)
+        side = 1 if which == 0 else 0 if which == 1 else rng.randrange(2)
         while True:
-            layer = random_layer(rng, method)
-            size = layer.dense(*(torch.empty(s, device="meta") for s in layer[:2])).shape if transposed else layer.x
-            if size[1] >= 16 and math.prod(size[2:]) >= 16:
+            size = (layer := layer_for(rng, entry, dtype)).sizes[side]
+            if size[1] >= 16 and math.prod(size[2:]) >= 16 and math.prod(size) > 4096:
                 break
-        cuts = [0]
-        while size[1] - cuts[-1] >= 16:
-            cuts.append(rng.randint(cuts[-1] + 8, size[1] - 8))
-        parts = [(rng.choice(FORMULAS), slice(*ends)) for ends in itertools.pairwise([*cuts, size[1]])]
-        dtype = rng.choice([F32, F32, BF16]) if product == "f32" else BF16
+        concatenation, operands = random_concatenation(rng, size[1]), layer.random_operands(dtype)
 
-        def block(x, weight, layer=layer, parts=parts, transposed=transposed):
-            x = as_lazy(x, formula=True)
-            x = torch.cat([formula(x)[:, channels] for formula, channels in parts], 1)
-            if not transposed:
-                return layer.dense(x, weight)
-            convolve = getattr(F, f"conv_transpose{len(layer.stride)}d")
-            axes = zip(layer.x[2:], layer.weight[2:], *layer[2:5], strict=True)
-            rest = [(size + 2 * p - (k - 1) * d - 1) % s for size, k, p, s, d in axes]
-            return convolve(x, weight, None, layer.stride, layer.padding, rest, layer.groups, layer.dilation)
+        def run_lazily(*given, layer=layer, which=which, side=side, rng=rng, concatenation=concatenation):
+            lazy = [concatenation(t) if i == side else t for i, t in enumerate(given)]
+            assert is_lazy(lazy[side])
+            return layer.run_as(entry, which, lazy, rng.randrange(50), rng.choice(THREADS)), lazy
 
-        with planned(method, product, rng.randrange(50), rng.choice(THREADS), ()) as granted, ext.report() as report:
-            check_function(block, *(torch.randn(s, dtype=dtype) for s in (size, layer.weight)), run=routed(block))
+        with ext.report() as report:
+            run, values = routed(run_lazily)(*operands)
         assert rows_of(report, "cat") == {("forward", "fused")}, f"seed {seed}: the parts were joined"
-        passes |= granted
-    assert passes == passes_of(method, product)
+        what = f"seed {seed}, pass {which} of {layer} by {run.plan}"
+        assert_close(run.result, layer.exact(1 if which == BOTH_GRADIENTS else which, values), what=what)
+        if which == BOTH_GRADIENTS:
+            assert_close(run.facts["weight_gradient"], layer.exact(2, values), what=what)
+        passes |= {which} if run.is_granted else set()
+    assert passes == set(entry.passes)
 
 
-LAYERS = [
-    Layer([16, 64, 56, 56], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1),
-    Layer([16, 512, 7, 7], [512, 512, 3, 3], [1, 1], [1, 1], [1, 1], 1),
-    Layer([16, 1024, 14, 14], [256, 1024, 1, 1], [0, 0], [1, 1], [1, 1], 1),
-    Layer([16, 144, 56, 56], [144, 1, 3, 3], [1, 1], [1, 1], [1, 1], 144),
-]
-
-
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    "layer", [FAMILIES["3x3"][0], FAMILIES["3x3"][3], FAMILIES["1x1"][2], FAMILIES["depthwise"][1]]
+)
 def test_tasks_follow_the_threads_and_results_repeat(layer):
-    operands = [
-        channels_last(torch.randn(size)) for size in ([16, layer.weight[0], *layer.x[2:]], layer.x, layer.weight)
-    ]
+    layer = Layer(*layer)
+    operands = [channels_last(t) for t in layer.random_operands()]
     for which in range(3):
         for count in (1, 16, 64, 256):
-            with planned(thread_count=count, passes=()):
+            with threads(count):
                 first = layer.run(which, operands)
                 assert torch.equal(first, layer.run(which, operands))
-                plan = dict(field.split("=") for field in layer.plan(which, F32).split() if "=" in field)
+                plan = dict(field.split("=") for field in layer.chosen(which).describe().split() if "=" in field)
             assert int(plan["tasks"]) >= min(count * 3 // 4, 48) and int(plan["threads"]) <= count
         assert_close(first, layer.run(which, operands))
 
@@ -220,47 +269,41 @@ def tiny_gradients(y, x, weight):
     y *= 1e-30
 
 
-@pytest.mark.parametrize(("method", "product"), [e for e in ENTRIES if e[1] != "f32" and e[0] != "scatter"])
+@pytest.mark.parametrize("entry", [e for e in ENTRIES if e.format != "f32" and e.method != "scatter"], ids=str)
 @pytest.mark.parametrize(
     "shape", [by_channels, by_channels_and_weights, with_outlier, sparse, zeros, at_the_limit, tiny_gradients]
 )
-def test_16_bit_products_keep_each_channel(method, product, shape):
+def test_16_bit_products_keep_each_channel(entry, shape):
     layer = Layer([4, 256, 14, 14], [64, 256, 3, 3], [1, 1], [1, 1], [1, 1], 1)
     operands, expected = operands_and_results(layer, BF16, shape=shape)
-    is_out_of_range = product == "int16" and shape is tiny_gradients  # and so left to another plan
-    for which in passes_of(method, product):
-        with planned(method, product, passes=() if is_out_of_range else [which]):
-            got = layer.run(which, operands)
+    is_out_of_range = entry.format == "int16" and shape is tiny_gradients  # and so may be left to another plan
+    for which in entry.passes:
+        got = layer.run_as(entry, which, operands, must=not is_out_of_range).result
         assert_within_contract(layer, which, operands, got)
         for dim in (0, 1) if which == 2 else (1,):
             for c, (a, b) in enumerate(zip(got.unbind(dim), expected[which].unbind(dim), strict=True)):
                 assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
 
 
-@pytest.mark.parametrize(("method", "product"), JOINT)
+@pytest.mark.parametrize("entry", [entry for entry in JOINT if entry.method == "joint"], ids=str)
 @pytest.mark.parametrize("shape", [by_channels, with_outlier, sparse, zeros, at_the_limit, tiny_gradients])
-def test_both_gradients_at_once_keep_each_channel(method, product, shape):
+def test_both_gradients_at_once_keep_each_channel(entry, shape):
     layer = Layer([3, 40, 15, 15], [72, 40, 1, 1], [0, 0], [1, 1], [1, 1], 1)
     operands, expected = operands_and_results(layer, BF16, shape=shape)
-    with planned(method, product, passes=(1, 2)):
-        got = layer.both_gradients(*operands)
+    got = layer.both_gradients(entry, operands)
     for which, dim in [(1, 1), (2, 0), (2, 1)]:
         for c, (a, b) in enumerate(zip(got[which - 1].unbind(dim), expected[which].unbind(dim), strict=True)):
             assert_close(a, b, what=f"pass {which}, channel {c}", floor=1e-300)
 
 
 def test_the_search_finds_nearly_the_cheapest_of_all_plans():
-    def cost(layer, which):
-        return float(layer.plan(which, F32).rpartition("=")[2])
-
     ratios = []
     for seed in range(5 * SEEDS):
         rng = random.Random(seed)
-        layer, which = random_layer(rng, rng.choice(ENTRIES)[0]), rng.randrange(3)
         with threads(rng.choice(THREADS)):
-            found = cost(layer, which)
-            with planned(product="f32", passes=()):  # which lists them all
-                ratios.append(found / cost(layer, which))
+            task = problem(random_layer(rng, rng.choice(ENTRIES).method), rng.randrange(3))
+            cheapest = min(plan.cost() for method in ops.methods() for plan in task.plans(method, "f32")[:1])
+            ratios.append(task.chosen().cost() / cheapest)
     assert statistics.geometric_mean(ratios) < 1.01 and max(ratios) < 1.5
 
 
@@ -273,7 +316,9 @@ def test_the_search_finds_nearly_the_cheapest_of_all_plans():
 )
 def test_a_very_long_kernel_gets_kernels_that_suit_it(layer):
     with threads(2):
-        assert layer.plan(1, F32).startswith("scatter") and not layer.plan(0, F32).startswith("Winograd")
+        assert layer.chosen(1).describe().startswith("scatter") and not layer.chosen(0).describe().startswith(
+            "Winograd"
+        )
 
 
 def test_idle_threads_take_over_the_tasks_of_a_busy_one():
@@ -283,34 +328,42 @@ def test_idle_threads_take_over_the_tasks_of_a_busy_one():
         assert ops.makespan(1, [2.0**i for i in range(count)]) == 2**count - 1
 
 
-def test_the_work_that_a_plan_counts_gives_its_cycles():
+@pytest.mark.parametrize("entry", ENTRIES + JOINT, ids=str)
+def test_the_work_that_a_plan_counts_gives_its_cycles(entry):
+    prices = _prices.in_use[ops.tier()].cycles
+    layer = layer_for(random.Random(str(entry)), entry, BF16)
+    for which in entry.passes:
+        for plan in entry.plans(problem(layer, which, BF16))[:20]:
+            assert plan.cycles() == pytest.approx(
+                sum(count * prices[kind] for kind, count in plan.work().items()), rel=1e-5
+            )
+
+
+def test_a_direct_plan_counts_its_multiplications():
     layer = Layer([2, 64, 20, 20], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
-    with planned("direct", thread_count=1, passes=()):
-        work = ops.planned_work(0, *layer, F32)
-        lanes = int(re.findall(r"lanes=(\d+)", layer.plan(0, F32))[0])
-    assert work["fma"] == pytest.approx(math.prod(layer.y) * 64 * 9 / lanes, rel=1e-4)
-    assert work["calls"] == pytest.approx(1, rel=1e-4) and work["plane_fma"] == 0
+    with threads(1):
+        work = Entry("direct").plans(problem(layer, 0))[0].work()
+    lanes = {"avx512": 16, "avx2": 8}.get(ops.tier(), 4)
+    assert work["fma"] == pytest.approx(layer.products / lanes) and work["calls"] == 1 and work["plane_fma"] == 0
 
 
 @pytest.mark.parametrize("groups", [1, 2])
 def test_winograd_shares_x_in_rounds(groups):
     layer = Layer([16, 400, 14, 14], [256, 400 // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
     operands, expected = operands_and_results(layer, F32)
-    for rank in range(300):
-        with planned("Winograd", "f32", rank, 2, ()) as granted:
-            if has_rounds := "rounds=1 " not in layer.plan(2, F32):
-                assert_close(layer.run(2, operands), expected[2])
-                break
-    assert has_rounds and granted == {2}
+    with threads(2):
+        plan = next(plan for plan in WINOGRAD.plans(problem(layer, 2, operands)) if "rounds=1 " not in plan.describe())
+        assert_close(plan.run()["result"], expected[2])
 
 
-@pytest.mark.parametrize(("method", "product"), ENTRIES)
+@pytest.mark.parametrize("entry", ENTRIES, ids=str)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_what_is_not_finite_comes_through(method, product, value):
-    channels, groups = 4 if method in ("planar", "scatter") else 16, 16 if method == "depthwise" else 1
+def test_what_is_not_finite_comes_through(entry, value):
+    channels, groups = 4 if entry.method in ("planar", "scatter") else 16, 16 if entry.method == "depthwise" else 1
     layer = Layer([2, channels, 12, 12], [channels, channels // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
-    if method in ("sparse", "masked"):
+    if entry.method in ("sparse", "masked"):
         layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
+    is_guarded = entry.method == "Winograd" or entry.format == "int16"
     for poisoned in range(3):
 
         def poison(*operands, index=poisoned):
@@ -318,16 +371,12 @@ def test_what_is_not_finite_comes_through(method, product, value):
             middle = operands[index].shape[-1] // 2  # a tap that never meets the padding
             operands[index][1, 0, middle, middle] = value
 
-        operands, expected = operands_and_results(layer, F32 if product == "f32" else BF16, shape=poison)
+        operands, expected = operands_and_results(layer, F32 if entry.format == "f32" else BF16, shape=poison)
         for which in {0, 1, 2} - {poisoned}:
             # A weight gradient that is not finite may be left to another method, and the guards leave such weights too.
-            is_own = which in passes_of(method, product) - {2} and (
-                (method != "Winograd" and product != "int16") or poisoned != 2
-            )
-            with planned(method, product, passes=[which] if is_own else ()):
-                got = layer.run(which, operands)
+            must = which in entry.passes and which != 2 and not (is_guarded and poisoned == 2)
             assert not expected[which].isfinite().all()
-            assert_close(got, expected[which])
+            assert_close(layer.run_as(entry, which, operands, must=must).result, expected[which])
 
 
 @pytest.mark.parametrize("zeros", [0.0, 0.9])
@@ -348,17 +397,17 @@ def test_a_weight_gradient_skips_the_zeros_of_either_operand_in_any_window():
         operands = [torch.randn(size).to(dtype) for size in (layer.y, layer.x, layer.weight)]
         for t in operands[:2]:
             t *= torch.rand(t.shape) < rng.choice([0.01, 0.3, 1])
-        with planned("sparse", "f32", rng.randrange(10000), rng.choice(THREADS), ()) as granted:
-            got, plan = layer.run(2, operands, None, rng.random() < 0.5), layer.plan(2, dtype)
-        assert_within_contract(layer, 2, operands, got, f"seed {seed}, {plan}")
-        sides.update(re.findall(r"lists=(\w)", plan) if granted and math.prod(layer.weight[2:]) > 1 else [])
+        count, weight_last = rng.choice(THREADS), rng.random() < 0.5
+        run = layer.run_as(Entry("listed"), 2, operands, rng.randrange(10000), count, weight_last=weight_last)
+        assert_within_contract(layer, 2, operands, run.result, f"seed {seed}, {run.plan}")
+        sides.update(re.findall(r"lists_(\w)", run.plan) if run.is_granted and math.prod(layer.weight[2:]) > 1 else [])
     assert sides == {"x", "y"}
 
 
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_large_window_skips_zeros_by_itself(side):
     layer = Layer([8, 128, 7, 7], [128, 128, 3, 3], [1, 1], [1, 1], [1, 1], 1)
-    operands = [torch.randn(size) for size in (layer.y, layer.x, layer.weight)]
+    operands = layer.random_operands()
     operands[side] *= torch.rand(operands[side].shape) < 0.02
     with threads(2), ext.report() as report:
         assert_within_contract(layer, 2, operands, layer.run(2, operands))
@@ -373,8 +422,9 @@ def test_an_input_gradient_leaves_out_what_a_relu_masks(activation, dtype):
         return F.conv2d(activation(F.batch_norm(as_lazy(x), None, None, scale, shift, training=True)), weight)
 
     x, weight = torch.randn(8, 150, 13, 13).sign().to(dtype), torch.randn(256, 150, 1, 1).to(dtype)
-    with planned("masked", passes=[1]), ext.report() as report:
+    with favouring("sparse"), ext.report() as report:
         check_function(block, x, weight, run=routed(block))
+    assert ("input gradient", "sparse") in rows_of(report, "convolution")
     assert ("backward", "in convolution") in rows_of(report, "activation")
 
 
@@ -405,7 +455,7 @@ def test_a_forward_pass_on_few_pixels_reads_its_weights_in_place():
     layer = Layer([1, 512, 8], [500, 512, 5], [2], [1], [1], 1)
     operands, expected = operands_and_results(layer, F32)
     with threads(2):
-        assert layer.plan(0, F32).startswith("planar")
+        assert layer.chosen(0).describe().startswith("planar")
         assert_close(layer.run(0, operands), expected[0])
 
 

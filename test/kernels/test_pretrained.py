@@ -5,11 +5,11 @@ import collections
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, planned
-from layers import Layer, assert_within_contract
-from test_contract import check_pass
+from helpers import BF16, F32
+from layers import WINOGRAD, Layer
+from test_contract import check_pass, check_plan
 
-from torch_mkldnn_ext._native import ops
+from torch_mkldnn_ext._planning.plans import problem
 
 SIDE = 160
 
@@ -42,12 +42,12 @@ def test_every_layer_keeps_the_contract_and_few_results_are_repaired(layers, dty
     methods, results, repaired = collections.Counter(), 0, 0
     for layer, operands in layers:
         for which in range(3):
-            ops.repaired_elements()
-            row = check_pass(layer, which, [t.to(dtype) for t in operands], "")
+            rounded = [t.to(dtype) for t in operands]
+            row = check_pass(layer, which, rounded, "")
             if suits_winograd(layer) and which < 2:
                 methods[row.implementation] += 1
                 results += operands[which].numel()
-                repaired += ops.repaired_elements()
+                repaired += int(problem(layer, which, rounded).chosen().run().get("repaired", 0))
     assert methods["Winograd"] >= 0.75 * methods.total() > 0
     assert repaired < 0.03 * results
 
@@ -56,13 +56,9 @@ def test_every_layer_keeps_the_contract_and_few_results_are_repaired(layers, dty
 def test_most_of_winograds_weight_gradient_stands(layers, dtype, most):
     """The planner may prefer to skip these layers' zeros, so the test asks for Winograd. A repair covers a whole panel
     of a channel, but most such channels have few nonzeros."""
-    elements = 0
-    ops.repaired_elements()
-    for layer, operands in layers:
-        if suits_winograd(layer):
-            rounded = [t.to(dtype) for t in operands]
-            with planned("Winograd", "f32", passes=[2]):
-                got = layer.run(2, rounded)
-            assert_within_contract(layer, 2, rounded, got)
-            elements += got.numel()
-    assert 0 < ops.repaired_elements() < most * elements
+    runs = [
+        check_plan(layer, WINOGRAD, 2, [t.to(dtype) for t in operands], must=True)
+        for layer, operands in layers
+        if suits_winograd(layer)
+    ]
+    assert 0 < sum(run.repaired for run in runs) < most * sum(run.result.numel() for run in runs)

@@ -23,6 +23,7 @@ def test_tier(tier):
         "attention",
         "recurrent",
         "roi_align",
+        "microkernel",
         "plans",
         "contract",
         "fp32_precision",

@@ -9,7 +9,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, as_lazy_bits, assert_same_bits, planned, routed, threads
+from helpers import BF16, F32, as_lazy_bits, assert_same_bits, routed, threads
+from layers import favouring
 
 import torch_mkldnn_ext as ext
 
@@ -115,7 +116,7 @@ def test_every_reader_sees_the_same_bits(seed, dtype):
         with threads(1):
             assert_same_bits(values, case(torch.clone))
     # Winograd's method and int16 products would not multiply by 1 exactly.
-    with planned("direct"), ext.report() as report:
+    with favouring("direct"), ext.report() as report:
         for name, reader in READERS.items():
             got = routed(lambda reader=reader: reader(case(), case))()
             assert torch.equal(without_subnormals(got), without_subnormals(values)), name
@@ -143,7 +144,7 @@ def test_a_backward_pass_sees_the_same_bits(seed, dtype):
         through = torch.autograd.grad(y, x, as_lazy_bits(grad), retain_graph=True)[0]
         return through, torch.autograd.grad(y, weight, one_hot)[0]
 
-    with planned("direct"):
+    with favouring("direct"):
         for got, expected in zip(routed(gradients)(False), routed(gradients)(True), strict=True):
             assert_same_bits(got + 0, expected + 0)  # a kernel that skips masked elements gives +0
 
@@ -156,7 +157,7 @@ def test_verify_holds_an_epilogue_to_torchs_derivative(activation, dtype):
 
     case = Case(0, dtype)
     x, scale, weight = case.x.requires_grad_(), case.parameters["channel"], case.identity.clone().requires_grad_()
-    with planned("direct"), ext.verify(), ext.report() as report:
+    with favouring("direct"), ext.verify(), ext.report() as report:
         torch.autograd.grad(routed(block)(x), x, as_lazy_bits(torch.randn_like(x)))
     assert any(row.implementation == "in convolution" for row in report.rows)
 

@@ -311,23 +311,6 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-@contextlib.contextmanager
-def planned(method="", product="", rank=0, thread_count=None, passes=None):
-    """Run the plan of that rank among those of a method, on so many threads.
-
-    A pass that the method does not cover runs on its cheapest plan. So this fails unless the method has computed all of
-    `passes` (0 is forward, 1 and 2 the gradients), or by default any. It yields a set that gets those it has computed.
-    """
-    granted = set()
-    ops.override_plan(method, product, rank)
-    try:
-        with threads(thread_count or torch.get_num_threads()):
-            yield granted
-    finally:
-        granted.update(ops.override_plan("", "", 0))
-    assert granted if passes is None else granted >= set(passes), f"{method} {product} computed only passes {granted}"
-
-
 def run_python(code, *args, **env):
     """Run code in a new process, which must succeed, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]

@@ -1,60 +1,78 @@
-"""Random convolutions, the methods that the planner has for them, and the contract that their results keep."""
+"""The catalogue's layers under each of the planner's methods, and the contract that their results keep."""
 
+import contextlib
 import math
 import os
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from helpers import BF16, F32, routed, rows_of
+from helpers import BF16, F32, threads
 
-import torch_mkldnn_ext as ext
+from torch_mkldnn_ext import _prices
 from torch_mkldnn_ext._native import ops
+from torch_mkldnn_ext._planning import catalogue
+from torch_mkldnn_ext._planning.plans import BOTH_GRADIENTS, problem
 
 CONTRACT = {F32: 1e-4, BF16: 2e-2}
 SEEDS = int(os.environ.get("PLANS", "40"))
-# A product that needs hardware has a stand-in on the narrower tiers.
-FEATURES = torch.cpu.get_capabilities()
-HAS = {
-    "f32": True,
-    "bf16": {"avx512": FEATURES.get("avx512_bf16"), "neon": FEATURES.get("bf16")}.get(ops.tier(), True),
-    "amx": {"avx512": FEATURES.get("amx_bf16") and torch.cpu._init_amx(), "neon": False}.get(ops.tier(), True),
-    "int16": {"avx512": FEATURES.get("avx512_vnni"), "neon": False}.get(ops.tier(), True),
-}
-ENTRIES = [
+FORMATS = dict(ops.formats())  # those that need hardware run on plain instructions on the narrower tiers
+
+
+class Entry(NamedTuple):
+    method: str
+    format: str = "f32"
+    passes: tuple = (0, 1, 2)  # that it covers, by the operand that they compute: y, x or the weight
+    variant: str = ""
+
+    def __str__(self):
+        return f"{self.variant or self.method} {self.format}"
+
+    def dtype(self, rng):
+        return rng.choice([F32, F32, BF16]) if self.format == "f32" else BF16
+
+    def plans(self, task):
+        plans = task.plans(self.method, self.format)
+        return [plan for plan in plans if plan.variant() == self.variant] if self.method == "direct" else plans
+
+
+_PASSES = {"scatter": (1,), "masked": (1,), "sparse": (0, 2), "listed": (2,), "joint": (BOTH_GRADIENTS,)}
+_ALL = [
+    *(Entry(method, "f32", _PASSES.get(method, (0, 1, 2))) for method in ops.methods()),
+    Entry("direct", variant="clipped"),
+    Entry("depthwise", passes=(BOTH_GRADIENTS,)),
+    *(Entry(method, "int16") for method in ("Winograd", "direct")),
     *(
-        (method, "f32")
-        for method in ("direct", "clipped", "scatter", "sparse", "masked", "planar", "depthwise", "Winograd", "oneDNN")
+        entry._replace(format=name)
+        for entry in (
+            Entry("direct"),
+            Entry("direct", "", (0, 1), "clipped"),
+            *(Entry(method, "", _PASSES[method]) for method in ("scatter", "joint")),
+        )
+        for name in ("bf16", "amx")
     ),
-    *((method, product) for product in ("bf16", "amx") for method in ("direct", "clipped", "scatter") if HAS[product]),
-    *((method, "int16") for method in ("Winograd", "direct") if HAS["int16"]),
 ]
-JOINT = [("joint", product) for product in ("f32", "bf16", "amx") if HAS[product]]
+ENTRIES = [entry for entry in _ALL if entry.format in FORMATS and BOTH_GRADIENTS not in entry.passes]
+JOINT = [entry for entry in _ALL if entry.format in FORMATS and BOTH_GRADIENTS in entry.passes]
+WINOGRAD, DIRECT_INT16 = Entry("Winograd"), Entry("direct", "int16")
 
 
-def passes_of(method, product):
-    """Those that a method covers, by the operand that they compute: y, x or the weight."""
-    if method == "clipped" and product != "f32":
-        return {0, 1}
-    return {"scatter": {1}, "masked": {1}, "sparse": {0, 2}, "joint": {1, 2}}.get(method, {0, 1, 2})
+class Run(NamedTuple):
+    """What a plan gave. If there was none, or it turned the values down, `result` is that of the planner's choice."""
 
-
-class Layer(NamedTuple):
-    x: list
-    weight: list
-    padding: list
-    stride: list
-    dilation: list
-    groups: int
-
-    def dense(self, x, weight):
-        convolve = getattr(F, f"conv{len(self.stride)}d")
-        return convolve(x, weight, None, self.stride, self.padding, self.dilation, self.groups)
+    result: torch.Tensor
+    plan: str
+    facts: dict
 
     @property
-    def y(self):
-        return list(self.dense(*(torch.empty(size, device="meta") for size in self[:2])).shape)
+    def is_granted(self):
+        return "result" in self.facts
 
+    @property
+    def repaired(self):
+        return int(self.facts.get("repaired", 0))
+
+
+class Layer(catalogue.Layer):
     def exact(self, which, operands):
         """In float64, what the pass gives that computes operand number `which` of y, x and the weight."""
         y, x, weight = (t.double() for t in operands)
@@ -64,57 +82,59 @@ class Layer(NamedTuple):
         options = self.stride, self.padding, self.dilation, False, [0], self.groups, [which == 1, which == 2, False]
         return torch.ops.aten.convolution_backward(y, x, weight, None, *options)[which - 1]
 
-    def plan(self, which, dtype):
-        return ops.plan(which, *self, dtype)
+    def random_operands(self, dtype=F32):
+        return [torch.randn(size).to(dtype) for size in self.sizes]
+
+    def chosen(self, which, dtype=F32):
+        return problem(self, which, dtype).chosen()
 
     def run(self, which, operands, bias=None, weight_last=False):
+        """As training would."""
         first, second = (t for i, t in enumerate(operands) if i != which)
         return ops.convolve(which, first, second, bias, *self, first.dtype, True, which < 2 or weight_last, False)
 
-    def both_gradients(self, y, x, weight):
-        leaves = [t.detach().requires_grad_() for t in (x, weight)]
-        with ext.report() as report:
-            gradients = torch.autograd.grad(routed(self.dense)(*leaves), leaves, y)
-        assert ("both gradients", "direct") in rows_of(report, "convolution")
-        return gradients
+    def run_as(self, entry, which, operands, rank=0, thread_count=None, bias=None, must=False, **options):
+        """Runs the entry's plan of that rank by cost. With `must`, it fails unless that plan gives the result."""
+        with threads(thread_count or torch.get_num_threads()):
+            plans = entry.plans(problem(self, which, operands, bias, **options))
+            plan = plans[rank % len(plans)] if plans else None
+            facts = dict(plan.run()) if plans else {}
+            assert "result" in facts or not must, f"{entry} did not compute pass {which} of {self}"
+            result = facts["result"] if "result" in facts else self.run(which, operands, bias)
+        return Run(result, plan.describe() if plans else "no plan", facts)
+
+    def both_gradients(self, entry, operands, rank=0, thread_count=None):
+        run = self.run_as(entry, BOTH_GRADIENTS, operands, rank, thread_count, must=True)
+        return run.result, run.facts["weight_gradient"]
 
 
 def random_layer(rng, method):
-    while True:
-        rank = rng.choice([1, 2, 2, 3])
-        kernel = [
-            rng.choice([[1, 2, 3, 5, 7, 16, 33], [1, 2, 3, 3, 4, 5, 7], [1, 2, 3, 3]][rank - 1]) for _ in range(rank)
-        ]
-        stride = [rng.choice([1, 1, 1, 2, 2, 3, 4]) for _ in range(rank)]
-        dilation = [rng.choice([1, 1, 1, 1, 2, 5]) for _ in range(rank)]
-        padding = [rng.randint(0, k * d) // rng.choice([1, 2]) for k, d in zip(kernel, dilation, strict=True)]
-        size = [rng.randint(1, [300, 30, 11][rank - 1]) for _ in range(rank)]
-        groups = rng.choice([1, 1, 1, 2, 3, 10])
-        inputs, outputs = (rng.choice([1, 2, 3, 4, 8, 13, 16, 24, 40, 64, 70, 128, 150, 300]) for _ in range(2))
-        if method == "depthwise":
-            groups, inputs, outputs = rng.choice([2, 8, 16, 37, 64, 150]), 1, 1
-            if (kind := rng.random()) < 0.15:
-                kernel, stride, padding = [1] * rank, [1] * rank, [0] * rank
-            elif kind < 0.3:  # one window covers the image
-                size, padding, dilation = kernel, [0] * rank, [1] * rank
-        elif method == "joint":
-            kernel, stride, padding, groups = [1] * rank, [1] * rank, [0] * rank, 1
-        elif method in ("sparse", "masked"):
-            kernel, stride, padding, groups, outputs = [1] * rank, [1] * rank, [0] * rank, 1, rng.choice([128, 384])
-        elif method == "scatter":
-            inputs, groups = min(inputs, rng.choice([3, 8, 40])), 1
-        elif method == "planar":
-            if rng.random() < 0.3:  # few pixels in place of few channels
-                size = [min(s, [30, 5, 3][rank - 1]) for s in size]
-            else:
-                inputs, outputs = (min(n, rng.choice([1, 3, 5, 20])) for n in (inputs, outputs))
-        elif groups > 1 and rng.random() < 0.3:
-            inputs = outputs = rng.choice([2, 4, 8])
-        x = [rng.choice([1, 2, 3, 9]), inputs * groups, *size]
-        fits = all(s + 2 * p > (k - 1) * d for s, p, k, d in zip(size, padding, kernel, dilation, strict=True))
-        pixels = math.prod(s + 2 * p for s, p in zip(size, padding, strict=True)) * x[0]
-        if fits and pixels * math.prod(kernel) * inputs * outputs * groups < 1e8:
-            return Layer(x, [outputs * groups, inputs, *kernel], padding, stride, dilation, groups)
+    return Layer(*catalogue.random_layer(rng, catalogue.AWKWARD, method))
+
+
+# Each method has a kind of work that is its own. For each name in report(), the kinds that its rivals have.
+_KINDS = {"table_rows", "sparse_rows", "transformed", "depthwise_rows", "planar_loads", "onednn_calls"}
+_RIVAL_WORK = {
+    "direct": _KINDS - {"table_rows"},
+    "int16": _KINDS - {"table_rows"} | {"fma"},
+    "sparse": _KINDS - {"sparse_rows"},
+    "Winograd": _KINDS - {"transformed"},
+    "depthwise": _KINDS - {"depthwise_rows"},
+    "oneDNN": _KINDS - {"onednn_calls"},
+}
+
+
+@contextlib.contextmanager
+def favouring(name):
+    """Gives the planner prices at which a whole model's convolutions run that way, wherever there is such a plan."""
+    before, dear = _prices.in_use[ops.tier()], _RIVAL_WORK[name]
+    _prices.use(
+        ops.tier(), before._replace(cycles={k: p * (1e6 if k in dear else 1) for k, p in before.cycles.items()})
+    )
+    try:
+        yield
+    finally:
+        _prices.use(ops.tier(), before)
 
 
 def assert_within_contract(layer, which, operands, got, what="", limit=None):

@@ -1,13 +1,12 @@
 """A short run of the kernels on small inputs, against float64: for a sanitizer or an emulator, which are slow."""
 
-import math
 import random
 
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, as_lazy, planned, routed, rows_of, small_network, threads
-from layers import ENTRIES, assert_within_contract, random_layer
-from test_contract import KINDS, operands_of
+from helpers import BF16, F32, as_lazy, routed, rows_of, small_network, threads
+from layers import ENTRIES, random_layer
+from test_contract import KINDS, check_plan, operands_of
 from test_expressions import derivatives, random_inputs
 from torch import nn
 
@@ -17,7 +16,7 @@ MOST_PRODUCTS = 3e6
 
 
 def small_layer(rng, method):
-    while math.prod((layer := random_layer(rng, method)).y) * math.prod(layer.weight[1:]) > MOST_PRODUCTS:
+    while (layer := random_layer(rng, method)).products > MOST_PRODUCTS:
         pass
     return layer
 
@@ -33,17 +32,15 @@ def around_the_layers(x, points):
 def main():
     rng = random.Random(0)
     torch.manual_seed(0)
-    for method, product in ENTRIES:
-        passes = set()
+    for entry in ENTRIES:
+        runs = []
         # oneDNN's own kernels get ordinary values.
-        for kind in [lambda *_: None] * 12 if method == "oneDNN" else KINDS * (4 if method == "Winograd" else 1):
-            layer = small_layer(rng, method)
-            operands = operands_of(kind, rng, layer, rng.choice([F32, BF16]) if product == "f32" else BF16)
-            for which in range(3):
-                with planned(method, product, rng.randrange(1000), 3, ()) as granted:
-                    assert_within_contract(layer, which, operands, layer.run(which, operands))
-                passes |= granted
-        assert passes, f"{method} {product} never ran"
+        kinds = [lambda *_: None] * 12 if entry.method == "oneDNN" else KINDS * (4 if entry.method == "Winograd" else 1)
+        for kind in kinds:
+            layer = small_layer(rng, entry.method)
+            operands = operands_of(kind, rng, layer, entry.dtype(rng))
+            runs += [check_plan(layer, entry, which, operands, rng.randrange(1000), 3) for which in range(3)]
+        assert any(run.is_granted for run in runs), f"{entry} never ran"
 
     between = [nn.GroupNorm(3, 21), nn.GELU(), nn.Upsample(scale_factor=2, mode="bilinear"), nn.ReflectionPad2d(1)]
     model = nn.Sequential(nn.Conv2d(3, 21, 3), *between, nn.Conv2d(21, 3, 1), small_network(kinks=True))
@@ -61,7 +58,7 @@ def main():
     with threads(3), ext.verify(), ext.report() as report:
         routed(lambda *given: F.scaled_dot_product_attention(*given, dropout_p=0.2))(*heads).sum().backward()
     assert ("backward", "fused") in rows_of(report, "attention")
-    print(f"{len(ENTRIES)} methods and products, and the operators between them, match float64")
+    print(f"{len(ENTRIES)} methods and formats, and the operators between them, match float64")
 
 
 if __name__ == "__main__":

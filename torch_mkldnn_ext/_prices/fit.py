@@ -11,88 +11,78 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from .._native import ops
+from .._planning.catalogue import TYPICAL, Layer, random_layer
+from .._planning.plans import BOTH_GRADIENTS, Plan, Problem, problem
+from .._routing.convert import to_mkldnn
 from . import Prices, in_use, use
 
 CYCLES_PER_SECOND = 3e9  # only sets the unit
-METHODS = ("direct", "clipped", "scatter", "sparse", "planar", "depthwise", "Winograd", "oneDNN")
+# The passes of the methods that do not have all three.
+_PASSES = {"scatter": [1], "masked": [1], "sparse": [0, 2], "listed": [2], "joint": [BOTH_GRADIENTS]}
 Sample = dict[str, Any]
 
 
-def random_layer(rng: random.Random) -> tuple[list[int], list[int], list[int], list[int], list[int], int]:
-    """The sizes of x and the weight, the padding, stride and dilation, and the groups."""
-    while True:
-        rank = rng.choice([1, 2, 2, 2, 2, 3])
-        length = rng.choice([[1, 3, 3, 5, 7, 11, 31, 128], [1, 1, 2, 3, 3, 3, 3, 4, 5, 7], [1, 3, 3, 3]][rank - 1])
-        kernel = [1 if rank == 2 and rng.random() < 0.1 else length for _ in range(rank)]
-        stride = rng.choice([1, 1, 1, 1, 2, 2, length])
-        dilation = rng.choice([1] * 6 + [2, 4, 12]) if stride == 1 else 1
-        side = round(2 ** rng.uniform(*[(4, 13), (1.5, 7.8), (1.5, 6)][rank - 1]))
-        usual = [16, 24, 32, 48, 64, 64, 96, 128, 128, 160, 256, 256, 384, 512, 1024, 2048]
-        inputs, groups, kind = rng.choice(usual), 1, rng.random()
-        outputs = rng.choice([c for c in usual if inputs <= 4 * c <= 16 * inputs])
-        if kind < 0.1:
-            groups, inputs, outputs = inputs, 1, 1
-        elif kind < 0.2:
-            groups, inputs, outputs = rng.choice([4, 8, 32]), *(rng.choice([1, 2, 4, 4, 8, 16, 32]) for _ in range(2))
-        elif kind < 0.4:
-            inputs, outputs = rng.sample([rng.choice([1, 2, 3, 6]), rng.choice([1, 3, 8, 16, 32, 64])], 2)
-        padding = [dilation * ((k - 1) // 2) * (rng.random() < 0.9) for k in kernel]
-        x = [rng.choice([1, 2, 4, 8, 16, 16, 32, 64]), inputs * groups, *[side] * rank]
-        pixels = x[0] * (side / stride) ** rank
-        products = pixels * math.prod(kernel) * groups * max(inputs, 2) * max(outputs, 4)
-        fits = all(side + 2 * p > (k - 1) * dilation for p, k in zip(padding, kernel, strict=True))
-        floats = math.prod(x) + pixels * outputs * groups + groups * inputs * outputs * math.prod(kernel)
-        if fits and products < 2e9 and floats < 1.2e7 and rng.random() < (products / 2e8) ** 0.4:
-            return x, [outputs * groups, inputs, *kernel], padding, [stride] * rank, [dilation] * rank, groups
+def _operands(layer: Layer, dtype: torch.dtype, density: float) -> list[Tensor]:
+    """The images are channels-last. Normal values pass the guards, so no time goes into repairs."""
+    images = [torch.randn(size[0], *size[2:], size[1]) for size in layer.sizes[:2]]
+    images = [image.mul_(torch.rand(image.shape) < density).to(dtype).movedim(-1, 1) for image in images]
+    return [*images, torch.randn(tuple(layer.weight)).to(dtype)]
 
 
-def measure(seed: int, evict: torch.Tensor) -> Iterator[Sample]:
-    rng = random.Random(seed)
-    layer = x, weight, padding, stride, dilation, groups = random_layer(rng)
-    dtype, which = rng.choice([torch.float32, torch.float32, torch.bfloat16]), rng.randrange(3)
-    image, filters = (torch.empty(size, device="meta") for size in (x, weight))
-    y = torch.convolution(image, filters, None, stride, padding, dilation, False, [0], groups).shape
-    operands = [torch.rand(size[0], *size[2:], size[1]).to(dtype).movedim(-1, 1) for size in (y, x)]
-    operands.append(torch.rand(weight).to(dtype))
-    del operands[which]
+class _MaskedGradient(torch.nn.Module):
+    """Once converted, it gives the problem of an input gradient that goes on through a ReLU and a norm."""
 
-    def run(override: tuple[str, str, int]) -> float:
-        ops.override_plan(*override)
-        evict.neg_()  # in a network, the last layer has pushed the operands out of each core's own cache
-        start = time.perf_counter()
-        ops.convolve(which, *operands, None, *layer, dtype, True, which < 2, False)
-        return time.perf_counter() - start
+    def forward(self, layer: Layer, y: Tensor, x: Tensor, weight: Tensor) -> Problem:
+        lazy = F.pad(x, (0, 0))
+        rectified = F.batch_norm(lazy, None, None, training=True).relu()
+        return problem(layer, 1, [y, rectified, weight], fuses=True, densities=[1, 0.5])
 
-    torch.backends.fp32_precision = precision = rng.choice(["ieee", "ieee", "tf32"])  # type: ignore[attr-defined]
-    allowed = {"f32", "int16"} if precision == "tf32" else {"f32"}
-    products = [name for name in ops.fast_products() if name in allowed or dtype == torch.bfloat16]
-    plans: dict[str, tuple[tuple[str, str, int], dict[str, float]]] = {}
-    cheapest = math.inf
-    wishes = [(m, p, rank) for rank in (0, 3, 10, 30) for m in METHODS for p in products]
-    for method, product, rank in [("", "", 0), *wishes]:  # the first only finds the cheapest
-        if rank and not any(plan.startswith(f"{method} {product}") for plan in plans):
-            continue
-        override = method, product, rng.randint(rank // 3, rank)
-        ops.override_plan(*override)
-        plan = ops.plan(which, *layer, dtype)
-        cost = float(plan.rpartition("=")[2])
-        cheapest = min(cheapest, cost)
-        matches = method and plan.startswith(f"{method} {product}")
-        if matches and plan not in plans and cost < (1.6 if rank else 3) * cheapest:
-            plans[plan] = override, dict(ops.planned_work(which, *layer, dtype))
-    times = {plan: math.inf for plan in plans}
-    for _ in range(3 if cheapest > 3e6 else 6):
-        for plan, (override, _) in plans.items():
-            times[plan] = min(times[plan], run(override))
-    for plan, (_, work) in plans.items():
-        yield {
-            "layer": str((which, dtype, layer)),
-            "plan": plan,
-            "work": work,
-            "cycles": times[plan] * CYCLES_PER_SECOND,
-        }
+
+def _plans_to_time(rng: random.Random, plans_by_method: list[list[Plan]]) -> list[Plan]:
+    """Each method's best plan unless it is far behind, and a few of its others that are not much dearer."""
+    cheapest = min((plans[0].cycles() for plans in plans_by_method), default=0)
+    chosen = []
+    for plans in plans_by_method:
+        for rank in {0, *(rng.randint(most // 3, most) % len(plans) for most in (3, 10, 30))}:
+            if plans[rank].cycles() < (1.6 if rank else 3) * cheapest:
+                chosen.append(plans[rank])
+    return chosen
+
+
+def measure(seed: int, evict: Tensor) -> Iterator[Sample]:
+    """Each method in turn gets a layer, a pass and values that suit it. All methods are timed on those."""
+    rng, methods = random.Random(seed), ops.methods()
+    method = methods[seed % len(methods)]
+    layer, which = random_layer(rng, TYPICAL, method), rng.choice(_PASSES.get(method, [0, 1, 2]))
+    dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16])
+    density = rng.choice([0.25, 0.5]) if method in ("sparse", "listed") else 1
+    operands = _operands(layer, dtype, density)
+    torch.backends.fp32_precision = rng.choice(["ieee", "ieee", "tf32"])  # type: ignore[attr-defined]
+    if method == "masked" and math.prod(layer.x[2:]) > 1:
+        task = to_mkldnn(_MaskedGradient())(layer, *operands)
+    else:
+        task = problem(layer, which, operands, densities=[density, density])
+    found = [
+        task.plans(name, number_format)
+        for name in methods
+        for number_format, is_fast in ops.formats().items()
+        if is_fast
+    ]
+    plans = _plans_to_time(rng, [plans for plans in found if plans])
+    times = [math.inf] * len(plans)
+    for _ in range(3 if layer.products > 1e8 else 6):
+        for i, plan in enumerate(plans):
+            evict.neg_()  # in a network, the last layer has pushed the operands out of each core's own cache
+            start = time.perf_counter()
+            if "result" in plan.run():
+                times[i] = min(times[i], time.perf_counter() - start)
+    for plan, seconds in zip(plans, times, strict=True):
+        if seconds < math.inf:
+            yield {"layer": seed, "plan": plan.describe(), "work": plan.work(), "cycles": seconds * CYCLES_PER_SECOND}
 
 
 def fit(samples: list[Sample], old: dict[str, float]) -> dict[str, float]:

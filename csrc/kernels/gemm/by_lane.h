@@ -6,14 +6,14 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// The format that each layout's callers use besides f32. NEON multiplies int16 no faster than f32.
-constexpr Product narrow_product(Layout layout) { return layout == Layout::listed ? Product::bf16 : Product::f32; }
-
-// The steps of the sum between two fetches of what lies ahead.
-constexpr int64_t fetch_period(Layout, Product) { return kFetchPeriod; }
+// The terms between two fetches within a sum.
+template <class Layout>
+constexpr int64_t fetch_period(Format) {
+  return kFetchPeriod;
+}
 
 // Adds the kLanes terms that follow each other from a[i][term] on.
-template <Product P, int Rows, int Vectors>
+template <Format F, int Rows, int Vectors>
 ALWAYS_INLINE void add_four_terms(const float* const (&a)[Rows], int64_t term, const float*& b, int64_t b_step,
                                   Vec (&sum)[Rows][Vectors]) {
   Vec factors[Rows];
@@ -22,14 +22,14 @@ ALWAYS_INLINE void add_four_terms(const float* const (&a)[Rows], int64_t term, c
     // With 24 sums and 6 factors, two registers are left for b.
     UNROLL for (int v = 0; v < Vectors; v++) {
       const Vec column = load(b + v * kLanes);
-      UNROLL for (int i = 0; i < Rows; i++) sum[i][v] = multiply_add<P, lane()>(sum[i][v], factors[i], column);
+      UNROLL for (int i = 0; i < Rows; i++) sum[i][v] = multiply_add<F, lane()>(sum[i][v], factors[i], column);
     }
     b += b_step;
   });
 }
 
 // Adds one term. If the rows are `Adjacent`, each load serves four of them, and the last overlaps the one before.
-template <Product P, bool Adjacent, int Rows, int Vectors>
+template <Format F, bool Adjacent, int Rows, int Vectors>
 ALWAYS_INLINE void add_term(const float* const (&a)[Rows], int64_t term, const float* b, Vec (&sum)[Rows][Vectors]) {
   constexpr int kShared = Adjacent && Rows >= kLanes ? kLanes : 1;
   Vec columns[Vectors], factors;
@@ -38,27 +38,31 @@ ALWAYS_INLINE void add_term(const float* const (&a)[Rows], int64_t term, const f
     constexpr int kFirst = std::min(i() / kShared * kShared, Rows - kShared);
     if constexpr (i() % kShared == 0) factors = kShared > 1 ? load(a[kFirst] + term) : load_word(a[kFirst] + term);
     UNROLL for (int v = 0; v < Vectors; v++) sum[i()][v] =
-        multiply_add<P, i() - kFirst>(sum[i()][v], factors, columns[v]);
+        multiply_add<F, i() - kFirst>(sum[i()][v], factors, columns[v]);
   });
 }
 
-// Adds all terms to a tile whose rows begin at `a`.
-template <Layout L, Product P, int Rows, int Vectors>
-ALWAYS_INLINE void add_terms(const Gemm& g, const float* const (&a)[Rows], Fetches lines, Vec (&sum)[Rows][Vectors]) {
-  constexpr bool kListed = L == Layout::listed, kBlocks = L == Layout::blocks;
-  const int64_t a_step = g.a_step, b_step = g.b_step;
-  const bool by_fours = kBlocks || (kListed && a_step == 1);
-  const int64_t period = lines.in_period ? kFetchPeriod : g.length;
-  for (const Segment* s = g.segments; s != g.segments + g.segment_count; s++) {
-    int64_t term = s->a;
-    const float* b = g.b + s->b;
-    for (int64_t left = g.length; left > 0; left -= period) {
-      if (lines.in_period) lines.periodic->fetch(lines.in_period);
+// Adds all terms to a tile whose rows begin at `a`. It fetches that many `lines` in each period.
+template <Format F, class Layout, int Rows, int Vectors>
+ALWAYS_INLINE void add_terms(const Gemm<Layout>& g, const float* const (&a)[Rows], int lines,
+                             Vec (&sum)[Rows][Vectors]) {
+  constexpr bool kBlocked = kIsBlocked<Layout>;
+  constexpr int kBlock = block_words(F);
+  const int64_t a_step = g.a.step, b_step = g.b.step;
+  const bool by_fours = kBlocked ? kBlock == kLanes : kIsListed<Layout> && a_step == 1;
+  const int64_t period = lines ? kFetchPeriod : g.sum.length;
+  for (const Segment& segment : g.sum.segments) {
+    int64_t term = segment.a;
+    const float* b = g.b.words + segment.b;
+    for (int64_t left = g.sum.length; left > 0; left -= period) {
+      if (lines) g.periodic()->fetch(lines);
       int64_t count = std::min(left, period);
-      for (; by_fours && count >= kLanes; count -= kLanes, term += kBlocks ? a_step : kLanes)
-        add_four_terms<P>(a, term, b, b_step, sum);
-      for (; count > 0; count--, term += kBlocks ? 1 : a_step, b += b_step)
-        add_term<P, L == Layout::columns>(a, term, b, sum);
+      for (; by_fours && count >= kLanes; count -= kLanes, term += kBlocked ? a_step : kLanes)
+        add_four_terms<F>(a, term, b, b_step, sum);
+      for (int64_t k = 1; k <= count; k++, b += b_step) {
+        add_term<F, std::is_same_v<Layout, ColumnRows>>(a, term, b, sum);
+        term += kBlocked ? 1 + (k % kBlock == 0) * (a_step - kBlock) : a_step;
+      }
     }
   }
 }

@@ -1,59 +1,112 @@
-// What the microkernel is asked to compute.
+// What the microkernel computes. For each row i of a and each lane j of b:
+//
+//   c(i)[j] = start(i)[j] + sum over segments s and terms k < length of a(i, k)[s.a] * b[s.b + k * step + j]
+//
+// The elements of a and b are words of any format (format.h). The rows of a have one of three layouts, which are the
+// structs below. Whole vectors of b, start and c are touched.
 #pragma once
 
-#include "kernels/gemm/formats.h"
+#include "kernels/gemm/instructions.h"
 #include "kernels/io/epilogue.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
+// Where a run of terms begins in a and in b. A convolution has one for each tap.
 struct Segment {
   int64_t a, b;
 };
+inline constexpr Segment kOneSegment[1]{};
 
-// Where row i and term k of a lie, and row i of c. With B = block_words, and the lanes rounded up to a width W:
-//   listed   a[a_rows[i] + k * a_step]           c[c_rows[i]]   any matrix, window or image
-//   columns  a[i + k * a_step]                   c[i * W]
-//   blocks   a[i * B + k / B * a_step + k % B]   c[i * W]
-// With blocks, b_step is W. The last two need no pointer for each row, which matters where the sums are short.
-enum class Layout { listed, columns, blocks };
-
-constexpr int row_stride(Layout layout, Product product) { return layout == Layout::blocks ? block_words(product) : 1; }
-
-// For each row i and lane j:
-//   c(i)[j] = start[i * start_pitch + j] + sum over segments s and k < length of
-//             a(i, k)[s.a] * b[s.b + k * b_step + j]
-// Whole vectors of b, start and c are touched. Elements of a and b are words of the product's format.
-struct Gemm {
-  const float* a;
-  const int64_t* a_rows = nullptr;
-  int64_t a_step;
-  const float* b;
-  int64_t b_step;
-  float* c;
-  const int64_t* c_rows = nullptr;
-  int64_t rows;
-  int64_t lanes;  // at most kPanel
-  const Segment* segments;
-  int64_t segment_count, length;
-  Lookahead* ahead;
-  Product product = Product::f32;
-  const float* start = nullptr;  // a bias has a pitch of 0
-  int64_t start_pitch = 0;
-  bool streams = false;             // c is written past the caches
-  RowConsumer* consumer = nullptr;  // gets the results in place of c
-  int group = 0;                    // see narrow_groups.h
-  float* copies = nullptr;          // scratch for AMX, of CommonPlan::copied_floats
-  // These are for the other layouts than listed, as the last four are for that one. There `start` is c or null.
-  Lookahead* next_plane = nullptr;  // fetched within the sums, and `ahead` then between them
-  const float *row_units = nullptr, *lane_units = nullptr;
+struct GemmSum {
+  int64_t length;  // of each segment, in words
+  std::span<const Segment> segments = kOneSegment;
 };
 
-constexpr int64_t kFetchPeriod = 16;  // see fetch_period
+struct GemmPanel {
+  const float* words;
+  int64_t lanes;  // at most kPanel
+  int64_t step;
+  const float* units = nullptr;  // of each lane, in a scaled format
+};
 
-// The lines that a tile fetches from Gemm::ahead at its start, and from `periodic` in each period of its sum.
+// Row i is at values[offsets[i]].
+struct ListedResults {
+  float* values;
+  const int64_t* offsets;
+  const float* start = nullptr;
+  int64_t start_pitch = 0;          // which is 0 for a bias
+  bool streams = false;             // the values past the caches
+  RowConsumer* consumer = nullptr;  // gets the rows and their offsets, in place of `values`
+};
+
+// The rows follow each other, and each has whole vectors.
+struct DenseResults {
+  float* values;
+  bool accumulates = false;
+};
+
+// a(i, k) = words[offsets[i] + k * step]. This describes any matrix, window or image.
+struct ListedRows {
+  using Results = ListedResults;
+  const float* words;
+  int64_t count;
+  const int64_t* offsets;
+  int64_t step = 1;
+  const float* units = nullptr;  // in a scaled format, that of row i is units[unit_offsets[i]]
+  const int64_t* unit_offsets = nullptr;
+};
+
+// a(i, k) = words[i + k * step]. The rows need no pointer each, which matters where the sums are short.
+struct ColumnRows {
+  using Results = DenseResults;
+  const float* words;
+  int64_t count, step;
+  const float* units = nullptr;
+};
+
+// a(i, k) = words[i * B + k / B * step + k % B], where B is block_words(). The rows of b have to follow each other.
+struct BlockRows {
+  using Results = DenseResults;
+  const float* words;
+  int64_t count, step;
+  const float* units = nullptr;
+};
+
+template <class Rows>
+constexpr bool kIsListed = std::is_same_v<Rows, ListedRows>;
+template <class Rows>
+constexpr bool kIsBlocked = std::is_same_v<Rows, BlockRows>;
+
+// The words that hold one vector of values.
+constexpr int block_words(Format format) { return kLanes / terms_per_word(format); }
+
+// The words between two rows that are not listed.
+template <class Rows>
+constexpr int row_stride(Format format) {
+  return kIsBlocked<Rows> ? block_words(format) : 1;
+}
+
+template <class Rows>
+struct Gemm {
+  Format format;
+  Rows a;
+  GemmPanel b;
+  Rows::Results c;
+  GemmSum sum;
+  Lookahead* ahead;           // is fetched on the way
+  float* copies = nullptr;    // scratch for AMX, of amx_copy_floats()
+  Lookahead* soon = nullptr;  // with dense results, is fetched within the sums, and `ahead` only between them
+
+  // What is fetched within the sums.
+  Lookahead* periodic() const { return kIsListed<Rows> ? ahead : soon; }
+};
+using ListedGemm = Gemm<ListedRows>;
+
+constexpr int64_t kFetchPeriod = 16;  // terms between two fetches within a sum
+
+// The cache lines that a tile of results fetches at its start, and in each period of its sum.
 struct Fetches {
   int at_start = 0, in_period = 0;
-  Lookahead* periodic = nullptr;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -5,14 +5,9 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// The product to use for operands that are stored as `dtype`.
-inline Product product_for(Dtype dtype) {
-  return dtype == Dtype::bf16 && is_fast(Product::bf16) ? Product::bf16 : Product::f32;
-}
-
-// The 32-bit words that hold so many terms of a sum.
-constexpr int64_t words_for(Product product, int64_t terms) {
-  return product == Product::f32 ? terms : ceil_div(terms, 2);
+// The format for operands that are stored as `dtype`.
+inline Format product_for(Dtype dtype) {
+  return dtype == Dtype::bf16 && is_fast(Format::bf16) ? Format::bf16 : Format::f32;
 }
 
 // In words, row i and term k of a are at a[a_rows[i] + k * a_step], and term k of b begins at b[k * b_step]. The rows
@@ -29,26 +24,16 @@ struct MatrixProduct {
   bool accumulates;  // onto c
 };
 
-[[gnu::noinline]] inline void multiply_matrices(const MatrixProduct& m, Product product, Lookahead& ahead) {
-  static constexpr Segment kWhole{0, 0};
-  for (int64_t lane = 0; lane < m.lanes; lane += kPanel) {
-    gemm({.a = m.a,
-          .a_rows = m.a_rows,
-          .a_step = m.a_step,
-          .b = m.b + lane,
-          .b_step = m.b_step,
-          .c = m.c + lane,
-          .c_rows = m.c_rows,
-          .rows = m.rows,
-          .lanes = std::min<int64_t>(m.lanes - lane, kPanel),
-          .segments = &kWhole,
-          .segment_count = 1,
-          .length = words_for(product, m.terms),
-          .ahead = &ahead,
-          .product = product,
-          .start = m.accumulates ? m.c + lane : nullptr,
-          .start_pitch = m.c_rows[1]});
-  }
+[[gnu::noinline]] inline void multiply_matrices(const MatrixProduct& m, Format format, Lookahead& ahead) {
+  for_blocks({0, m.lanes}, kPanel, [&](Range lanes) {
+    float* const c = m.c + lanes.first;
+    gemm(ListedGemm{.format = format,
+                    .a = {m.a, m.rows, m.a_rows, m.a_step},
+                    .b = {m.b + lanes.first, lanes.count, m.b_step},
+                    .c = {c, m.c_rows, m.accumulates ? c : nullptr, m.c_rows[1]},
+                    .sum = {words_for(format, m.terms)},
+                    .ahead = &ahead});
+  });
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -1,4 +1,5 @@
-// The one GEMM microkernel: of direct convolutions, of Winograd's planes and of attention.
+// The one GEMM microkernel: of direct convolutions, Winograd's planes, attention and recurrent layers. It holds a tile
+// of 6 to 12 rows by one panel in registers, and adds all of its terms before it turns to the next rows.
 #pragma once
 
 #ifdef TIER_NEON_INTRINSICS
@@ -10,107 +11,139 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// Sends the results to channels `k` of an epilogue. Whole f32 vectors with nothing fused go there straight from the
-// registers.
-inline void deliver(Gemm& g, const Epilogue& epilogue, PanelWriter& writer, Range k) {
-  if (!epilogue.is_plain() || k.count % kLanes || (g.start && epilogue.bias) || g.group) {
-    g.consumer = &writer;
-    return;
-  }
-  g.c = static_cast<float*>(epilogue.to.data) + k.first;
-  g.streams = epilogue.streamed && (k.first | k.count) % 16 == 0;
-  if (epilogue.bias) g.start = epilogue.bias + k.first;
-}
-
 // The rows to take next. The last two steps share what is left, since a short step runs slowly.
 constexpr int64_t next_rows(int64_t left, int64_t most) {
-  return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
+  if (left >= 2 * most) return most;
+  return left > most ? (left + 1) / 2 : left;
 }
 
-// Computes Rows x Vectors results in registers. If there is a consumer, they go to `values`.
-template <Layout L, Product P, int Rows, int Vectors>
-ALWAYS_INLINE void gemm_tile(const Gemm& g, int64_t row, Fetches lines, float* values) {
-  constexpr bool kListed = L == Layout::listed;
-  constexpr int kRowStride = row_stride(L, P), kWidth = Vectors * kLanes;
-  const auto for_results = [](auto body) INLINE_LAMBDA {
-    UNROLL for (int i = 0; i < Rows; i++) { UNROLL for (int v = 0; v < Vectors; v++) body(i, v); }
-  };
-  float* const first_c = kListed ? nullptr : g.c + row * kWidth;
-  const auto c_of = [&](int i) INLINE_LAMBDA { return kListed ? g.c + g.c_rows[row + i] : first_c + i * kWidth; };
-  Vec sum[Rows][Vectors];
-  const float* a[Rows];
-  UNROLL for (int i = 0; i < Rows; i++) a[i] = g.a + (kListed ? g.a_rows[row + i] : (row + i) * kRowStride);
-  for_results([&](int i, int v) INLINE_LAMBDA { sum[i][v] = Vec{}; });
-  if (!kListed || (!g.consumer && !g.streams)) {
-    for_results([&](int i, int v) INLINE_LAMBDA {
-      if ((!kListed * i * kWidth + v * kLanes) % 16 == 0) __builtin_prefetch(c_of(i) + v * kLanes);
-    });
-  }
+// Calls body(row, vector) over a tile.
+template <int Rows, int Vectors, class Body>
+ALWAYS_INLINE void for_tile(Body body) {
+  UNROLL for (int i = 0; i < Rows; i++) { UNROLL for (int v = 0; v < Vectors; v++) body(i, v); }
+}
 
-  if (lines.at_start) g.ahead->fetch(lines.at_start);
-  add_terms<L, P>(g, a, lines, sum);
+// A result that is not in the cache arrives while its sum is computed.
+template <int Rows, int Vectors>
+ALWAYS_INLINE void prefetch_tile(const ListedResults& c, int64_t row) {
+  if (c.consumer || c.streams) return;
+  for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA {
+    if (v * kLanes % kLineFloats == 0) __builtin_prefetch(c.values + c.offsets[row + i] + v * kLanes);
+  });
+}
 
-  const auto result = [&](int i, int v) INLINE_LAMBDA {
-    return rescale<P>(sum[i][v], g.row_units, row + i, g.lane_units, v * kLanes);
-  };
-  if (g.start) {
-    for_results([&](int i, int v) INLINE_LAMBDA {
-      sum[i][v] = result(i, v) + load((kListed ? g.start + (row + i) * g.start_pitch : c_of(i)) + v * kLanes);
-    });
-  } else {
-    for_results([&](int i, int v) INLINE_LAMBDA { sum[i][v] = result(i, v); });
+template <int Rows, int Vectors>
+ALWAYS_INLINE void prefetch_tile(const DenseResults& c, int64_t row) {
+  const float* const first = c.values + row * Vectors * kLanes;
+  UNROLL for (int i = 0; i < Rows * Vectors * kLanes; i += kLineFloats) __builtin_prefetch(first + i);
+}
+
+// If the results have a consumer, the tile goes to `pending`.
+template <int Rows, int Vectors>
+ALWAYS_INLINE void store_tile(const ListedResults& c, int64_t row, Vec (&sum)[Rows][Vectors], float* pending) {
+  if (c.start) {
+    for_tile<Rows, Vectors>([&](int i, int v)
+                                INLINE_LAMBDA { sum[i][v] += load(c.start + (row + i) * c.start_pitch + v * kLanes); });
   }
-  if (kListed && g.consumer) {
-    for_results([&](int i, int v) INLINE_LAMBDA { store(values + i * kPanel + v * kLanes, sum[i][v]); });
+  if (c.consumer) {
+    for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA { store(pending + i * kPanel + v * kLanes, sum[i][v]); });
     return;
   }
-  const bool streams = kListed && g.streams;
+  const bool streams = c.streams;
   UNROLL for (int i = 0; i < Rows; i++) {
-    float* const c = c_of(i);
+    float* const to = c.values + c.offsets[row + i];
     if (streams) {
-      UNROLL for (int v = 0; v < Vectors; v++) stream(c + v * kLanes, sum[i][v]);
+      UNROLL for (int v = 0; v < Vectors; v++) stream(to + v * kLanes, sum[i][v]);
     } else {
-      UNROLL for (int v = 0; v < Vectors; v++) store(c + v * kLanes, sum[i][v]);
+      UNROLL for (int v = 0; v < Vectors; v++) store(to + v * kLanes, sum[i][v]);
     }
   }
 }
 
-template <Layout L, Product P, int Vectors>
-[[gnu::noinline]] void gemm_panel(const Gemm& g) {
-  // Eight sums are the fewest that hide the FMA's latency. More listed rows would not have a register each.
-  constexpr bool kListed = L == Layout::listed;
-  constexpr int kRows = Vectors == 1 ? (kListed ? 8 : 12) : !kListed && 2 * Vectors <= kPanelVectors ? 8 : 6;
-  Fetches lines;
-  if (const int64_t steps = g.segment_count * g.length; kListed && g.length >= 8 && steps > kFetchPeriod) {
-    lines = {0, g.ahead->lines_during(kRows * Vectors * (g.length / ceil_div(g.length, kFetchPeriod))), g.ahead};
-  } else {
-    lines = {g.ahead->lines_during(kRows * Vectors * steps), 0, g.next_plane};
-    if (!kListed && g.next_plane)
-      lines.in_period = g.next_plane->lines_during(kRows * Vectors * std::min(g.length, fetch_period(L, P)));
+template <int Rows, int Vectors>
+ALWAYS_INLINE void store_tile(const DenseResults& c, int64_t row, Vec (&sum)[Rows][Vectors], float*) {
+  float* const to = c.values + row * Vectors * kLanes;
+  if (c.accumulates)
+    for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA { sum[i][v] += load(to + (i * Vectors + v) * kLanes); });
+  for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA { store(to + (i * Vectors + v) * kLanes, sum[i][v]); });
+}
+
+template <class Layout>
+ALWAYS_INLINE const float* row_of(const Layout& a, int64_t row, Format format) {
+  return a.words + row * row_stride<Layout>(format);
+}
+ALWAYS_INLINE const float* row_of(const ListedRows& a, int64_t row, Format) { return a.words + a.offsets[row]; }
+
+template <class Layout>
+ALWAYS_INLINE float unit_of(const Layout& a, int64_t row) {
+  return a.units[row];
+}
+ALWAYS_INLINE float unit_of(const ListedRows& a, int64_t row) { return a.units[a.unit_offsets[row]]; }
+
+template <Format F, int Rows, int Vectors, class Layout>
+ALWAYS_INLINE void gemm_tile(const Gemm<Layout>& g, int64_t row, Fetches lines, float* pending) {
+  const float* a[Rows];
+  UNROLL for (int i = 0; i < Rows; i++) a[i] = row_of(g.a, row + i, F);
+  Vec sum[Rows][Vectors];
+  for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA { sum[i][v] = Vec{}; });
+  prefetch_tile<Rows, Vectors>(g.c, row);
+  if (lines.at_start) g.ahead->fetch(lines.at_start);
+
+  add_terms<F>(g, a, lines.in_period, sum);
+
+  if constexpr (is_scaled(F)) {
+    for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA {
+      sum[i][v] = rescale<F>(sum[i][v], unit_of(g.a, row + i), load(g.b.units + v * kLanes));
+    });
   }
+  store_tile(g.c, row, sum, pending);
+}
+
+// Spreads the fetches evenly over tiles of that many sums.
+template <class Layout>
+ALWAYS_INLINE Fetches fetches_for(const Gemm<Layout>& g, int sums) {
+  const int64_t length = g.sum.length, terms = std::ssize(g.sum.segments) * length;
+  if (kIsListed<Layout> && length >= kFetchPeriod / 2 && terms > kFetchPeriod)
+    return {.in_period = g.ahead->lines_during(sums * (length / ceil_div(length, kFetchPeriod)))};
+  Fetches lines{.at_start = g.ahead->lines_during(sums * terms)};
+  if (!kIsListed<Layout> && g.soon)
+    lines.in_period = g.soon->lines_during(sums * std::min(length, fetch_period<Layout>(g.format)));
+  return lines;
+}
+
+template <Format F, int Vectors, class Layout>
+[[gnu::noinline]] void gemm_panel(const Gemm<Layout>& g) {
+  constexpr int kRows = kRegisters.tile_rows(Vectors, kIsListed<Layout>);
+  const Fetches lines = fetches_for(g, kRows * Vectors);
   // A consumer takes the rows of several tiles at once, since each call has to load and store its sums.
-  constexpr int kMostTaken = 24;
-  alignas(64) float values[kListed ? kMostTaken * kPanel : 1];
-  for (int64_t row = 0, taken = 0; row < g.rows;) {
-    const int64_t rows = next_rows(g.rows - row, kRows);
-    float* const own = kListed && g.consumer ? values + (row - taken) * kPanel : nullptr;
-    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA { gemm_tile<L, P, n(), Vectors>(g, row, lines, own); });
+  constexpr int kMostPending = 24;
+  alignas(64) float pending[kIsListed<Layout> ? kMostPending * kPanel : 1];
+  for (int64_t row = 0, taken = 0; row < g.a.count;) {
+    const int64_t rows = next_rows(g.a.count - row, kRows);
+    float* to = nullptr;
+    if constexpr (kIsListed<Layout>) to = g.c.consumer ? pending + (row - taken) * kPanel : nullptr;
+    with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA { gemm_tile<F, n(), Vectors>(g, row, lines, to); });
     row += rows;
-    if (own && (row == g.rows || row - taken + kRows > kMostTaken)) {
-      g.consumer->take(values, g.c_rows + taken, row - taken);
+    if constexpr (kIsListed<Layout>) {
+      if (!to || (row < g.a.count && row - taken + kRows <= kMostPending)) continue;
+      g.c.consumer->take(pending, g.c.offsets + taken, row - taken);
       taken = row;
     }
   }
 }
 
-template <Layout L = Layout::listed>
-ALWAYS_INLINE void gemm(const Gemm& g) {
+// AMX multiplies listed rows. In the other layouts its words go through the vector instructions for bf16.
+template <class Layout>
+[[gnu::noinline]] void gemm(const Gemm<Layout>& g) {
 #ifndef TIER_NEON_INTRINSICS
-  if (L == Layout::listed && g.product == Product::amx) return gemm_by_tiles(g);
+  if constexpr (kIsListed<Layout>) {
+    if (g.format == Format::amx) return TiledGemm(g).run();
+  }
 #endif
-  constexpr Product kNarrow = narrow_product(L);
-  with_constant<kPanelVectors>(ceil_div(g.lanes, kLanes), [&](auto vectors) INLINE_LAMBDA {
-    g.product == Product::f32 ? gemm_panel<L, Product::f32, vectors()>(g) : gemm_panel<L, kNarrow, vectors()>(g);
+  with_enumerator<Format::amx>(g.format == Format::amx ? Format::bf16 : g.format, [&](auto format) INLINE_LAMBDA {
+    constexpr Format kFormat = format();
+    with_constant<kPanelVectors>(ceil_div(g.b.lanes, kLanes),
+                                 [&](auto vectors) INLINE_LAMBDA { gemm_panel<kFormat, vectors()>(g); });
   });
 }
 

@@ -48,6 +48,7 @@ class Boxes {
   int64_t count() const { return ceil_div(samples_, size_.samples) * volume(cuts_); }
   int64_t most_points() const { return size_.points(); }
   int64_t staged_floats() const { return kernels::staged_floats(size_.samples, sample_stride_); }
+  int64_t staged_pixels() const { return size_.staged_pixels(axes_); }
   const Extent& strides() const { return strides_; }
   int64_t point_stride(int d) const { return axes_[d].staged_step() * strides_[d]; }
 
@@ -58,9 +59,7 @@ class Boxes {
 
   // Where it finds tap number `tap` of the window that the axes were made from, relative to Point::staged.
   int64_t tap_offset(const Window& w, int64_t tap) const {
-    int64_t offset = 0;
-    for (int d = 2; d >= 0; tap /= w.kernel[d--]) offset += tap % w.kernel[d] * w.dilation[d] * strides_[d];
-    return offset;
+    return dot(w.reach(tap), strides_) + dot(w.padding, strides_);
   }
 
   Box operator[](int64_t index) const {
@@ -151,7 +150,7 @@ class Boxes {
     for_input_rows(x, box, [&](int64_t offset, int64_t left, const Run& run, int64_t right) INLINE_LAMBDA {
       T* const row = reinterpret_cast<T*>(to) + offset * unit;
       fill(row, padding, left * pitch);
-      for_blocks({0, run.count}, ahead ? round_up(ceil_div(48 * kLanes, channels.count), 4) : run.count,
+      for_blocks({0, run.count}, ahead ? round_up(ceil_div(kVectorsPerFetch * kLanes, channels.count), 4) : run.count,
                  [&](Range own) INLINE_LAMBDA {
                    if (ahead) ahead->fetch(ahead->lines_during(own.count * ceil_div(channels.count, kLanes)));
                    load_pixels(x, {run.sample, run.pixel + own.first * run.step, own.count, run.step}, channels,
@@ -183,6 +182,8 @@ class Boxes {
   }
 
  private:
+  static constexpr int64_t kVectorsPerFetch = 48;  // whose lines are about as many as a core can wait for at once
+
   // Calls body(offset, left, run, right) for each row of the staged copy: a run between so many pixels of padding. Rows
   // that follow each other both there and in the image count as one.
   template <class F>

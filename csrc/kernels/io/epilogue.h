@@ -19,15 +19,15 @@ struct RowConsumer {
 class Epilogue {
  public:
   // `single_samples` says that no box spans two samples.
-  Epilogue(const Convolution& conv, const Image& image, int64_t boxes, bool single_samples)
-      : to(image),
+  Epilogue(const Convolution& conv, int64_t boxes, bool single_samples)
+      : to(conv.result),
         bias(conv.bias),
-        streamed(streams(image)),
+        streamed(streams(to)),
         fused(conv.fused && (single_samples || !conv.fused->x.sample_stride) ? &conv.fused->x : nullptr),
         measures(conv.moments != nullptr),
         conv_(conv),
-        sets_(single_samples ? image.batch : 1),
-        pitch_(round_up(image.channels, 16) + 16),
+        sets_(single_samples ? to.batch : 1),
+        pitch_(round_up(to.channels, 16) + 16),
         boxes_(fused || measures ? boxes : 0),
         sums_(std::ssize(boxes_) * 3 * pitch_) {}
 
@@ -120,49 +120,52 @@ class Epilogue {
 // Writes at most one panel's channels of one box. Rows are given as offsets into the image.
 class PanelWriter final : public RowConsumer {
  public:
-  PanelWriter(const Epilogue& epilogue, int64_t box, int64_t sample, Range channels)
-      : epilogue_(epilogue),
+  PanelWriter(const Epilogue& of, int64_t box, int64_t sample, Range panel)
+      : epilogue(of),
+        channels(panel),
         box_(box),
         sample_(sample),
-        channels_(channels),
         streamed_(epilogue.streamed && (channels.first | channels.count) * bytes_of(epilogue.to.dtype) % 64 == 0) {}
 
   void take(float* values, const int64_t* rows, int64_t count) override { take(values, 0, rows, count); }
 
   [[gnu::noinline]] void take(float* values, int64_t base, const int64_t* rows, int64_t count) {
-    base += channels_.first;
-    with_type(epilogue_.to.dtype, [&]<class T>(T) {
-      if (epilogue_.fused) {
-        with_activator(epilogue_.fused->act.kind, [&]<class A>(std::type_identity<A>) {
-          differentiate<A>(values, static_cast<const T*>(epilogue_.fused->data) + base, rows, count);
+    base += channels.first;
+    with_type(epilogue.to.dtype, [&]<class T>(T) {
+      if (epilogue.fused) {
+        with_activator(epilogue.fused->act.kind, [&]<class A>(std::type_identity<A>) {
+          differentiate<A>(values, static_cast<const T*>(epilogue.fused->data) + base, rows, count);
         });
-      } else if (epilogue_.measures || epilogue_.bias) {
-        measure<T>(values, count, epilogue_.bias);
+      } else if (epilogue.measures || epilogue.bias) {
+        measure<T>(values, count, epilogue.bias);
       }
-      T* const to = static_cast<T*>(epilogue_.to.data) + base;
+      T* const to = static_cast<T*>(epilogue.to.data) + base;
       const bool streamed = streamed_;
-      if (const int64_t channels = channels_.count; channels == kPanel) {
+      if (const int64_t width = channels.count; width == kPanel) {
         for (int64_t i = 0; i < count; i++) store_row(values + i * kPanel, to + rows[i], kPanel, streamed);
       } else {
-        for (int64_t i = 0; i < count; i++) store_row(values + i * kPanel, to + rows[i], channels, streamed);
+        for (int64_t i = 0; i < count; i++) store_row(values + i * kPanel, to + rows[i], width, streamed);
       }
     });
     rows_ += count;
   }
 
   void finish() {
-    if (!epilogue_.has_sums()) return;
-    if (epilogue_.measures && rows_) recentre();
+    if (!epilogue.has_sums()) return;
+    if (epilogue.measures && rows_) recentre();
     for (int i = 0; i < 3; i++)
-      convert(sums_ + i * kPanel, epilogue_.sums_of(box_) + i * epilogue_.pitch_ + channels_.first, channels_.count);
-    if (channels_.first == 0) epilogue_.boxes_[box_] = {sample_, rows_};
+      convert(sums_ + i * kPanel, epilogue.sums_of(box_) + i * epilogue.pitch_ + channels.first, channels.count);
+    if (channels.first == 0) epilogue.boxes_[box_] = {sample_, rows_};
   }
+
+  const Epilogue& epilogue;
+  const Range channels;
 
  private:
   // Moves the pivot to the mean. The sum of the distances is then small, and f32 holds it with what rounding had lost.
   void recentre() {
     const double rows = rows_;
-    for (int64_t c = 0; c < round_up(channels_.count, kLanes); c++) {
+    for (int64_t c = 0; c < round_up(channels.count, kLanes); c++) {
       const double sum = static_cast<double>(sums_[kPanel + c]) + lost_[c], before = sums_[c];
       const double moved = (sums_[c] = before + sum * (1 / rows)) - before;
       sums_[kPanel + c] = sum - rows * moved;
@@ -174,13 +177,13 @@ class PanelWriter final : public RowConsumer {
   // constant.
   template <class T>
   ALWAYS_INLINE void measure(float* values, int64_t count, const float* biases) {
-    for (int64_t c = 0; c < channels_.count; c += kLanes) {
+    for (int64_t c = 0; c < channels.count; c += kLanes) {
       float* const column = values + c;
       if (biases) {
-        const Vec bias = load(biases + channels_.first + c);
+        const Vec bias = load(biases + channels.first + c);
         for (int64_t i = 0; i < count; i++) add_to(column + i * kPanel, bias);
       }
-      if (!epilogue_.measures) continue;
+      if (!epilogue.measures) continue;
       if (rows_ == 0) {
         const auto row = [&](int64_t i) INLINE_LAMBDA { return as_stored<T>(load(column + i * kPanel)); };
         store(sums_ + c, pivot_of(std::min<int64_t>(count, kPivotRows), row));
@@ -205,9 +208,9 @@ class PanelWriter final : public RowConsumer {
   [[gnu::noinline]] void differentiate(float* values, const T* x, const int64_t* rows, int64_t count) {
     // The convolution's result is rounded, and so is its product with the derivative. If that is 0 or 1, once will do.
     constexpr bool kPicks = A::kKind == Act::none || A::kKind == Act::clamp;
-    for_vectors(channels_.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
-      const A act(epilogue_.fused->act, channels_.first + c);
-      const Normalizer<T> norm(*epilogue_.fused, sample_, channels_.first + c);
+    for_vectors(channels.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+      const A act(epilogue.fused->act, channels.first + c);
+      const Normalizer<T> norm(*epilogue.fused, sample_, channels.first + c);
       Vec sum{}, centred{};
       for (int64_t i = 0; i < count; i++) {
         const Vec input = load(x + rows[i] + c, lanes);
@@ -222,9 +225,7 @@ class PanelWriter final : public RowConsumer {
     });
   }
 
-  const Epilogue& epilogue_;
   const int64_t box_, sample_;
-  const Range channels_;
   const bool streamed_;
   int64_t rows_ = 0;
   alignas(64) float sums_[3 * kPanel] = {}, lost_[kPanel] = {};

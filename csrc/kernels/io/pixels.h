@@ -59,6 +59,11 @@ inline int64_t pixel_at(const Image& image, const Extent& at) {
   return (at[0] * image.size[1] + at[1]) * image.size[2] + at[2];
 }
 
+// In elements, from the start of the image.
+inline int64_t offset_at(const Image& image, int64_t sample, const Extent& at) {
+  return (sample * volume(image.size) + pixel_at(image, at)) * image.pitch;
+}
+
 // Calls body(program, its own numbers for the channels, their place among `channels`) for each that gives some of them.
 template <class F>
 ALWAYS_INLINE void for_programs(std::span<const Program> programs, Range channels, F body) {

@@ -1,4 +1,4 @@
-// The one vector type of a tier, with loads and stores for f32 and bf16. Only this file and gemm/formats.h have
+// The one vector type of a tier, with loads and stores for f32 and bf16. Only this file and gemm/instructions.h have
 // intrinsics.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Puts a pass to the planner, and overrules it where the operands' values demand that.
+// Puts a pass to the planner, and asks again where a kernel turns the operands' values down.
 #pragma once
 
 #include "kernels/conv/planner/planner.h"
@@ -7,21 +7,19 @@
 
 namespace mkldnn_ext {
 
-struct Algorithm : kernels::Choice {
+struct Algorithm {
   kernels::Problem problem;
+  kernels::Plan plan = {};
+  kernels::GuardBudget budget = {};
   const char* reason = "";  // why not a faster one
+  bool has_fallen_back = false;
 
-  const char* name() const;  // in report()
-
-  // Lets a test see that the plan which it asked for has computed a pass.
-  void note_run(kernels::Pass pass) const;
+  const char* name() const { return plan.method->reported_as; }
+  bool is_onednn() const { return !plan.method->run; }
 
   // Takes the next best plan, after this one has left no result.
   void fall_back(kernels::Verdict verdict);
 };
-
-// Lets a test see how many elements the guards have computed again.
-void note_repairs(int64_t elements);
 
 // What torch's fp32_precision says now. As in stock, a backward pass goes by the setting at its own time.
 kernels::Precision allowed_precision(const ConvolutionPass& pass);

@@ -70,7 +70,7 @@ class Linear final : public Route {
     }
     const int64_t rows = x.numel() / w.size(1);
     const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
-    const kernels::Machine machine = kernels::machine_for(kernels::table());
+    const kernels::Machine machine = kernels::this_machine();
     const bool emulated = bf16 && machine.onednn_bf16_forward == 0;  // torch's own is then very slow
     // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
     const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));

@@ -3,7 +3,7 @@
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/mkldnn_convolution.h>
 
-#include "kernels/conv/planner/planner.h"
+#include "kernels/conv/onednn/plan.h"
 #include "torch_versions.h"
 
 namespace mkldnn_ext {

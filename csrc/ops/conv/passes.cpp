@@ -8,7 +8,6 @@
 #include "lazy/storage.h"
 #include "ops/conv/dense_epilogue.h"
 #include "ops/conv/kernel_call.h"
-#include "ops/conv/onednn.h"
 
 namespace mkldnn_ext {
 namespace {
@@ -17,13 +16,6 @@ using kernels::Pass;
 
 constexpr const char* kPassNames[] = {"forward", "input gradient", "weight gradient"};
 
-std::array<Tensor, 3> dense_operands(const ConvolutionOperands& operands, Pass pass, at::ScalarType dtype) {
-  const BelowAutogradGuard below_autograd;
-  return {pass == Pass::forward ? Tensor() : evaluated(operands.y.expression, dtype),
-          pass == Pass::input_gradient ? Tensor() : evaluated(operands.x.expression, dtype),
-          pass == Pass::weight_gradient ? Tensor() : operands.weight.to(dtype)};
-}
-
 Shapes shapes_read(const ConvolutionOperands& operands, Pass pass) {
   const Expression &image = (pass == Pass::input_gradient ? operands.y : operands.x).expression,
                    &y = operands.y.expression;
@@ -31,22 +23,12 @@ Shapes shapes_read(const ConvolutionOperands& operands, Pass pass) {
   return {image->sizes(), image->dtype, operands.weight.sizes(), operands.weight.scalar_type()};
 }
 
-Tensor run_onednn(const Geometry& g, const ConvolutionPass& pass, const kernels::Plan& plan,
-                  const ConvolutionOperands& operands, const Tensor& bias) {
-  const BelowAutogradGuard below_autograd;
-  const auto dtype = plan->product == kernels::Product::bf16 ? at::kBFloat16 : at::kFloat;
-  const auto [y, x, weight] = dense_operands(operands, pass.pass, dtype);
-  const Tensor offsets = bias.defined() ? values_of(bias).to(dtype) : bias;
-  const Tensor values = onednn_convolution(g, pass.pass, x, y, weight, offsets).to(pass.dtype);
-  return pass.pass == Pass::weight_gradient && !pass.channels_last ? as_contiguous(values) : as_channels_last(values);
-}
-
-// Completes the record of a kernel's run. The result is undefined if the kernel asks for another plan.
-Computed conclude(KernelCall& call, Trace& trace) {
-  if (!call.has_result()) return trace.cancel(), Computed{};
-  note_repairs(call.repaired);
-  if (call.repaired > 0) trace.explain("some results were computed again, directly and in f32");
-  return call.take_result();
+// Completes the record of a plan's run. The result is undefined if the kernel asks for another plan.
+Computed conclude(Outcome outcome, const Algorithm& algorithm, Trace& trace) {
+  if (outcome.verdict != kernels::Verdict::done) trace.cancel();
+  if (outcome.repaired > 0) trace.explain("some results were computed again, directly and in f32");
+  if (outcome.repaired > 0 || algorithm.has_fallen_back) trace.blame_guard();
+  return std::move(outcome.result);
 }
 
 // A linear layer's images are [1, features, rows], and reports show them as the user's matrices.
@@ -63,40 +45,21 @@ Trace trace_of(const ConvolutionPass& pass, const Algorithm& algorithm, const Co
           name,
           algorithm.name(),
           {as_matrix(first.first), first.second, other, second.second},
-          algorithm.plan->product == kernels::Product::f32 && !algorithm.plan.is<kernels::OnednnPlan>()
-              ? ""
-              : algorithm.reason};
+          algorithm.plan.format == kernels::Format::f32 && !algorithm.is_onednn() ? "" : algorithm.reason};
 }
 
-Tensor readable_weight(const Tensor& weight) { return is_channels_last(weight) ? weight : as_contiguous(weight); }
-
-Computed run_pass(const Geometry& whole, const ConvolutionPass& pass, const ConvolutionOperands& given,
+Computed run_pass(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands,
                   const Tensor& bias) {
-  const Trimmed trimmed(whole, pass.flags);
-  const Geometry& g = trimmed.geometry;
   const auto start = Clock::now();
-  ConvolutionOperands operands = given;
-  if (Tensor& weight = operands.weight; pass.pass != Pass::weight_gradient)
-    weight = trimmed.live_part(readable_weight(weight));
-  Algorithm algorithm = choose_algorithm(g, pass, operands);
-  Computed result;
-  while (!result.memory.defined()) {
-    Trace trace = trace_of(pass, algorithm, given);
+  Algorithm algorithm = choose_algorithm(Trimmed(g, pass.flags).geometry, pass, operands);
+  while (true) {
+    Trace trace = trace_of(pass, algorithm, operands);
     trace.backdate(start);
-    if (algorithm.plan.is<kernels::OnednnPlan>()) {
-      result = {run_onednn(g, pass, algorithm.plan, operands, bias)};
-    } else {
-      KernelCall call(g, pass, algorithm, operands, bias);
-      call.run();
-      result = conclude(call, trace);
-      if (!result.memory.defined()) algorithm.fall_back(call.verdict);
-    }
+    Outcome outcome = run_plan(g, pass, algorithm, operands, bias);
+    if (outcome.verdict == kernels::Verdict::done) return conclude(std::move(outcome), algorithm, trace);
+    trace.cancel();
+    algorithm.fall_back(outcome.verdict);
   }
-  algorithm.note_run(pass.pass);
-  if (pass.pass != Pass::weight_gradient || trimmed.first.empty()) return result;
-  const Tensor gradient = allocate_result(whole, pass);
-  trimmed.restore(result.memory, gradient);
-  return {gradient};
 }
 
 // Whether the padding's zeros are multiplied differs between stock's own kernels. So where a weight, or for a weight
@@ -143,7 +106,7 @@ std::optional<ConvolutionPass> joint_pass(const Geometry& g, const ConvolutionPa
     return std::nullopt;
   const kernels::Problem of_input = problem_of(g, input_pass, operands);
   if (of_input.is_one_row_of_pixels() && of_input.bf16 == problem_of(g, weight_pass, operands).bf16)
-    weight_pass.input_gradient_cost = kernels::choose(of_input).plan->cost;
+    weight_pass.input_gradient_cost = plan_for(of_input).cost;
   return weight_pass;
 }
 
@@ -151,19 +114,14 @@ using Gradients = std::pair<Computed, Tensor>;
 
 // From one pass over memory, if the best plan gives both. The weight gradient is undefined if it needs another plan.
 std::optional<Gradients> run_jointly(const Geometry& g, const ConvolutionPass& input_pass,
-                                     const ConvolutionPass& weight_pass, ConvolutionOperands operands) {
+                                     const ConvolutionPass& weight_pass, const ConvolutionOperands& operands) {
   const auto pass = joint_pass(g, input_pass, weight_pass, operands);
   if (!pass) return std::nullopt;
   const Algorithm joint = choose_algorithm(g, *pass, operands);
-  if (!joint.plan.is<kernels::DepthwisePlan, kernels::JointPlan>()) return std::nullopt;
-  if (!kernels::plan_override.method.empty() && !joint.plan->forced) return std::nullopt;  // a test wants another
-  const Tensor weight_gradient = allocate_result(g, weight_pass);
+  if (!joint.plan.gives_both_gradients) return std::nullopt;
   const Trace trace("convolution", "both gradients", joint.name(), shapes_read(operands, Pass::weight_gradient));
-  operands.weight = as_contiguous(operands.weight);
-  KernelCall call(g, input_pass, joint, operands, {}, weight_gradient);
-  call.run();
-  joint.note_run(Pass::input_gradient), joint.note_run(Pass::weight_gradient);
-  return {{call.take_result(), call.has_result() ? weight_gradient : Tensor()}};
+  Outcome outcome = run_plan(g, input_pass, weight_pass, joint, operands);
+  return {{std::move(outcome.result), std::move(outcome.weight_gradient)}};
 }
 
 // Each on half of the threads, if the layer is too small to keep all of them busy. Either may be undefined, as above.
@@ -181,7 +139,8 @@ std::optional<Gradients> run_side_by_side(const Geometry& g, const ConvolutionPa
   KernelCall input_call(g, input_pass, of_input, operands), weight_call(g, weight_pass, of_weight, operands);
   side_by_side([&] { input_call.run(); }, [&] { weight_call.run(); });
   input_trace.backdate(start + (Clock::now() - start) / 2);  // which leaves the other half to the outer one
-  return {{conclude(input_call, input_trace), conclude(weight_call, weight_trace).memory}};
+  return {{conclude(input_call.take_outcome(), of_input, input_trace),
+           conclude(weight_call.take_outcome(), of_weight, weight_trace).memory}};
 }
 
 }  // namespace
@@ -200,7 +159,8 @@ std::optional<std::pair<Computed, Tensor>> convolve_both(const Geometry& g, cons
                                                          const ConvolutionOperands& operands) {
   const at::NoGradGuard no_grad;
   auto both = run_jointly(g, input_pass, weight_pass, operands);
-  if (!both && !(both = run_side_by_side(g, input_pass, weight_pass, operands))) return both;
+  if (!both) both = run_side_by_side(g, input_pass, weight_pass, operands);
+  if (!both) return both;
   auto& [input_gradient, weight_gradient] = *both;
   if (!input_gradient.memory.defined()) input_gradient = run_pass(g, input_pass, operands, {});
   if (!weight_gradient.defined()) weight_gradient = run_pass(g, weight_pass, operands, {}).memory;
@@ -210,7 +170,7 @@ std::optional<std::pair<Computed, Tensor>> convolve_both(const Geometry& g, cons
 }
 
 double cycles_of(const Geometry& g, const ConvolutionPass& pass, const ConvolutionOperands& operands) {
-  return kernels::choose(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).plan->cost;
+  return plan_for(problem_of(Trimmed(g, pass.flags).geometry, pass, operands)).cost;
 }
 
 double cycles_of_both(const Geometry& g, const ConvolutionPass& input_pass, const ConvolutionPass& weight_pass,

@@ -43,6 +43,8 @@ struct ConvolutionPass {
   double input_gradient_cost = 0;  // as in kernels::Problem
 };
 
+inline bool suits_epilogue(const FastForm& form) { return !form.addend.defined() && is_channels_last(form.x); }
+
 // Computes the operand that `pass` names from the other two, into new memory and without history. `bias` is optional.
 Computed convolve(const Geometry& geometry, const ConvolutionPass& pass, const ConvolutionOperands& operands,
                   const Tensor& bias = {});

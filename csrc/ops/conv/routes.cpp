@@ -14,15 +14,13 @@ using kernels::Pass;
 // Writes an input out, unless the kernels had better evaluate it as they read. `cycles` is their time for an input.
 void write_if_faster(ConvolutionInput& input, const std::function<double(const ConvolutionInput&)>& cycles,
                      bool sums = false) {
-  const double writing = kernels::cost_of_writing(input.expression->grid.numel(), input.cost.terms, input.cost.effort,
-                                                  kernels::machine_for(kernels::table()));
+  const double writing = kernels::cost_of_writing(input.expression->grid.numel(), {input.cost.terms, input.cost.effort},
+                                                  kernels::this_machine());
   if (cycles(input) < cycles(input.as_plain()) + writing) return;
   if (sums) gradient_sums(input.expression, nullptr, {}, /*writes=*/true);
   materialized(input.expression);
   input.cost = {};
 }
-
-bool suits_epilogue(const FastForm& form) { return !form.addend.defined() && is_channels_last(form.x); }
 
 // Inputs: activation, weight, bias. Saved: activation and weight, each only if the other's gradient needs it.
 class ConvolutionBackward final : public KernelNode {
@@ -61,7 +59,10 @@ class ConvolutionBackward final : public KernelNode {
     };
     variable_list result(3);
     if (grad.cost.terms) write_if_faster(grad, cycles, wanted(2));
-    if (wanted(2)) result[2] = bias_gradient(grad.expression, bias_dtype_), grad.cost = read_cost(grad.expression);
+    if (wanted(2)) {
+      result[2] = bias_gradient(grad.expression, bias_dtype_);
+      grad.cost = read_cost(grad.expression);
+    }
 
     const auto operands = arranged<ConvolutionOperands>(grad, x, weight);
     if (wanted(0)) result[0] = lazy(input_gradient(operands, result[1]), input_strides_);
@@ -103,9 +104,9 @@ class ConvolutionBackward final : public KernelNode {
           const NoRoutingGuard no_routing;
           const BelowAutogradGuard below_autograd;
           const Override same_module(running_module, module);
-          ConvolutionPass own = pass;
-          own.epilogue = wanted_epilogue && suits_epilogue(*wanted_epilogue) ? wanted_epilogue : nullptr;
-          return convolve(geometry, own, kept);
+          ConvolutionPass again = pass;
+          again.epilogue = wanted_epilogue && suits_epilogue(*wanted_epilogue) ? wanted_epilogue : nullptr;
+          return convolve(geometry, again, kept);
         },
         x->sizes(), pass.dtype);
   }
@@ -210,9 +211,7 @@ class Convolution final : public Route {
       g_ = Geometry::checked("convolution", input.sizes(), weight.sizes(), padding, stride, dilation, groups);
     }
     const bool f32 = !route_state.autocast && input.scalar_type() == at::kFloat && weight.scalar_type() == at::kFloat;
-    return f32 && !flags.onednn && groups == 1 && kernels::plan_override == kernels::PlanOverride{}
-               ? why_stock_is_as_fast()
-               : nullptr;
+    return f32 && !flags.onednn && groups == 1 ? why_stock_is_as_fast() : nullptr;
   }
 
  private:

@@ -88,11 +88,11 @@ struct SlideResults {
         Vec sum[kSets][taps()] = {};
         for_pixel_groups(count, [&](int64_t first, auto pixels) INLINE_LAMBDA {
           ahead.fetch(lines);
-          Vec own[pixels()];
+          Vec x_values[pixels()];
           const float* next = x + first * x_step + j;
           slide<pixels(), taps()>(input + s.input + first * step + j, step, [&](int i, int t, Vec value) INLINE_LAMBDA {
-            if (t == 0) own[i] = load(next), next += x_step;
-            sum[i % kSets][t] += value * own[i];
+            if (t == 0) x_values[i] = load(std::exchange(next, next + x_step));
+            sum[i % kSets][t] += value * x_values[i];
           });
         });
         UNROLL for (int t = 0; t < taps.value; t++)

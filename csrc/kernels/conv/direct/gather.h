@@ -1,215 +1,224 @@
-// The forward pass or input gradient of any convolution, as GEMMs whose lanes are result channels. A task is one box of
-// results for one block of panels. It stages the box with its padding or, if the plan is clipped, reads the image
-// where it lies, and gives each result only the taps that are inside it.
+// The direct forward pass or input gradient of any convolution. The GEMM's rows are the box's results, its lanes are
+// their channels, and its sum runs over the taps and the input's channels.
+//
+//   for each panel of the block
+//     for each chunk of the input's channels: get its weights
+//       for each tap list: one GEMM, into the partial sums or, at the last chunk, into the image
+//
+// In a scaled format, each pixel of each chunk has its own unit, so each tap is a GEMM. The results that fail the guard
+// go through the same loops in f32.
 #pragma once
 
 #include "kernels/conv/direct/narrow_groups.h"
-#include "kernels/conv/direct/walks.h"
-#include "kernels/gemm/packing.h"
+#include "kernels/conv/direct/plan.h"
+#include "kernels/conv/driver.h"
+#include "kernels/conv/guards/windows.h"
+#include "kernels/conv/tap_lists.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-class DirectGather {
+class DirectGather final : public BoxKernel {
  public:
-  DirectGather(const Convolution& conv, bool backward, const DirectPlan& plan)
-      : conv_(conv),
-        plan_(plan),
-        backward_(backward),
-        from_(backward ? conv.y : conv.x),
-        to_(backward ? conv.x : conv.y),
-        panels_(from_.channels, to_.channels, conv.groups, kRegisters),
-        gather_(conv.window, to_.size, backward),
-        layout_(plan, panels_, plan.box.staged_pixels(gather_.axes), volume(gather_.result_step),
-                volume(conv.window.kernel)),
-        boxes_(to_.batch, gather_.axes, plan.box, layout_.pitch),
-        result_boxes_(to_.batch, gather_.result_axes(), plan.box, 1),
-        epilogue_(conv, to_, boxes_.count(), plan.box.samples == 1) {
-    strides_ = boxes_.strides();
-    const int64_t origin = plan.clipped ? 0 : boxes_.low_offset();
-    if (plan.clipped) {
-      plain_.emplace(from_, is_bf16(plan.product) ? Dtype::bf16 : Dtype::f32);
-      strides_ = strides_of(from_, plain_->word_pitch());
-      for (int d = 0; d < 3; d++) gather_.clip(d, from_.size[d]);
-    }
-    // The last chunk of the reduced channels may be shorter, and so has walks of its own.
-    for (int last = 0; last < (chunks_ > 1 ? 2 : 1); last++) {
-      const int64_t length = plan_.words(chunk(last ? chunks_ - 1 : 0).count);
-      walks_[last] = walks(gather_, conv.window.kernel, strides_, origin, length * width_);
-      for (Walk& walk : walks_[last]) {
-        int64_t& joined = lengths_[last].emplace_back(length);
-        if (!panels_.lanewise) join_segments(walk.segments, joined, walk.phases[2]->taps.size(), {1, width_});
-      }
-    }
-  }
+  using BoxKernel::BoxKernel;
 
-  void run() {
-    if (plan_.shares_weights) share_weights();
-    partial_rows_ = multiples(layout_.partial.floats / width_, width_);
-    parallel_tasks(plan_.threads, boxes_.count() * blocks_, layout_.floats,
-                   [&](int64_t task, float* scratch) { run_task(task, scratch); });
-    epilogue_.finish();
+  Verdict run() {
+    if (is_clipped(plan_)) read_in_place();
+    if (is_scaled(plan_.format)) {
+      guard_.emplace(conv_, plan_, chunks_);
+      if (const Verdict verdict = guard_->review(); verdict != Verdict::done) return verdict;
+      repair_.emplace(product_in(Format::f32));
+    }
+    product_.emplace(product_in(plan_.format));
+    if (plan_.shares_weights) product_->weights.share(plan_.threads);
+    for (int64_t p = 0; guard_ && p < panels_.count(); p++) guard_->judge_panel(panels_.writes(p));
+    const Boxes result_boxes(result_.batch, gather_.result_axes(), plan_.box, 1);
+    return write_image({boxes_, result_boxes, ceil_div(panels_.count(), plan_.result_block), layout_.floats});
   }
 
  private:
-  // Where each row of the GEMM reads and writes. Walk i has the rows from starts[i] to starts[i + 1].
-  struct RowTables {
-    std::vector<int64_t> a, c, starts;
+  // The weights and the taps in one format. Panel p has its chunk i at p * chunks_ + i.
+  struct Product {
+    Format format;
+    PackedWeights weights;
+    std::vector<TapList> lists, last_lists;  // the last chunk may be shorter than the others
   };
 
-  bool paired() const { return is_bf16(plan_.product); }
-  Range chunk(int64_t i) const { return piece(panels_.reduced, plan_.chunk, i); }
-  Range panels_of(int64_t task) const { return piece(panels_.count(), plan_.panels, task % blocks_); }
+  // In a scaled plan, the product in f32 is that of the repairs.
+  Product product_in(Format format) const {
+    const PackedWeights::Shape shape{panels_.count() * chunks_, taps_, plan_.input_block, width_, format};
+    const auto source = [this](int64_t index) { return filters(index); };
+    return {format,
+            format == plan_.format ? PackedWeights(shape, source, visitor()) : PackedWeights::on_demand(shape, source),
+            lists_for(format, 0), chunks_ > 1 ? lists_for(format, chunks_ - 1) : std::vector<TapList>()};
+  }
 
-  void list_rows(const Box& box, RowTables& tables) const {
-    tables.a.resize(box.points() * volume(gather_.result_step));
-    tables.c.resize(tables.a.size());
-    tables.starts.assign(1, 0);
-    const Extent &step = gather_.result_step, to_strides = strides_of(to_, to_.pitch);
+  Range chunk(int64_t i) const { return piece(inputs_, plan_.input_block, i); }
+  Range panels_of(int64_t block) const { return piece(panels_.count(), plan_.result_block, block); }
+  Range reads(int64_t block) const override { return panels_.reads(panels_of(block)); }
+  Range writes(int64_t block) const override { return panels_.writes(panels_of(block)); }
+
+  void read_in_place() {
+    input_ = plain_.emplace(input_, is_bf16(plan_.format) ? Dtype::bf16 : Dtype::f32).image();
+    strides_ = dense_strides(input_.size, plain_->word_pitch());
+    for (int d = 0; d < 3; d++) gather_.clip(d, input_.size[d]);
+  }
+
+  WeightPanel filters(int64_t index) const {
+    const int64_t p = index / chunks_;
+    if (panels_.is_lanewise) return {conv_.weights, panels_.writes(p), chunk(0)};
+    return filters_of(conv_, panels_.group(p), panels_.in_group(p), chunk(index % chunks_));
+  }
+
+  PackedWeights::Visitor visitor() const {
+    if (!panels_.is_lanewise && !guard_) return {};
+    return [this](int64_t index, float* panel) {
+      const Range lanes = panels_.writes(index / chunks_);
+      if (guard_)
+        return guard_->weight_sums.add(panel, width_, 0, lanes, chunk(index % chunks_), index % chunks_, false);
+      arrange_by_lanes(panel, taps_, inputs_, width_, lanes.count, conv_.backward());
+    };
+  }
+
+  std::vector<TapList> lists_for(Format format, int64_t chunk_index) const {
+    const int64_t length = words_for(format, chunk(chunk_index).count), origin = plain_ ? 0 : boxes_.low_offset();
+    std::vector<TapList> lists = tap_lists(gather_, conv_.window.kernel, strides_, origin, length * width_);
+    for (TapList& list : lists) {
+      const int64_t run = panels_.is_lanewise || is_scaled(format) ? 1 : list.phases[2]->taps.size();
+      list.length = join_segments(list.segments, length, run, {1, width_});
+    }
+    return lists;
+  }
+
+  void stage(const Task& task) const override {
+    if (plain_) return;
+    if (!is_bf16(plan_.format)) return BoxKernel::stage(task);
+    const Range channels = reads(task.place.block);
+    if (channels.count % 2) fill(task.scratch, 0, layout_.staged.floats);
+    boxes_.stage<Bf16>(input_, task.box, channels, task.scratch);
+  }
+
+  // Makes the second copy of the staged box, and the guard's sums.
+  void quantize(const Task& task) const {
+    const int64_t pitch = layout_.pitch;
+    fill(layout_.pixel_sums.in(task.scratch), 0, layout_.pixel_sums.floats);
+    boxes_.for_staged_runs(task.box, [&](Range pixels) {
+      const float* const from = task.scratch + pixels.first * pitch;
+      float* const to = layout_.quantized.in(task.scratch) + pixels.first * pitch;
+      guard_->measure(from, pitch, pixels.count, pixel_sums(task).from(pixels.first));
+      for (int64_t i = 0; i < chunks_; i++) {
+        quantize_rows(from + chunk(i).first, pitch, pixels.count, round_up(chunk(i).count, kLanes),
+                      to + plan_.words(chunk(i).first), pitch, block_words(plan_.format), to + units_ + i, pitch);
+      }
+    });
+  }
+
+  PixelSums pixel_sums(const Task& task) const {
+    return {layout_.pixel_sums.in(task.scratch), layout_.pixel_sums.floats / 2};
+  }
+
+  void list_rows(const Box& box, RowTable& table) const {
+    table.a.resize(box.points() * volume(gather_.result_step));
+    table.c.resize(table.a.size());
+    table.starts.assign(1, 0);
     Extent a_steps;
     for (int d = 0; d < 3; d++) a_steps[d] = plain_ ? gather_.axes[d].step * strides_[d] : boxes_.point_stride(d);
-    const int64_t a_sample = strides_[0] * (plain_ ? from_.size[0] : gather_.axes[0].staged(plan_.box.size[0]));
-    int64_t *a_row = tables.a.data(), *c_row = tables.c.data();
-    for (const Walk& walk : walks_[0]) {
-      const Box part = walk.within(box);
-      const int64_t count = part.axis[2].count, a_step = a_steps[2], c_step = step[2] * to_strides[2];
-      if (part.points()) {
-        boxes_.for_rows(part, [&](const Point& point) INLINE_LAMBDA {
-          int64_t a = (point.sample - (plain_ ? 0 : box.samples.first)) * a_sample;
-          int64_t c = point.sample * to_.size[0] * to_strides[0];
-          for (int d = 0; d < 3; d++) {
-            a += (point.at[d] - (plain_ ? 0 : box.axis[d].first)) * a_steps[d];
-            c += (point.at[d] * step[d] + walk.phases[d]->first) * to_strides[d];
-          }
-          for (int64_t i = 0; i < count; i++) a_row[i] = a + i * a_step, c_row[i] = c + i * c_step;
-          a_row += count, c_row += count;
-        });
-      }
-      tables.starts.push_back(a_row - tables.a.data());
+    const int64_t a_sample = strides_[0] * (plain_ ? input_.size[0] : gather_.axes[0].staged(plan_.box.size[0]));
+    const Extent corner{box.axis[0].first, box.axis[1].first, box.axis[2].first};
+    const int64_t a_origin = plain_ ? 0 : box.samples.first * a_sample + dot(corner, a_steps);
+    const int64_t a_step = a_steps[2], c_step = gather_.result_step[2] * result_.pitch;
+    int64_t row = 0;
+    for (const TapList& list : product_->lists) {
+      const Box part = list.within(box);
+      const int64_t count = part.axis[2].count;
+      boxes_.for_rows(part, [&](const Point& point) INLINE_LAMBDA {
+        const int64_t a = point.sample * a_sample + dot(point.at, a_steps) - a_origin;
+        const int64_t c = offset_at(result_, point.sample, list.result_of(gather_, point.at));
+        int64_t *const a_rows = table.a.data() + row, *const c_rows = table.c.data() + row;
+        for (int64_t i = 0; i < count; i++) a_rows[i] = a + i * a_step;
+        for (int64_t i = 0; i < count; i++) c_rows[i] = c + i * c_step;
+        row += count;
+      });
+      table.starts.push_back(row);
     }
   }
 
-  void stage(const Box& box, Range channels, float* staged) const {
-    if (!paired()) return boxes_.stage(from_, box, channels, staged);
-    if (channels.count % 2) fill(staged, 0, layout_.staged.floats);
-    boxes_.stage<Bf16>(from_, box, channels, staged);
-  }
-
-  void run_task(int64_t task, float* scratch) const {
-    float *const staged = layout_.staged.in(scratch), *const partial = layout_.partial.in(scratch),
-                 *const own_panel = layout_.weights.in(scratch);
-    const int64_t index = task / blocks_;
-    const Box box = boxes_[index];
-    const Range own = panels_of(task), channels = panels_.reads(own);
-    if (!plain_) stage(box, channels, staged);
-    const float* const input = plain_ ? plain_->words() : staged - plan_.words(channels.first);
-    thread_local RowTables rows;
-    list_rows(box, rows);
-
-    thread_local Lookahead next_task, next_weights;
-    next_task.clear();
-    const Range next = panels_of(task + 1);
-    boxes_.look_ahead(plain_ ? plain_->image() : from_, (task + 1) / blocks_, panels_.reads(next), next_task);
-    if (!epilogue_.is_plain())
-      epilogue_.look_ahead(result_boxes_, (task + 1) / blocks_, panels_.writes(next), next_task);
-    const double chunk_work = 1.0 * box.points() * chunk_floats_ / kLanes;
-    next_task.pace(chunk_work * chunks_ * own.count);
-
-    for (int64_t p = own.first; p < own.end(); p++) {
-      const Range k = panels_.writes(p);
-      PanelWriter writer(epilogue_, index, box.samples.first, k);
-      for (int64_t i = 0; i < chunks_; i++) {
-        if (!plan_.shares_weights) pack(p, chunk(i), own_panel);
-        // With few rows, it is the weights that the core would wait for.
-        Lookahead* ahead = &next_task;
-        if (const int64_t after = p * chunks_ + i + 1; !plan_.shares_weights && after < panels_.count() * chunks_) {
-          ahead = &next_weights;
-          ahead->clear();
-          const auto [weights, filters] = source_of(after / chunks_);
-          look_ahead(weights, taps_, filters, chunk(after % chunks_), *ahead);
-          ahead->pace(chunk_work);
-        }
-        const bool last = i + 1 == chunks_, own_walks = last && i > 0;
-        for (size_t w = 0; w < walks_[0].size(); w++) {
-          const int64_t first = rows.starts[w];
-          Gemm g{.a = input + plan_.words(panels_.reads(p).first + chunk(i).first),
-                 .a_rows = rows.a.data() + first,
-                 .a_step = 1,
-                 .b = plan_.shares_weights ? packed_.data() + (p * chunks_ + i) * chunk_floats_ : own_panel,
-                 .b_step = width_,
-                 .c = partial + first * width_,
-                 .c_rows = last ? rows.c.data() + first : partial_rows_.data(),
-                 .rows = rows.starts[w + 1] - first,
-                 .lanes = k.count,
-                 .segments = walks_[own_walks][w].segments.data(),
-                 .segment_count = std::ssize(walks_[own_walks][w].segments),
-                 .length = lengths_[own_walks][w],
-                 .ahead = ahead,
-                 .product = plan_.product,
-                 .group = panels_.lane_group(),
-                 .copies = layout_.copies.in(scratch)};
-          if (g.rows == 0) continue;
-          if (i > 0) g.start = g.c, g.start_pitch = width_;
-          if (last) deliver(g, epilogue_, writer, k);
-          g.group ? narrow_gemm<false>(g) : gemm(g);
-        }
-      }
+  void compute(const Task& task) const override {
+    thread_local RatedRows thread_rows;
+    RatedRows& rows = thread_rows;
+    list_rows(task.box, rows.all);
+    const Range panels = panels_of(task.place.block);
+    const float* input = plain_ ? plain_->words() : task.scratch - plan_.words(reads(task.place.block).first);
+    if (guard_) {
+      quantize(task);
+      guard_->rate(pixel_sums(task), layout_.pitch, product_->lists, rows);
+      input = layout_.quantized.in(task.scratch);
+    }
+    for (int64_t p = panels.first; p < panels.end(); p++) {
+      PanelWriter writer = writer_for(task, panels_.writes(p));
+      const bool has_failures = guard_ && guard_->split(p, writer.channels.count, rows);
+      multiply(task, *product_, input, has_failures ? rows.passing : rows.all, p, writer);
+      if (has_failures) multiply(task, *repair_, task.scratch, rows.failing, p, writer);
       writer.finish();
     }
   }
 
-  // The weights, and their rows, that make up a panel.
-  std::pair<Weights, Range> source_of(int64_t p) const {
-    if (!backward_ || panels_.lanewise) return {conv_.weights, panels_.writes(p)};
-    return {swapped(conv_.weights, panels_.group(p) * panels_.reduced), panels_.in_group(p)};
+  void multiply(const Task& task, const Product& product, const float* input, const RowTable& table, int64_t p,
+                PanelWriter& writer) const {
+    for (int64_t i = 0; i < chunks_; i++) {
+      const int64_t index = p * chunks_ + i;
+      const float* const weights = product.weights.get(index, layout_.weights.in(task.scratch));
+      const float* const words = input + words_for(product.format, panels_.reads(p).first + chunk(i).first);
+      const std::vector<TapList>& lists = i > 0 && i + 1 == chunks_ ? product.last_lists : product.lists;
+      Lookahead& ahead = plan_.shares_weights ? task.ahead : look_ahead_of_weights(task, index + 1);
+      for (size_t l = 0; l < lists.size(); l++) {
+        const Range rows = table.rows_of(l);
+        const std::span<const Segment> taps = lists[l].segments;
+        float* const partial = layout_.partial.in(task.scratch) + rows.first * width_;
+        ListedGemm g{.format = taps.empty() ? Format::f32 : product.format,
+                     .a = {words, rows.count, table.a.data() + rows.first},
+                     .b = {weights, writer.channels.count, width_},
+                     .c = {partial, partial_rows_.data()},
+                     .sum = {lists[l].length, taps},
+                     .ahead = &ahead,
+                     .copies = layout_.copies.in(task.scratch)};
+        const int64_t calls = is_scaled(g.format) ? std::ssize(taps) : 1;
+        for (int64_t call = 0; call < calls && rows.count; call++) {
+          if (is_scaled(g.format)) {
+            g.sum.segments = taps.subspan(call, 1);
+            g.a.units = input + taps[call].a + units_ + i;
+            g.a.unit_offsets = g.a.offsets;
+            g.b.units = weights + product.weights.units_offset() + taps[call].b / g.sum.length;
+          }
+          g.c.start = i > 0 || call > 0 ? partial : nullptr;
+          g.c.start_pitch = width_;
+          if (i + 1 == chunks_ && call + 1 == calls) g.c = results_for(writer, &table.c[rows.first], g.c.start, width_);
+          panels_.is_lanewise ? narrow_gather(g, inputs_, writer) : gemm(g);
+        }
+      }
+    }
   }
 
-  void pack(int64_t p, Range channels, float* packed) const {
-    const auto [weights, filters] = source_of(p);
-    (paired() ? pack_pairs : pack_panel)(weights, taps_, filters, channels, packed, width_);
-    if (panels_.lanewise) arrange_by_lanes(packed, taps_, panels_.reduced, width_, filters.count, backward_);
+  // A task that packs its own weights has few rows, so it is the weights that it would wait for.
+  Lookahead& look_ahead_of_weights(const Task& task, int64_t index) const {
+    if (index == panels_.count() * chunks_) return task.ahead;
+    task.soon.clear();
+    product_->weights.look_ahead(index, task.soon);
+    task.soon.pace(1.0 * task.box.points() * product_->weights.floats / kLanes);
+    return task.soon;
   }
 
-  // Packs all chunks of all panels. Where those are fewer than the threads, each is packed in slices of its channels.
-  void share_weights() {
-    const int64_t count = panels_.count() * chunks_, threads = threads_for(1.0 * count * chunk_floats_, plan_.threads);
-    const int64_t wanted = panels_.lanewise ? 1 : ceil_div(threads, count);
-    const int64_t size = round_up(ceil_div(plan_.chunk, wanted), taps_ == 1 ? 8 : 2);
-    const int64_t slices = ceil_div(plan_.chunk, size);
-    const bool in_place = slices == 1 && !paired();
-    packed_ = Scratch(count * chunk_floats_);
-    parallel_tasks(threads, count * slices, in_place ? 0 : unpaired_floats_, [&](int64_t task, float* scratch) {
-      const int64_t i = task / slices;
-      const Range all = chunk(i % chunks_), own = piece(all.count, size, task % slices);
-      if (own.count <= 0) return;
-      float* const target = packed_.data() + i * chunk_floats_ + plan_.words(own.first) * width_;
-      pack(i / chunks_, {all.first + own.first, own.count}, in_place ? target : scratch);
-      const int64_t floats = plan_.words(own.count) * width_;
-      for (int64_t t = 0; t < taps_ && !in_place; t++)
-        convert(scratch + t * floats, target + t * plan_.words(all.count) * width_, floats);
-    });
-  }
-
-  const Convolution& conv_;
-  const DirectPlan& plan_;
-  const bool backward_;
-  const Input& from_;
-  const Image& to_;
-  const Panels panels_;
-  Gather gather_;
-  const DirectScratch layout_;
-  const Boxes boxes_, result_boxes_;
-  const Epilogue epilogue_;
-  const int64_t taps_ = volume(conv_.window.kernel), width_ = panels_.width;
-  const int64_t blocks_ = ceil_div(panels_.count(), plan_.panels);
-  const int64_t chunks_ = ceil_div(panels_.reduced, plan_.chunk);
-  const int64_t chunk_floats_ = taps_ * plan_.words(plan_.chunk) * width_;
-  const int64_t unpaired_floats_ = taps_ * plan_.chunk * width_;
+  const Panels panels_{inputs_, results_, conv_.groups, kRegisters};
+  Gather gather_{conv_.window, result_.size, conv_.backward()};
+  const DirectScratch layout_{plan_, panels_, plan_.box.staged_pixels(gather_.axes), volume(gather_.result_step),
+                              taps_};
+  const Boxes boxes_{result_.batch, gather_.axes, plan_.box, layout_.pitch};
+  const int64_t width_ = panels_.width, chunks_ = ceil_div(inputs_, plan_.input_block);
+  const int64_t units_ = plan_.words(round_up(inputs_, kLanes));  // where they begin in a quantized pixel
+  const std::vector<int64_t> partial_rows_ = multiples(layout_.partial.floats / width_, width_);
+  Extent strides_ = boxes_.strides();  // of what the microkernel reads
   std::optional<Plain> plain_;
-  Extent strides_;  // of what the microkernel reads
-  std::array<std::vector<Walk>, 2> walks_;
-  std::array<std::vector<int64_t>, 2> lengths_;
-  std::vector<int64_t> partial_rows_;
-  Scratch packed_;
+  std::optional<WindowGuard> guard_;
+  std::optional<Product> product_, repair_;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

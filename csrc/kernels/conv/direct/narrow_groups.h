@@ -18,22 +18,22 @@ inline void arrange_by_lanes(float* panel, int64_t taps, int64_t group, int64_t 
     for (int64_t d = 0; d < group; d++) {
       for (int64_t j = 0; j < lanes; j++) {
         const int64_t k = backward ? j : j ^ d, plain = ((k ^ d) & (group - 1)) * width + k;
-        undo ? panel[plain] = given[d * width + j] : panel[d * width + j] = given[plain];
+        panel[undo ? plain : d * width + j] = given[undo ? d * width + j : plain];
       }
     }
   }
 }
 
-// values[i * kPanel + j] = sum over s and d of a[a_rows[i] + s.a + (j ^ d)] * b[s.b + d * b_step + (j ^ d)]
+// values[i * kPanel + j] = sum over s and d of a(i)[s.a + (j ^ d)] * b[s.b + d * step + (j ^ d)]
 template <int Group, int Rows>
-ALWAYS_INLINE void narrow_gather_rows(const Gemm& g, int64_t row, int64_t lane, float* values) {
+ALWAYS_INLINE void narrow_gather_rows(const ListedGemm& g, int64_t row, int64_t lane, float* values) {
   Vec sum[Rows][Group] = {};
   const float* a[Rows];
-  UNROLL for (int i = 0; i < Rows; i++) a[i] = g.a + g.a_rows[row + i] + lane;
-  for (const Segment* s = g.segments; s != g.segments + g.segment_count; s++) {
+  UNROLL for (int i = 0; i < Rows; i++) a[i] = g.a.words + g.a.offsets[row + i] + lane;
+  for (const Segment& s : g.sum.segments) {
     UNROLL for (int d = 0; d < Group; d++) {
-      const Vec weights = load(g.b + s->b + d * g.b_step + lane);
-      UNROLL for (int i = 0; i < Rows; i++) sum[i][d] += load(a[i] + s->a) * weights;
+      const Vec weights = load(g.b.words + s.b + d * g.b.step + lane);
+      UNROLL for (int i = 0; i < Rows; i++) sum[i][d] += load(a[i] + s.a) * weights;
     }
   }
   UNROLL for (int i = 0; i < Rows; i++) {
@@ -43,48 +43,60 @@ ALWAYS_INLINE void narrow_gather_rows(const Gemm& g, int64_t row, int64_t lane, 
   }
 }
 
-// With i a multiple of Group:
-//   c[c_rows[i + d] + j] (+)= sum over s and k of a[a_rows[i] + s.a + k * a_step + j] * b[s.b + k * b_step + (j ^ d)]
+// With i a multiple of Group: c(i + d)[j] (+)= sum over s and k of a(i, k)[s.a + j] * b[s.b + k * step + (j ^ d)]
 template <int Group, int Rows>
-ALWAYS_INLINE void narrow_gradient_rows(const Gemm& g, int64_t row, int64_t lane) {
+ALWAYS_INLINE void narrow_gradient_rows(const ListedGemm& g, int64_t row, int64_t lane) {
   Vec sum[Rows][Group] = {};
   const float* a[Rows];
-  UNROLL for (int i = 0; i < Rows; i++) a[i] = g.a + g.a_rows[(row + i) * Group] + lane;
-  for (const Segment* s = g.segments; s != g.segments + g.segment_count; s++) {
-    for (int64_t k = 0; k < g.length; k++) {
-      const Vec grad = load(g.b + s->b + k * g.b_step + lane);
+  UNROLL for (int i = 0; i < Rows; i++) a[i] = g.a.words + g.a.offsets[(row + i) * Group] + lane;
+  for (const Segment& s : g.sum.segments) {
+    for (int64_t k = 0; k < g.sum.length; k++) {
+      const Vec grad = load(g.b.words + s.b + k * g.b.step + lane);
       UNROLL for (int d = 0; d < Group; d++) {
         const Vec moved = exchange_lanes(grad, d);
-        UNROLL for (int i = 0; i < Rows; i++) sum[i][d] += load(a[i] + s->a + k * g.a_step) * moved;
+        UNROLL for (int i = 0; i < Rows; i++) sum[i][d] += load(a[i] + s.a + k * g.a.step) * moved;
       }
     }
   }
-  UNROLL for (int i = 0; i < Rows; i++) {
-    UNROLL for (int d = 0; d < Group; d++) {
-      float* const c = g.c + g.c_rows[(row + i) * Group + d] + lane;
-      store(c, g.start ? load(c) + sum[i][d] : sum[i][d]);
-    }
-  }
+  for_tile<Rows, Group>([&](int i, int d) INLINE_LAMBDA {
+    float* const c = g.c.values + g.c.offsets[(row + i) * Group + d] + lane;
+    store(c, g.c.start ? load(c) + sum[i][d] : sum[i][d]);
+  });
 }
 
-template <bool Gradient>
-[[gnu::noinline]] void narrow_gemm(const Gemm& g) {
-  with_constant<kLanes / 8 + 1>(g.group / 4 + 1, [&](auto log2) INLINE_LAMBDA {
-    constexpr int kGroup = 1 << log2(), kRows = std::min(6, 6 * kPanelVectors / kGroup);
-    const int64_t total = Gradient ? g.rows / kGroup : g.rows;
-    const int lines = g.ahead->lines_during(kRows * g.segment_count * g.length * (Gradient ? kGroup : 1));
-    alignas(64) float values[kRows * kPanel];
-    for (int64_t row = 0; row < total;) {
-      const int64_t rows = next_rows(total - row, kRows);
-      with_constant<kRows>(rows, [&](auto n) INLINE_LAMBDA {
-        for (int64_t lane = 0; lane < g.lanes; lane += kLanes) {
-          g.ahead->fetch(lines);
-          Gradient ? narrow_gradient_rows<kGroup, n()>(g, row, lane)
-                   : narrow_gather_rows<kGroup, n()>(g, row, lane, values);
-        }
-      });
-      if (!Gradient) g.consumer->take(values, g.c_rows + row, rows);
-      row += rows;
+constexpr int kMostNarrowRows = 6;
+
+// Calls body(group, rows, first row, lines to fetch) for each tile, with the first two as constants. Each of its
+// rows stands for `weight` rows of the GEMM.
+template <class Body>
+ALWAYS_INLINE void for_narrow_tiles(const ListedGemm& g, int group, int weight, Body body) {
+  with_constant<kLanes / 8 + 1>(group / 4 + 1, [&](auto log2) INLINE_LAMBDA {
+    constexpr int kGroup = 1 << log2(), kRows = std::min(kMostNarrowRows, 6 * kPanelVectors / kGroup);
+    const int lines = g.ahead->lines_during(kRows * std::ssize(g.sum.segments) * g.sum.length * weight);
+    for (int64_t row = 0, rows; row < g.a.count / weight; row += rows) {
+      rows = next_rows(g.a.count / weight - row, kRows);
+      with_constant<kRows>(rows,
+                           [&](auto n) INLINE_LAMBDA { body(std::integral_constant<int, kGroup>{}, n, row, lines); });
+    }
+  });
+}
+
+[[gnu::noinline]] inline void narrow_gather(const ListedGemm& g, int group, RowConsumer& consumer) {
+  alignas(64) float values[kMostNarrowRows * kPanel];
+  for_narrow_tiles(g, group, 1, [&](auto size, auto rows, int64_t row, int lines) INLINE_LAMBDA {
+    for (int64_t lane = 0; lane < g.b.lanes; lane += kLanes) {
+      g.ahead->fetch(lines);
+      narrow_gather_rows<size(), rows()>(g, row, lane, values);
+    }
+    consumer.take(values, g.c.offsets + row, rows());
+  });
+}
+
+[[gnu::noinline]] inline void narrow_gradient(const ListedGemm& g, int group) {
+  for_narrow_tiles(g, group, group, [&](auto size, auto rows, int64_t row, int lines) INLINE_LAMBDA {
+    for (int64_t lane = 0; lane < g.b.lanes; lane += kLanes) {
+      g.ahead->fetch(lines);
+      narrow_gradient_rows<size(), rows()>(g, row, lane);
     }
   });
 }

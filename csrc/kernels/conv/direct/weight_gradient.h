@@ -1,183 +1,202 @@
-// The weight gradient of a direct convolution. The GEMM's rows are (tap, input channel) pairs, its lanes are output
-// channels, and its sum runs over the pixels of a box. For bf16 products, two boxes are summed side by side.
+// The direct weight gradient. The GEMM's rows are pairs of a tap and a channel of x, its lanes are channels of y, and
+// its sum runs over the pixels of a box, with a segment for each row of them. A clipped plan has a GEMM for each tap,
+// on the pixels at which that tap meets no padding.
+//
+// In a 16-bit format a task has two boxes, and each word holds the same place of both.
 #pragma once
 
 #include "kernels/conv/direct/narrow_groups.h"
-#include "kernels/conv/direct/walks.h"
-#include "kernels/conv/weight_blocks.h"
-#include "kernels/gemm/packing.h"
+#include "kernels/conv/direct/plan.h"
+#include "kernels/conv/driver.h"
+#include "kernels/conv/guards/witnesses.h"
+#include "kernels/conv/tap_lists.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-class DirectWeightGradient {
+class DirectWeightGradient final : public BoxKernel {
  public:
-  DirectWeightGradient(const Convolution& conv, const DirectGradientPlan& plan)
-      : conv_(conv), plan_(plan), panels_(conv.x.channels, conv.y.channels, conv.groups, kRegisters) {
-    if (plan.clipped) plain_x_.emplace(conv.x, Dtype::f32);
-  }
+  using BoxKernel::BoxKernel;
 
-  void run() const {
-    const WeightBlocks blocks{ceil_div(panels_.count(), plan_.panels) * c_blocks_, plan_.panels * panel_floats_,
-                              layout_.floats, plan_.panels * pieces_};
-    reduce_weight_blocks(
-        plan_, blocks, ceil_div(x_boxes_.count(), paired() ? 2 : 1),
-        [&](int64_t block, Range boxes, float* result, float* scratch) { sum(block, boxes, result, scratch); },
-        [&](int64_t block, int64_t i, float* result) {
-          write(block, i / pieces_, i % pieces_, result + i / pieces_ * panel_floats_);
-        });
+  Verdict run() {
+    if (is_clipped(plan_)) input_ = plain_.emplace(conv_.x, Dtype::f32).image();
+    const auto multiply = [&] {
+      const int64_t blocks = ceil_div(panels_.count(), plan_.result_block) * x_blocks_;
+      sum_weight_gradient({x_boxes_, y_boxes_, blocks, layout_.floats, terms_per_word(plan_.format)},
+                          {plan_.result_block, panel_floats_, plan_.input_block});
+    };
+    if (is_scaled(plan_.format)) {
+      const PatchGrid patches{y_boxes_, {1, 1, 1}, 2 * plan_.box.points(), plan_.box.points()};
+      x_energies_.emplace(conv_.x.channels, patches, 2 * plan_.box.staged_pixels(axes_));
+      y_energies_.emplace(conv_.y.channels, patches, 2 * plan_.box.points());
+      // The product of two energies has all pairs of a patch's values, so the sum's length is in the noise already.
+      const float limit = contrast_limit(plan_.format, 1, conv_.precision);
+      return Witnesses(conv_, plan_, *x_energies_, *y_energies_, limit).guard(multiply);
+    }
+    multiply();
+    return is_bf16(plan_.format) ? check_finite_gradient() : Verdict::done;
   }
 
  private:
-  bool paired() const { return is_bf16(plan_.product); }
-  Range panels_of(int64_t block) const { return piece(panels_.count(), plan_.panels, block / c_blocks_); }
-  Range channels_of(int64_t block) const { return piece(panels_.reduced, plan_.channels, block % c_blocks_); }
-
-  // Stages boxes `index` and `index + 1` so that each float holds the same place of both.
-  static void stage_pair(const Boxes& boxes, const Input& x, int64_t index, Range channels, float* to, float* halves) {
-    const int64_t floats = boxes.staged_floats();
-    const Boxes narrow = boxes.in_halves();
-    for (int64_t i = 0; i < 2; i++) {
-      float* const half = halves + i * floats / 2;
-      const bool exists = index + i < boxes.count();
-      if (!exists || boxes[index + i].points() < boxes.most_points()) fill(half, 0, floats / 2);
-      if (exists) narrow.stage<Bf16>(x, boxes[index + i], channels, half);
-    }
-    const Bf16* const first = reinterpret_cast<const Bf16*>(halves);
-    interleave(first, first + floats, to, floats);
+  Range panels_of(int64_t block) const { return piece(panels_.count(), plan_.result_block, block / x_blocks_); }
+  Range rows_of(int64_t block) const { return piece(inputs_, plan_.input_block, block % x_blocks_); }
+  Range writes(int64_t block) const override { return panels_.writes(panels_of(block)); }
+  Range reads(int64_t block) const override {
+    return conv_.groups > 1 ? panels_.reads(panels_of(block)) : rows_of(block);
   }
 
-  void sum(int64_t block, Range own_boxes, float* result, float* scratch) const {
-    const Input &x = conv_.x, &y = conv_.y;
-    const Range own = panels_of(block), c = channels_of(block);
-    const Range x_channels = conv_.groups > 1 ? panels_.reads(own) : c, y_channels = panels_.writes(own);
-    float *const staged = layout_.x.in(scratch), *const grads = layout_.y.in(scratch);
-    if (paired()) fill(grads, 0, layout_.floats - layout_.y.first);
-    if (plain_x_) fill(result, 0, own.count * panel_floats_);
-    std::vector<int64_t> a_rows;
-    for (int64_t t = 0; t < (plain_x_ ? 1 : taps_); t++) {
-      const int64_t offset = x_boxes_.tap_offset(conv_.window, t);
-      for (int64_t j = 0; j < c.count; j++) a_rows.push_back(offset + j);
+  std::pair<WeightPanel, int64_t> gradient_panel(int64_t block, int64_t i) const override {
+    const Range panels = panels_of(block), lanes = i < panels.count ? panels_.writes(panels.first + i) : Range{};
+    return {{conv_.weight_gradient, lanes, rows_of(block), taps_}, width_};
+  }
+
+  void stage(const Task& task) const override {
+    const int64_t block = task.place.block;
+    const Range panels = panels_of(block);
+    const bool is_paired = plan_.format != Format::f32;
+    // One block of the other operand measures the energies.
+    if (is_paired) {
+      stage_pair(task, x_boxes_, input_, reads(block), task.scratch, layout_.x_units.in(task.scratch),
+                 x_energies_ && block < x_blocks_ ? &*x_energies_ : nullptr);
+    } else if (!plain_) {
+      BoxKernel::stage(task);
     }
-    std::vector<Segment> segments;
-    thread_local Lookahead ahead;
-    const int64_t step = paired() ? 2 : 1, y_pitch = reads_y_in_place_ ? y.pitch : width_;
-    const auto y_panel = [&](int64_t p) {
-      return reads_y_in_place_ ? address<float>(y, 0, 0) + panels_.writes(p).first
-                               : grads + (p - own.first) * layout_.y_panel;
-    };
-
-    // One GEMM for each panel, into the rows from `first_row` on.
-    const auto multiply = [&](const float* a, int64_t a_step, int64_t length, int64_t first_row, bool accumulate) {
-      join_segments(segments, length, std::ssize(segments), {a_step, y_pitch});
-      for (int64_t p = own.first; p < own.end(); p++) {
-        float* const sums = result + (p - own.first) * panel_floats_ + first_row * width_;
-        const Gemm g{.a = a + panels_.reads(p).first + c.first,
-                     .a_rows = a_rows.data(),
-                     .a_step = a_step,
-                     .b = y_panel(p),
-                     .b_step = y_pitch,
-                     .c = sums,
-                     .c_rows = c_rows_.data(),
-                     .rows = std::ssize(a_rows),
-                     .lanes = panels_.writes(p).count,
-                     .segments = segments.data(),
-                     .segment_count = std::ssize(segments),
-                     .length = length,
-                     .ahead = &ahead,
-                     .product = plan_.product,
-                     .start = accumulate ? sums : nullptr,
-                     .start_pitch = width_,
-                     .group = panels_.lane_group(),
-                     .copies = layout_.copies.in(scratch)};
-        g.group ? narrow_gemm<true>(g) : gemm(g);
-      }
-    };
-
-    for (int64_t index = own_boxes.first * step; index < own_boxes.end() * step; index += step) {
-      Box box = x_boxes_[index];
-      if (paired()) {
-        stage_pair(x_boxes_, x, index, x_channels, staged, layout_.x_halves.in(scratch));
-        for (int64_t p = own.first; p < own.end(); p++)
-          stage_pair(y_boxes_, y, index, panels_.writes(p), y_panel(p), layout_.y_halves.in(scratch));
-        box = index + 1 < x_boxes_.count() ? union_of(box, x_boxes_[index + 1]) : box;
-      } else {
-        if (!plain_x_) x_boxes_.stage(x, box, x_channels, staged);
-        for (int64_t p = own.first; p < own.end() && !reads_y_in_place_; p++)
-          y_boxes_.stage(y, box, panels_.writes(p), y_panel(p));
-      }
-      ahead.clear();
-      for (int64_t next = index + step; next < index + 2 * step; next++) {
-        x_boxes_.look_ahead(plain_x_ ? plain_x_->image() : x, next, x_channels, ahead);
-        y_boxes_.look_ahead(y, next, y_channels, ahead);
-      }
-      ahead.pace(1.0 * box.points() * taps_ * c.count * ceil_div(y_channels.count, kLanes));
-      const auto y_offset = [&](const Point& row) {
-        if (reads_y_in_place_) return (row.sample * volume(y.size) + pixel_at(y, row.at)) * y.pitch;
-        int64_t pixel = row.sample - box.samples.first;
-        for (int d = 0; d < 3; d++) pixel = pixel * plan_.box.size[d] + row.at[d] - box.axis[d].first;
-        return pixel * width_;
-      };
-      if (!plain_x_) {
-        segments.clear();
-        x_boxes_.for_rows(box, [&](const Point& row) { segments.push_back({row.staged, y_offset(row)}); });
-        multiply(staged - x_channels.first, x_boxes_.point_stride(2), box.axis[2].count, 0,
-                 index != own_boxes.first * step);
+    for (int64_t i = 0; i < panels.count && !reads_y_in_place_; i++) {
+      const Range channels = panels_.writes(panels.first + i);
+      float* const to = layout_.y.in(task.scratch) + i * layout_.y_panel;
+      if (!is_paired) {
+        y_boxes_.stage(conv_.y, task.box, channels, to);
         continue;
       }
-      const Window& w = conv_.window;
-      const Extent strides = strides_of(x, plain_x_->word_pitch());
-      for (int64_t t = 0; t < taps_; t++) {
-        Box part = box;
-        Extent reach;
-        for (int64_t d = 2, tap = t; d >= 0; tap /= w.kernel[d--]) {
-          reach[d] = tap % w.kernel[d] * w.dilation[d] - w.padding[d];
-          part.axis[d] = overlap(part.axis[d], inside(reach[d], w.stride[d], y.size[d], x.size[d]));
-        }
-        if (part.points() == 0) continue;
-        segments.clear();
-        x_boxes_.for_rows(part, [&](const Point& row) {
-          int64_t a = row.sample * x.size[0] * strides[0];
-          for (int d = 0; d < 3; d++) a += (row.at[d] * w.stride[d] + reach[d]) * strides[d];
-          segments.push_back({a, y_offset(row)});
-        });
-        multiply(plain_x_->words(), w.stride[2] * strides[2], part.axis[2].count, t * c.count, true);
-      }
+      stage_pair(task, y_boxes_, conv_.y, channels, to, layout_.y_units.in(task.scratch) + i * width_,
+                 y_energies_ && block % x_blocks_ == 0 ? &*y_energies_ : nullptr);
     }
   }
 
-  // The staged places that either of two boxes fills.
-  static Box union_of(Box first, const Box& second) {
-    first.samples.count = std::max(first.samples.count, second.samples.count);
-    for (int d = 0; d < 3; d++) first.axis[d].count = std::max(first.axis[d].count, second.axis[d].count);
-    return first;
+  void stage_pair(const Task& task, const Boxes& boxes, const Input& image, Range channels, float* to, float* units,
+                  const Energies* energies) const {
+    const bool scaled = is_scaled(plan_.format);
+    const int64_t floats = boxes.staged_floats(), box_floats = scaled ? floats : floats / 2, pitch = boxes.strides()[2];
+    float* const first = layout_.two_boxes.in(task.scratch);
+    for (int64_t i = 0; i < 2; i++) {
+      const int64_t index = task.place.box + i;
+      float* const copy = first + i * box_floats;
+      if (index == boxes.count() || boxes[index].points() < boxes.most_points()) fill(copy, 0, box_floats);
+      if (index == boxes.count()) break;
+      if (scaled) boxes.stage(image, boxes[index], channels, copy);
+      if (!scaled) boxes.in_halves().stage<Bf16>(image, boxes[index], channels, copy);
+    }
+    if (!scaled) return interleave(reinterpret_cast<Bf16*>(first), reinterpret_cast<Bf16*>(first) + floats, to, floats);
+    for_vectors(channels.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+      const Quantized column = quantize_pairs(first + c, first + floats + c, pitch, boxes.staged_pixels(), to + c);
+      store(units + c, column.unit);
+      if (energies) store(energies->of(task.place.box / 2) + channels.first + c, column.squares, lanes);
+    });
   }
 
-  void write(int64_t block, int64_t i, int64_t index, float* panel) const {
-    const Range own = panels_of(block), c = channels_of(block);
-    const Range part = pieces_ > 1 ? piece(c.count, kPieceChannels, index) : Range{0, c.count};
-    if (i >= own.count || part.count <= 0) return;
-    const Range k = panels_.writes(own.first + i);
-    if (panels_.lanewise) arrange_by_lanes(panel, taps_, c.count, width_, k.count, false, /*undo=*/true);
-    unpack_panel(panel + part.first * width_, width_, c.count * width_, taps_, k, {c.first + part.first, part.count},
-                 conv_.weights);
+  void compute(const Task& task) const override {
+    const Range rows = rows_of(task.place.block);
+    const int64_t panels = panels_of(task.place.block).count;
+    thread_local Lists thread_lists;
+    Lists& lists = thread_lists;
+    if (task.is_first) list_rows(rows.count, lists);
+    Box box = task.box;
+    if (plain_) {
+      if (task.is_first) fill(task.sums, 0, panels * panel_floats_);
+      for (int64_t tap = 0; tap < taps_; tap++) multiply_tap(task, tap, lists);
+    } else {
+      if (plan_.format != Format::f32 && task.place.box + 1 < x_boxes_.count())
+        widen(box, x_boxes_[task.place.box + 1]);
+      lists.segments.clear();
+      x_boxes_.for_rows(box, [&](const Point& row) { lists.segments.push_back({row.staged, y_offset(box, row)}); });
+      multiply(task, lists, task.scratch - reads(task.place.block).first, x_boxes_.point_stride(2), box.axis[2].count,
+               0);
+    }
+    for (int64_t i = 0; i < panels && task.is_last && panels_.is_lanewise; i++) {
+      const int64_t lanes = gradient_panel(task.place.block, i).first.lanes.count;
+      arrange_by_lanes(task.sums + i * panel_floats_, taps_, inputs_, width_, lanes, false, /*undo=*/true);
+    }
   }
 
-  const Convolution& conv_;
-  const DirectGradientPlan& plan_;
-  const Panels panels_;
+  struct Lists {
+    std::vector<int64_t> rows, channels;  // of the GEMM: their offsets in x, and their channels in the block
+    std::vector<Segment> segments;
+  };
+
+  void list_rows(int64_t channels, Lists& lists) const {
+    lists.rows.clear();
+    lists.channels.clear();
+    for (int64_t tap = 0; tap < (plain_ ? 1 : taps_); tap++) {
+      const int64_t offset = x_boxes_.tap_offset(conv_.window, tap);
+      for (int64_t c = 0; c < channels; c++) lists.rows.push_back(offset + c);
+      for (int64_t c = 0; c < channels && x_energies_; c++) lists.channels.push_back(c);
+    }
+  }
+
+  // Makes a box cover the staged places of another too.
+  static void widen(Box& box, const Box& other) {
+    box.samples.count = std::max(box.samples.count, other.samples.count);
+    for (int d = 0; d < 3; d++) box.axis[d].count = std::max(box.axis[d].count, other.axis[d].count);
+  }
+
+  int64_t y_offset(const Box& box, const Point& row) const {
+    if (reads_y_in_place_) return offset_at(conv_.y, row.sample, row.at);
+    int64_t pixel = row.sample - box.samples.first;
+    for (int d = 0; d < 3; d++) pixel = pixel * plan_.box.size[d] + row.at[d] - box.axis[d].first;
+    return pixel * width_;
+  }
+
+  void multiply_tap(const Task& task, int64_t tap, Lists& lists) const {
+    const Extent &stride = conv_.window.stride, reach = conv_.window.reach(tap);
+    Box part = task.box;
+    for (int d = 0; d < 3; d++)
+      part.axis[d] = overlap(part.axis[d], inside(reach[d], stride[d], conv_.y.size[d], input_.size[d]));
+    if (part.points() == 0) return;
+    lists.segments.clear();
+    x_boxes_.for_rows(part, [&](const Point& row) {
+      Extent at = reach;
+      for (int d = 0; d < 3; d++) at[d] += row.at[d] * stride[d];
+      lists.segments.push_back({offset_at(input_, row.sample, at), y_offset(task.box, row)});
+    });
+    multiply(task, lists, plain_->words(), stride[2] * input_.pitch, part.axis[2].count, tap * std::ssize(lists.rows));
+  }
+
+  // One GEMM for each panel, into the sums from `first_row` on. Pixels of x are `x_step` apart.
+  void multiply(const Task& task, Lists& lists, const float* x, int64_t x_step, int64_t length,
+                int64_t first_row) const {
+    const int64_t y_step = reads_y_in_place_ ? conv_.y.pitch : width_;
+    length = join_segments(lists.segments, length, std::ssize(lists.segments), {x_step, y_step});
+    const Range panels = panels_of(task.place.block);
+    for (int64_t i = 0; i < panels.count; i++) {
+      const Range lanes = panels_.writes(panels.first + i);
+      const int64_t first_channel = panels_.reads(panels.first + i).first + rows_of(task.place.block).first;
+      const float* const y = reads_y_in_place_ ? static_cast<const float*>(conv_.y.data) + lanes.first
+                                               : layout_.y.in(task.scratch) + i * layout_.y_panel;
+      float* const sums = task.sums + i * panel_floats_ + first_row * width_;
+      const ListedGemm g{.format = plan_.format,
+                         .a = {x + first_channel, std::ssize(lists.rows), lists.rows.data(), x_step,
+                               layout_.x_units.in(task.scratch), lists.channels.data()},
+                         .b = {y, lanes.count, y_step, layout_.y_units.in(task.scratch) + i * width_},
+                         .c = {sums, sum_rows_.data(), task.is_first && !plain_ ? nullptr : sums, width_},
+                         .sum = {length, lists.segments},
+                         .ahead = &task.ahead,
+                         .copies = layout_.copies.in(task.scratch)};
+      panels_.is_lanewise ? narrow_gradient(g, inputs_) : gemm(g);
+    }
+  }
+
+  const Panels panels_{inputs_, results_, conv_.groups, kRegisters};
   // Unless it needs converting, or its rows would crowd few cache sets.
-  const bool reads_y_in_place_ = !paired() && conv_.y.dtype == Dtype::f32 && conv_.y.is_plain() &&
-                                 panels_.results % kLanes == 0 && conv_.y.pitch % 128 != 0;
+  const bool reads_y_in_place_ = plan_.format == Format::f32 && conv_.y.dtype == Dtype::f32 && conv_.y.is_plain() &&
+                                 panels_.results % kLanes == 0 && conv_.y.pitch % kCrowdedPitch != 0;
   const Axes axes_ = window_axes(conv_.window, conv_.y.size);
   const DirectGradientScratch layout_{plan_, panels_, plan_.box.staged_pixels(axes_), !reads_y_in_place_};
   const Boxes x_boxes_{conv_.y.batch, axes_, plan_.box, layout_.x_pitch};
   const Boxes y_boxes_{conv_.y.batch, window_axes({}, conv_.y.size), plan_.box, panels_.width};
-  const int64_t taps_ = volume(conv_.window.kernel), width_ = panels_.width;
-  const int64_t c_blocks_ = ceil_div(panels_.reduced, plan_.channels);
-  const int64_t pieces_ = plan_.parts > 1 ? ceil_div(plan_.channels, kPieceChannels) : 1;  // of a panel
-  const int64_t panel_floats_ = taps_ * plan_.channels * width_;
-  const std::vector<int64_t> c_rows_ = multiples(taps_ * plan_.channels, width_);
-  std::optional<Plain> plain_x_;
+  const int64_t width_ = panels_.width, x_blocks_ = ceil_div(inputs_, plan_.input_block);
+  const int64_t panel_floats_ = taps_ * plan_.input_block * width_;
+  const std::vector<int64_t> sum_rows_ = multiples(taps_ * plan_.input_block, width_);
+  std::optional<Plain> plain_;
+  std::optional<Energies> x_energies_, y_energies_;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

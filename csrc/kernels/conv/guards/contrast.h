@@ -1,11 +1,10 @@
-// The noise and the floor of each result of a forward pass or an input gradient; see contract.h. They come from two
-// sums over each staged pixel's channels: of the squares, and of the magnitudes weighted by their shares
-// (weight_profile.h). So they hold for all filters, in units of a filter's size.
+// The noise and the floor of each result of Winograd's forward pass or input gradient; see contract.h. They come from
+// the sums of pixel_sums.h.
 //
 // Each tile is rated first by its loudest pixel and its lowest floor. Only one that fails is rated result by result.
 #pragma once
 
-#include "kernels/conv/guards/contract.h"
+#include "kernels/conv/guards/pixel_sums.h"
 #include "kernels/conv/winograd/tiles.h"
 #include "kernels/io/transpose.h"
 
@@ -98,10 +97,7 @@ class Contrast {
   void measure(const float* staged, int64_t pitch, const Box& box, int64_t channels, const float* shares,
                float* sums) const {
     maps.for_staged_runs(box, [&](Range pixels) {
-      const float* const first = staged + pixels.first * pitch;
-      const int64_t whole = pitch == channels && channels <= kFewVectors ? pixels.count / kLanes * kLanes : 0;
-      if (whole) measure_few(first, whole, channels, shares, sums + pixels.first);
-      measure_run(first + whole * pitch, pitch, pixels.count - whole, channels, shares, sums + pixels.first + whole);
+      PixelSums{sums + pixels.first, map_}.add(staged + pixels.first * pitch, pitch, pixels.count, channels, shares);
     });
   }
 
@@ -126,7 +122,8 @@ class Contrast {
         for (int64_t d = 0; d <= depth.input.high; d++) {
           for (int64_t h = 0; h <= height.input.high; h++) high = max(load(squares + d * plane + h * row + x), high);
         }
-        store(lowest + x, low), store(highest + x, high);
+        store(lowest + x, low);
+        store(highest + x, high);
       }
       for (int64_t t = 0, x = 0; t < tiles; t++, x += maps.point_stride(2)) {
         float low = kInfinity, high = 0;
@@ -193,44 +190,6 @@ class Contrast {
     return ~passing & ((1u << count) - 1);
   }
 
-  // With so few channels, the lanes are pixels.
-  [[gnu::noinline]] void measure_few(const float* staged, int64_t pixels, int64_t channels, const float* shares,
-                                     float* sums) const {
-    with_constant<kFewVectors>(channels, [&](auto count) INLINE_LAMBDA {
-      for (int64_t first = 0; first < pixels; first += kLanes) {
-        Vec mixed[count()], planes[count()], magnitude{}, square{};
-        UNROLL for (int c = 0; c < count.value; c++) mixed[c] = load(staged + first * count() + c * kLanes) * kPrescale;
-        shuffle_few<count(), false>(mixed, planes);
-        UNROLL for (int c = 0; c < count.value; c++) magnitude += abs(planes[c]) * shares[c],
-            square += planes[c] * planes[c];
-        add_to(sums + first, magnitude), add_to(sums + map_ + first, square);
-      }
-    });
-  }
-
-  [[gnu::noinline]] void measure_run(const float* staged, int64_t pitch, int64_t pixels, int64_t channels,
-                                     const float* shares, float* sums) const {
-    for (int64_t first = 0; first < pixels; first += kLanes) {
-      Vec magnitudes[kLanes], squares[kLanes];
-      for (int i = 0; i < kLanes; i += 4) {
-        const float* rows[4];
-        Vec magnitude[4] = {}, square[4] = {};
-        UNROLL for (int j = 0; j < 4; j++) rows[j] = staged + std::min(first + i + j, pixels - 1) * pitch;
-        for_vectors(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
-          const Vec share = load(shares + c);
-          UNROLL for (int j = 0; j < 4; j++) {
-            const Vec value = load(rows[j] + c, lanes) * kPrescale;
-            magnitude[j] += abs(value) * share, square[j] += value * value;
-          }
-        });
-        UNROLL for (int j = 0; j < 4; j++) magnitudes[i + j] = magnitude[j], squares[i + j] = square[j];
-      }
-      const unsigned count = std::min<int64_t>(pixels - first, kLanes);
-      add_to(sums + first, first_lanes(totals(magnitudes), count));
-      add_to(sums + map_ + first, first_lanes(totals(squares), count));
-    }
-  }
-
   // For the window of each result, at its first pixel, the scratch gets its floor and then its sum of squares.
   ALWAYS_INLINE void find_floors(const Box& box, float* sums, float* scratch) const {
     int64_t end = maps.staged_end(box);
@@ -245,7 +204,8 @@ class Contrast {
       const std::span taps = tiling_.axes[d].taps;
       if (taps.size() == 1 && d < 2) continue;
       const int64_t stride = maps.strides()[d];
-      reach += taps.back().offset * stride, end -= taps.back().offset * stride;
+      reach += taps.back().offset * stride;
+      end -= taps.back().offset * stride;
       const auto add_taps = [&](int64_t first, int64_t last) INLINE_LAMBDA {
         for (int64_t i = first; i < last; i += kLanes) {
           Vec sum{}, squares{};
@@ -283,10 +243,6 @@ class Contrast {
 
   // From a window's sums of magnitudes and of squares, and the sums of magnitudes of its first and last pixels.
   ALWAYS_INLINE Vec floor_of(Vec sum, Vec squares, Vec first, Vec last) const {
-    // A few weights may all be small by chance, as those are that a one-hot input picks. So the 8 largest terms are
-    // left out, which add up to at most sqrt(8) times the norm. With normal weights and any number of equal terms, a
-    // result at the limit then breaks the contract about one time in 1e11.
-    constexpr float kLargestTerms = 2.83f;
     const Vec floor = sum - kLargestTerms * sqrt(squares);
     // A window that may hold one constant gets a negative floor, so that all such windows are computed in one way.
     const Vec unevenness = abs(last - first) * taps_ + abs(sum - first * taps_);  // which rounding keeps from 0

@@ -8,8 +8,8 @@
 #pragma once
 
 #include "kernels/conv/guards/contract.h"
-#include "kernels/conv/sparse/density.h"
 #include "kernels/io/boxes.h"
+#include "kernels/io/sampling.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -22,7 +22,7 @@ class Meetings {
   };
 
   // `wanted` is the floor that two independent channels of size 1 need.
-  Meetings(const Convolution& conv, float wanted, Product product, int64_t threads)
+  Meetings(const Convolution& conv, float wanted, Format format, int64_t threads)
       : conv_(conv),
         // The first bound keeps the floors well above what is wanted. The second leaves out values that add little.
         threshold_(std::sqrt(std::max(4 * wanted / conv.y.pixels(), 0.1f))) {
@@ -33,9 +33,9 @@ class Meetings {
     parallel_tasks(threads_for(3 * vectors * (taps_ + 1), threads), kWords, x_boxes_.staged_floats(),
                    [&](int64_t word, float* staged) { find_bits(word, staged); });
     pair_up(threads);
-    // The sample of a small image repeats its pixels, so one outlier passes for several values. f32 has room for that.
-    constexpr int64_t kFewestPixels = 4 * 32 * kWords;
-    if (product == Product::int16 && conv.y.pixels() < kFewestPixels) has_floors = false;
+    // With fewer pixels than the sample wants, the floors are too uncertain for a format whose errors are near the
+    // limit.
+    if (is_scaled(format) && conv.y.pixels() < kRuns * kRun) has_floors = false;
   }
 
   Channels x, y;
@@ -52,17 +52,21 @@ class Meetings {
   }
 
  private:
-  static constexpr int64_t kWords = 4, kRun = 4, kRunsInWord = 32 / kRun;
+  static constexpr int64_t kWords = 4, kRun = 4, kRunsInWord = 32 / kRun, kRuns = kWords * kRunsInWord;
 
   Channels sample_sizes(const Input& image, float* values) const {
     float *const squares = values + kRun * pitch_, *const magnitudes = squares + pitch_,
                  *const nonzeros = magnitudes + pitch_;
     fill(squares, 0, 3 * pitch_);
-    const int64_t pixels = volume(image.size), run = std::min(kRun, pixels);
-    for (int64_t i = 0; i < kWords * kRunsInWord; i++) {
-      const int64_t first = spread_sample(i, image.pixels());
-      load_pixels(image, {first / pixels, std::min(first % pixels, pixels - run), run}, {0, image.channels}, values,
-                  pitch_);
+    // No pixel is taken twice, or one outlier would pass for several values.
+    const int64_t pixels = volume(image.size), runs = ceil_div(pixels, kRun);
+    float count = 0;
+    for (int64_t i = 0; i < kRuns; i++) {
+      const Range chosen = stratified_sample(i, kRuns, image.batch * runs);
+      if (chosen.count == 0) continue;
+      const auto [first, run] = piece(pixels, kRun, chosen.first % runs);
+      count += run;
+      load_pixels(image, {chosen.first / runs, first, run}, {0, image.channels}, values, pitch_);
       for (int64_t c = 0; c < image.channels; c += kLanes) {
         Vec square{}, magnitude{}, found{};
         for (int64_t row = 0; row < run; row++) {
@@ -77,7 +81,6 @@ class Meetings {
       }
     }
     Channels result{std::vector<float>(pitch_), std::vector<float>(pitch_)};
-    const float count = kWords * kRunsInWord * run;
     for (int64_t c = 0; c < image.channels; c += kLanes) {
       const Vec square = load(squares + c), least = sqrt(square / count) * (threshold_ / kPrescale);
       // A channel meets nothing if it is out of range, or if a few values make up most of it.
@@ -107,7 +110,9 @@ class Meetings {
       }
     };
     for (int64_t run = 0; run < kRunsInWord; run++) {
-      const Box box = x_boxes_[spread_sample(word * kRunsInWord + run, x_boxes_.count())];
+      const Range chosen = stratified_sample(word * kRunsInWord + run, kRuns, x_boxes_.count());
+      if (chosen.count == 0) continue;
+      const Box box = x_boxes_[chosen.first];
       const Range places{run * kRun, box.points()};
       y_boxes_.stage(conv_.y, box, {0, conv_.y.channels}, staged);
       add(staged, pitch_, places, y, conv_.y.channels, bits(taps_, word));
@@ -143,8 +148,8 @@ class Meetings {
     std::vector<float> misses(conv_.x.channels);
     parallel_tasks(threads_for(3.0 * conv_.x.channels * vectors_ * taps_, threads), ceil_div(conv_.x.channels, kPiece),
                    0, [&](int64_t task, float*) {
-                     const Range own = piece(conv_.x.channels, kPiece, task);
-                     for (int64_t c = own.first; c < own.end(); c++) misses[c] = count_misses(c);
+                     const Range part = piece(conv_.x.channels, kPiece, task);
+                     for (int64_t c = part.first; c < part.end(); c++) misses[c] = count_misses(c);
                    });
     const auto live = [](const Channels& side, int64_t channels) {
       return std::max<double>(channels - std::count(&side.density[0], &side.density[channels], 0.f), 1);
@@ -190,7 +195,7 @@ class Meetings {
   const int64_t inputs_ = conv_.x.channels / conv_.groups, outputs_ = conv_.y.channels / conv_.groups;
   const int64_t vectors_ = ceil_div(outputs_, kLanes);
   const int64_t pitch_ = odd_lines(std::max(conv_.x.channels, conv_.y.channels) + kLanes);
-  const Tiling runs_ = tilings(Gather(conv_.window, conv_.y.size, false), kSinglePixels, {1, {1, 1, kRun}})[0];
+  const Tiling runs_ = tilings(Gather(conv_.window, conv_.y.size, false), {}, {1, {1, 1, kRun}})[0];
   const Boxes x_boxes_{conv_.x.batch, runs_.input_axes(), runs_.box, pitch_};
   const Boxes y_boxes_{conv_.y.batch, runs_.result_axes(), runs_.box, pitch_};
   const std::vector<Phase::Tap> offsets_ = runs_.staged_taps(conv_.window.kernel, x_boxes_.strides());

@@ -1,21 +1,20 @@
-// Computes the results that fail the guard of a forward pass or an input gradient as a direct convolution does. Their
-// windows are staged one by one, and make up the rows of a GEMM. Windows that hold one constant share a row.
+// Computes the results that fail the guard of Winograd's forward pass or input gradient, as a direct convolution does.
+// Their windows are staged one by one, and make up the rows of a GEMM. Windows that hold one constant share a row.
 #pragma once
 
 #include "kernels/conv/guards/contrast.h"
 #include "kernels/conv/guards/weight_profile.h"
-#include "kernels/conv/sparse/density.h"
 #include "kernels/gemm/microkernel.h"
+#include "kernels/io/sampling.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
 // One phase of the results.
 class Repair {
  public:
-  // The caller cuts the filters of all groups into that many `panels`.
-  Repair(const Convolution& conv, const Input& from, const Tiling& tiling, const TileNoise& noise,
-         const TileWriter& writer, const WeightProfile& profile, int64_t panels)
-      : conv_(conv), from_(from), tiling_(tiling), noise_(noise), writer_(writer), profile_(profile), packed_(panels) {}
+  Repair(const Convolution& conv, const Tiling& tiling, const TileNoise& noise, const TileWriter& writer,
+         const WeightProfile& profile)
+      : conv_(conv), tiling_(tiling), noise_(noise), writer_(writer), profile_(profile) {}
 
   struct Row {
     Box window;
@@ -49,11 +48,11 @@ class Repair {
         box, guard, limit, [&](int64_t index, const Point& tile, const Extent& at, int64_t offset, Failure failure) {
           failures.has_failed[((index * tile_[0] + at[0]) * tile_[1] + at[1]) * tile_[2] + at[2]] = true;
           failures.count++;
-          int64_t own_row = -1;
+          int64_t single_row = -1;
           int64_t& row = failure == Failure::zeros ? zeros_row
                          : failure == Failure::maybe_constant && is_constant(index, tile, at, group, constants)
                              ? constants.row
-                             : own_row;
+                             : single_row;
           if (row < 0) {
             row = std::ssize(failures.rows);
             failures.rows.push_back({box_at(tile, tile_, at), {}});
@@ -68,11 +67,13 @@ class Repair {
     failures.is_whole_box = failures.count == results;
   }
 
-  // Writes the failures' results for panel number `panel`, which has filters `k` of the group.
-  [[gnu::noinline]] void compute(Failures& failures, int64_t group, int64_t panel, Range k, PanelWriter& output) const {
+  // Writes the failures' results for one panel of the weights.
+  [[gnu::noinline]] void compute(Failures& failures, int64_t group, const PackedWeights& weights, int64_t panel,
+                                 PanelWriter& output) const {
     if (failures.rows.empty()) return;
-    *conv_.repaired += failures.count * k.count;
-    const int64_t width = round_up(k.count, kLanes), window_floats = windows_.staged_floats();
+    const int64_t lanes = output.channels.count;
+    *conv_.repaired += failures.count * lanes;
+    const int64_t window_floats = windows_.staged_floats();
     const int64_t batch =
         even_size(failures.rows.size(), std::clamp(cache_floats() / 4 / window_floats, kFewestRows, kMostRows));
     if (!failures.staged.data()) failures.staged = Scratch(batch * (window_floats + kPanel));
@@ -80,44 +81,35 @@ class Repair {
     const std::vector<int64_t> windows = multiples(batch, window_floats), result_rows = multiples(batch, kPanel);
     std::vector<Segment> taps;
     for (const auto& [tap, offset] : tiling_.staged_taps(conv_.window.kernel, windows_.strides()))
-      taps.push_back({offset, tap * reduced_ * width});
+      taps.push_back({offset, tap * weights.tap_floats(inputs_)});
     Lookahead nothing;
-    for_blocks({0, std::ssize(failures.rows)}, batch, [&](Range own) {
-      const std::span rows(&failures.rows[own.first], own.count);
-      for (int64_t i = 0; i < own.count && failures.staged_batch != own.first; i++)
-        windows_.stage(from_, rows[i].window, {group * reduced_, reduced_}, staged + windows[i]);
-      failures.staged_batch = own.first;
-      gemm({.a = staged,
-            .a_rows = windows.data(),
-            .a_step = 1,
-            .b = packed(group, panel, k),
-            .b_step = width,
-            .c = results,
-            .c_rows = result_rows.data(),
-            .rows = own.count,
-            .lanes = k.count,
-            .segments = taps.data(),
-            .segment_count = std::ssize(taps),
-            .length = reduced_,
-            .ahead = &nothing});
-      write(rows, results, width, output);
+    for_blocks({0, std::ssize(failures.rows)}, batch, [&](Range part) {
+      const std::span rows(&failures.rows[part.first], part.count);
+      for (int64_t i = 0; i < part.count && failures.staged_batch != part.first; i++)
+        windows_.stage(input_, rows[i].window, {group * inputs_, inputs_}, staged + windows[i]);
+      failures.staged_batch = part.first;
+      gemm(ListedGemm{.format = Format::f32,
+                      .a = {staged, part.count, windows.data()},
+                      .b = {weights.get(panel), lanes, weights.width()},
+                      .c = {results, result_rows.data()},
+                      .sum = {inputs_, taps},
+                      .ahead = &nothing});
+      write(rows, results, round_up(lanes, kLanes), output);
     });
   }
 
   // The time that all repairs take in units of a direct convolution's, judged by a sample of the tiles.
   double sampled_cost(float limit) const {
-    // If 75% of the tiles fail, four samples all pass with probability 1/256.
-    constexpr int kFirstTiles = 4, kMostTiles = 32;
-    const Contrast contrast(tiling_, noise_, writer_, from_.batch, {});
+    const Contrast contrast(tiling_, noise_, writer_, input_.batch, {});
     const Scratch scratch(contrast.layout.floats + tiles_.staged_floats());
     float *const guard = scratch.data(), *const staged = guard + contrast.layout.floats;
     double failed = 0, unshared = 0;
-    for (int i = 0; i < (failed > 0 ? kMostTiles : kFirstTiles); i++) {
+    for (int i = 0; i < (failed > 0 ? kMostSamples : kFirstSamples); i++) {
       const Box tile = tiles_[spread_sample(i, tiles_.count())];
       const int64_t group = i % conv_.groups;
-      tiles_.stage(from_, tile, {group * reduced_, reduced_}, staged);
+      tiles_.stage(input_, tile, {group * inputs_, inputs_}, staged);
       fill(guard, 0, contrast.layout.sums.floats);
-      contrast.measure(staged, tiles_.strides()[2], tile, reduced_, profile_.shares(group), guard);
+      contrast.measure(staged, tiles_.strides()[2], tile, inputs_, profile_.shares(group), guard);
       contrast.rate(tile, guard);
       Failures failures;
       find(contrast, tile, group, guard, limit, failures);
@@ -126,12 +118,12 @@ class Repair {
     }
     // In vector multiply-adds: listing and writing a result, staging its window, and a direct convolution's work on it.
     constexpr double kListing = 60, kStaging = 300, kSlowdown = 1.2;  // the last is that of a GEMM with few rows
-    const double direct = 1.0 * tiling_.taps() * reduced_ * ceil_div(profile_.filters(), kLanes);
+    const double direct = 1.0 * tiling_.taps() * inputs_ * ceil_div(profile_.filters(), kLanes);
     // Packing the weights takes as long as a direct convolution does for this many results.
     constexpr double kPacking = 50;
     const double packing = failed > 0 ? kPacking / (tiles_.count() * volume(tile_)) : 0;
     return packing +
-           (failed * kListing + unshared * (kStaging + kSlowdown * direct)) / (direct * kMostTiles * volume(tile_));
+           (failed * kListing + unshared * (kStaging + kSlowdown * direct)) / (direct * kMostSamples * volume(tile_));
   }
 
  private:
@@ -144,11 +136,6 @@ class Repair {
     std::vector<char> holds_value;
     bool fills_tile = false;
     int64_t tile = -1, row = -1;
-  };
-
-  struct Packed {
-    std::once_flag once;
-    Scratch weights{0};
   };
 
   // The box of one point of a grid that has `scale` points for each tile.
@@ -171,8 +158,8 @@ class Repair {
 
   ALWAYS_INLINE bool are_equal(const float* a, const float* b) const {
     Bits differs{};
-    for_vectors(reduced_, [&](int64_t c, auto lanes)
-                              INLINE_LAMBDA { differs |= Bits(load(a + c, lanes) != load(b + c, lanes)); });
+    for_vectors(inputs_, [&](int64_t c, auto lanes)
+                             INLINE_LAMBDA { differs |= Bits(load(a + c, lanes) != load(b + c, lanes)); });
     return !any_lane(differs);
   }
 
@@ -183,14 +170,14 @@ class Repair {
     if (is_new_tile) {
       known.staged.resize(tiles_.staged_floats());
       known.holds_value.resize(tile_pixels_);
-      tiles_.stage(from_, box_at(tile), {group * reduced_, reduced_}, known.staged.data());
+      tiles_.stage(input_, box_at(tile), {group * inputs_, inputs_}, known.staged.data());
     }
     const int64_t pitch = tiles_.strides()[2];
     const int64_t first = at[0] * window_steps_[0] + at[1] * window_steps_[1] + at[2] * tiling_.axes[2].step;
     const float* const pixel = &known.staged[first * pitch];
     const bool is_new_value = known.value.empty() || !are_equal(known.value.data(), pixel);
     if (is_new_value) {
-      known.value.assign(pixel, pixel + reduced_);
+      known.value.assign(pixel, pixel + inputs_);
       known.row = -1;
     }
     if (is_new_tile || is_new_value) {
@@ -200,18 +187,6 @@ class Repair {
     char all = true;
     for (const Phase::Tap& tap : tile_taps_) all &= known.holds_value[first + tap.offset];
     return all;
-  }
-
-  // A panel is packed when it is first needed.
-  const float* packed(int64_t group, int64_t panel, Range k) const {
-    Packed& own = packed_[panel];
-    std::call_once(own.once, [&] {
-      const int64_t taps = volume(conv_.window.kernel), width = round_up(k.count, kLanes);
-      const auto [weights, first] = profile_.weights_of(group);
-      own.weights = Scratch(taps * reduced_ * width);
-      pack_panel(weights, taps, {first + k.first, k.count}, {0, reduced_}, own.weights.data(), width);
-    });
-    return own.weights.data();
   }
 
   // The epilogue changes what it takes, so each result gets a copy of its row.
@@ -231,18 +206,17 @@ class Repair {
   }
 
   const Convolution& conv_;
-  const Input& from_;
+  const Input& input_ = conv_.input();
   const Tiling& tiling_;
   const TileNoise& noise_;
   const TileWriter& writer_;
   const WeightProfile& profile_;
-  mutable std::vector<Packed> packed_;
-  const int64_t reduced_ = from_.channels / conv_.groups;
+  const int64_t inputs_ = input_.channels / conv_.groups;
   const Extent tile_ = tiling_.each(&TiledAxis::m);
-  const Boxes tiles_{from_.batch, tiling_.input_axes(), {}, compact_pitch(reduced_, kLanes)};
-  const Boxes windows_{from_.batch, window_axes(), {}, reduced_};
+  const Boxes tiles_{input_.batch, tiling_.input_axes(), {}, compact_pitch(inputs_, kLanes)};
+  const Boxes windows_{input_.batch, window_axes(), {}, inputs_};
   const int64_t tile_pixels_ = BoxSize{}.staged_pixels(tiling_.input_axes());
-  const Extent pixel_strides_ = Boxes(from_.batch, tiling_.input_axes(), {}, 1).strides();  // of a staged tile
+  const Extent pixel_strides_ = Boxes(input_.batch, tiling_.input_axes(), {}, 1).strides();  // of a staged tile
   const std::array<int64_t, 2> window_steps_{tiling_.axes[0].step * pixel_strides_[0],
                                              tiling_.axes[1].step * pixel_strides_[1]};
   const std::vector<Phase::Tap> tile_taps_ = tiling_.staged_taps(conv_.window.kernel, pixel_strides_);

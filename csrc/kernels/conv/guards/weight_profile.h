@@ -4,23 +4,21 @@
 #pragma once
 
 #include "kernels/conv/guards/contract.h"
-#include "kernels/gemm/packing.h"
+#include "kernels/conv/packed_weights.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
 class WeightProfile {
  public:
-  // `reduced` and `results` are the channels of one group.
-  WeightProfile(const Convolution& conv, bool backward, int64_t reduced, int64_t results)
-      : conv_(conv), backward_(backward), reduced_(reduced), results_(results) {
-    const int64_t filters = std::min(results, kSampledFilters), width = round_up(filters, kLanes);
-    const int64_t pieces = ceil_div(reduced, kPiece), piece_floats = taps_ * std::min(reduced, kPiece) * width;
+  explicit WeightProfile(const Convolution& conv) : conv_(conv) {
+    const int64_t filters = std::min(results_, kSampledFilters), width = round_up(filters, kLanes);
+    const int64_t pieces = ceil_div(inputs_, kPiece), piece_floats = taps_ * std::min(inputs_, kPiece) * width;
     const Scratch packed(conv.groups * pieces * piece_floats);
     std::vector<char> has_fractions(conv.groups * pieces);
-    const int64_t threads = threads_for(2.0 * conv.groups * reduced * taps_ * width);
+    const int64_t threads = threads_for(2.0 * conv.groups * inputs_ * taps_ * width);
     parallel_tasks(threads, conv.groups * pieces, 0, [&](int64_t task, float*) {
       has_fractions[task] =
-          sample(task / pieces, piece(reduced, kPiece, task % pieces), filters, packed.data() + task * piece_floats);
+          sample(task / pieces, piece(inputs_, kPiece, task % pieces), filters, packed.data() + task * piece_floats);
     });
     if (std::ranges::count(has_fractions, 1) == 0) return;
 
@@ -29,7 +27,7 @@ class WeightProfile {
       normalize(group);
       for (int64_t i = 0; i < pieces; i++) {
         sums.add(packed.data() + (group * pieces + i) * piece_floats, width, group, {0, filters},
-                 piece(reduced, kPiece, i), 0, i > 0);
+                 piece(inputs_, kPiece, i), 0, i > 0);
       }
     }
     sampled_penalty = 0;
@@ -50,7 +48,7 @@ class WeightProfile {
     [[gnu::noinline]] void add(const float* packed, int64_t width, int64_t group, Range k, Range c, int64_t slot,
                                bool accumulate) const {
       const float* const shares = profile_.shares(group) + c.first;
-      const std::int32_t* const live = &profile_.live_[group * profile_.reduced_ + c.first];
+      const std::int32_t* const live = &profile_.live_[group * profile_.inputs_ + c.first];
       for_vectors(k.count, [&](int64_t first, auto lanes) INLINE_LAMBDA {
         float* const sums = sums_.data() + slot * kinds_ * pitch_ + group * filters_ + k.first + first;
         const auto write = [&](int64_t kind, Vec value) INLINE_LAMBDA {
@@ -60,19 +58,20 @@ class WeightProfile {
         Vec squares{};
         Ints zeros{};
         for (int64_t set = 0; set < profile_.sets_; set++) {
-          Vec logarithms{}, own_squares{};
+          Vec logarithms{}, set_squares{};
           for (int64_t tap = 0; tap < profile_.taps_in(set); tap++) {
             for (int64_t j = 0; j < c.count; j++, row += width) {
               const Vec weight = abs(load(row)), scaled = weight * kWeightPrescale;
               logarithms += logarithm(weight) * shares[j];
-              own_squares += scaled * scaled;
+              set_squares += scaled * scaled;
               zeros = Ints(weight) == 0 ? zeros + live[j] : zeros;
             }
           }
           write(kLogarithms + set, logarithms);
-          squares += own_squares;
+          squares += set_squares;
         }
-        write(kSquares, squares), write(kZeros, __builtin_convertvector(zeros, Vec));
+        write(kSquares, squares);
+        write(kZeros, __builtin_convertvector(zeros, Vec));
       });
     }
 
@@ -97,7 +96,7 @@ class WeightProfile {
         const Vec level = Vec(__builtin_convertvector(lowest, Ints)) * (kMeanOverGeometricMean / typical_share);
         const Vec squares = sum_of(kSquares), zeros = squares == 0.f ? Vec{} : sum_of(kZeros);
         const Vec ratio =
-            sqrt(squares / static_cast<float>(profile_.reduced_ * profile_.taps_)) / kWeightPrescale / level;
+            sqrt(squares / static_cast<float>(profile_.inputs_ * profile_.taps_)) / kWeightPrescale / level;
         worst = max(squares == 0.f ? Vec{} : ratio < kInfinity && zeros < 3.f ? ratio : splat(kInfinity), worst);
         all_zeros += zeros;
       });
@@ -113,25 +112,20 @@ class WeightProfile {
     const Scratch sums_;  // [slot][kind][group][filter]
   };
 
-  // The weights of one group, and its first filter in them.
-  std::pair<Weights, int64_t> weights_of(int64_t group) const {
-    if (backward_) return {swapped(conv_.weights, group * reduced_), 0};
-    return {conv_.weights, group * results_};
-  }
-
   int64_t filters() const { return results_; }  // of one group
 
   // Between 0 and 1, which stands for the mean of the group's channels or more.
-  const float* shares(int64_t group) const { return &shares_[group * reduced_]; }
+  const float* shares(int64_t group) const { return &shares_[group * inputs_]; }
 
   // The penalty of the sampled filters. It is infinite for small whole numbers too: users count on those to be exact.
   float sampled_penalty = kInfinity;
 
-  static constexpr int64_t kSampledFilters = 16;
+  // In trained networks, the worst filter of a panel has about a quarter more than the worst of the sample.
+  float likely_penalty() const { return sampled_penalty * (results_ > kSampledFilters ? 1.25f : 1); }
 
  private:
-  static constexpr int64_t kPiece = 64;
-  static constexpr int64_t kFewestInSet = 16;  // weights whose geometric mean is steady to a third
+  static constexpr int64_t kSampledFilters = 16, kPiece = 64;  // the second is the channels that a task samples
+  static constexpr int64_t kFewestInSet = 16;                  // weights whose geometric mean is steady to a third
 
   // A float's bits are a linear function of its logarithm, to within 6%.
   ALWAYS_INLINE static Vec logarithm(Vec magnitude) { return __builtin_convertvector(Ints(magnitude), Vec); }
@@ -141,8 +135,9 @@ class WeightProfile {
 
   // Packs evenly spaced filters and adds up each channel's magnitudes. Returns whether any has more than five digits.
   bool sample(int64_t group, Range c, int64_t filters, float* packed) {
-    auto [weights, first] = weights_of(group);
-    weights.data = static_cast<char*>(weights.data) + first * weights.k_stride * bytes_of(weights.dtype);
+    const WeightPanel all = filters_of(conv_, group, {0, results_}, c);
+    Weights weights = all.weights;
+    weights.data = static_cast<char*>(weights.data) + all.lanes.first * weights.k_stride * bytes_of(weights.dtype);
     if (weights.k_stride > 1) weights.k_stride *= results_ / filters;
     const int64_t width = round_up(filters, kLanes);
     pack_panel(weights, taps_, {0, filters}, c, packed, width);
@@ -152,31 +147,33 @@ class WeightProfile {
       for (int64_t tap = 0; tap < taps_; tap++) {
         for (int64_t i = 0; i < width; i += kLanes) {
           const Vec weight = load(packed + (tap * c.count + j) * width + i);
-          sum += abs(weight), digits |= Bits(weight);
+          sum += abs(weight);
+          digits |= Bits(weight);
         }
       }
-      shares_[group * reduced_ + c.first + j] = total(sum)[0];
+      shares_[group * inputs_ + c.first + j] = total(sum)[0];
     }
     return any_lane(digits & 0x7ffff);
   }
 
   void normalize(int64_t group) {
-    const std::span own(&shares_[group * reduced_], reduced_);
-    const float mean = std::reduce(own.begin(), own.end()) / reduced_;
+    const std::span of_group(&shares_[group * inputs_], inputs_);
+    const float mean = std::reduce(of_group.begin(), of_group.end()) / inputs_;
     double sum = 0, logarithms = 0;
-    for (int64_t c = 0; c < reduced_; c++) {
-      own[c] = own[c] < mean ? own[c] / mean : 1;
-      live_[group * reduced_ + c] = own[c] > 0;
-      sum += own[c], logarithms += 1.0 * own[c] * std::bit_cast<std::int32_t>(own[c]);
+    for (int64_t c = 0; c < inputs_; c++) {
+      of_group[c] = of_group[c] < mean ? of_group[c] / mean : 1;
+      live_[group * inputs_ + c] = of_group[c] > 0;
+      sum += of_group[c];
+      logarithms += 1.0 * of_group[c] * std::bit_cast<std::int32_t>(of_group[c]);
     }
     totals_[group] = {sum, std::bit_cast<float>(static_cast<std::int32_t>(logarithms / sum))};
   }
 
   const Convolution& conv_;
-  const bool backward_;
-  const int64_t reduced_, results_, taps_ = volume(conv_.window.kernel);
-  const int64_t set_taps_ = ceil_div(kFewestInSet, reduced_), sets_ = std::max<int64_t>(taps_ / set_taps_, 1);
-  std::vector<float> shares_ = std::vector<float>(conv_.groups * reduced_ + kChannelSlack);
+  const int64_t inputs_ = conv_.input().channels / conv_.groups, results_ = conv_.result.channels / conv_.groups;
+  const int64_t taps_ = volume(conv_.window.kernel);
+  const int64_t set_taps_ = ceil_div(kFewestInSet, inputs_), sets_ = std::max<int64_t>(taps_ / set_taps_, 1);
+  std::vector<float> shares_ = std::vector<float>(conv_.groups * inputs_ + kChannelSlack);
   std::vector<std::int32_t> live_ = std::vector<std::int32_t>(shares_.size());
   // Of each group's shares: their sum, and their geometric mean weighted by themselves.
   std::vector<std::pair<float, float>> totals_ = std::vector<std::pair<float, float>>(conv_.groups);

@@ -3,41 +3,46 @@
 // in rounds, on twice as many boxes each time, for the elements that are still "open". What stays open belongs to
 // channels that are seldom active, or never together, and is computed again.
 //
-// Both steps run on the sparse kernel. It lists the nonzeros of a channel of x, for a "row" of elements, or those of a
-// channel of y, for a "column". Before each round, the open elements are covered with the cheapest rows and columns.
+// Both steps run on the listed method's kernel. It lists the nonzeros of a channel of x, for a "row" of elements, or
+// those of a channel of y, for a "column". Before each round, the open elements are covered with the cheapest rows and
+// columns.
 #pragma once
 
 #include "kernels/conv/guards/energies.h"
 #include "kernels/conv/guards/meetings.h"
-#include "kernels/conv/sparse/weight_gradient.h"
+#include "kernels/conv/listed/kernel.h"
 #include "kernels/gemm/matrix_product.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
 class Witnesses {
  public:
-  // The energies are measured later.
-  Witnesses(const Convolution& conv, const Energies& x, const Energies& y, Product product, float limit,
-            int64_t threads)
-      : conv_(conv), x_(x), y_(y), product_(product), limit_(limit), threads_(threads) {}
+  Witnesses(const Convolution& conv, const Plan& plan, Energies& x, Energies& y, float limit)
+      : conv_(conv), plan_(plan), x_(x), y_(y), limit_(limit) {}
 
-  // Whether the sample spares most elements the search.
-  bool has_even_channels() const { return meetings_.has_floors; }
+  // `multiply` computes the gradient, and measures the energies. It is not called if a sample of the operands says that
+  // the guard would exceed its budget.
+  Verdict guard(const std::function<void()>& multiply) {
+    if (!meetings_.has_floors && is_hopeless()) return Verdict::unfit_values;
+    if (!meetings_.has_floors && !conv_.budget.covers_search) return Verdict::uneven_channels;
+    multiply();
+    return x_.normalize() && y_.normalize() && search_and_repair() ? Verdict::done : Verdict::not_finite;
+  }
 
-  // Whether it says that the repairs would take longer than that share of a direct convolution's time.
-  bool is_hopeless(double budget) const {
+ private:
+  bool is_hopeless() const {
     // In a trained network up to half of the elements miss in the sample, and witnesses are found for nearly all.
     constexpr double kHopeless = 0.8;
     const auto mean = [](const std::vector<float>& values, int64_t count) {
       return std::reduce(&values[0], &values[count]) / count;
     };
     const double density = std::min(mean(meetings_.x.density, x_.channels), mean(meetings_.y.density, y_.channels));
-    return meetings_.missing > kHopeless && kSparseSlowdown * density > budget;
+    return meetings_.missing > kHopeless && kListedSlowdown * density > conv_.budget.repairs;
   }
 
   // Computes again what it cannot vouch for. It returns false if it meets a value that is not finite, which the
   // energies miss if no tile holds it.
-  bool run() {
+  bool search_and_repair() {
     if (!find_wanted_floors()) return true;
     Side rows(*this, false), columns(*this, true);
     // The first round has about twice the pixels that a typical element needs.
@@ -48,30 +53,28 @@ class Witnesses {
       goes_on = search(rows, first_share);
       goes_on |= search(columns, first_share);
     }
-    *conv_.repaired +=
-        rows.kernel.repair(rows.cover.cells, threads_) + columns.kernel.repair(columns.cover.cells, threads_);
+    *conv_.repaired += rows.kernel.repair(rows.cover.cells) + columns.kernel.repair(columns.cover.cells);
     return rows.kernel.stayed_finite() && columns.kernel.stayed_finite();
   }
 
- private:
   struct Cover {
-    SparseGradient::Cells cells;
+    ListedGradient::Cells cells;
     double products = 0;  // that computing them again takes, in vector multiply-adds; unknown before the first round
   };
 
-  // The rows or the columns. Their boxes overlap, so each side has its own floors.
+  // The rows or the columns. Their boxes overlap, so each side has its part floors.
   struct Side {
-    Side(const Witnesses& guard, bool of_y) : lists_y(of_y), kernel(guard.conv_, of_y) {
+    Side(const Witnesses& guard, bool of_y) : lists_y(of_y), kernel(guard.conv_, guard.plan_, of_y) {
       const Energies& energies = of_y ? guard.y_ : guard.x_;
       const std::vector<float>& density = (of_y ? guard.meetings_.y : guard.meetings_.x).density;
       const double pixels = (of_y ? guard.conv_.y : guard.conv_.x).pixels();
-      const double of_value = kSparseSlowdown * guard.taps_ * kernel.width / kLanes * guard.conv_.y.pixels() / pixels;
+      const double of_value = kListedSlowdown * guard.taps_ * kernel.width / kLanes * guard.conv_.y.pixels() / pixels;
       for (int64_t c = 0; c < energies.channels; c++)
         cell_products.push_back(of_value * std::max<double>(density[c] * pixels, energies.live_patches[c]));
     }
 
     const bool lists_y;
-    const SparseGradient kernel;
+    const ListedGradient kernel;
     Cover cover;
     std::vector<float> cell_products;                         // for each listed channel
     std::vector<float> floors;                                // [cell][width], in units of the two channels' norms
@@ -91,9 +94,9 @@ class Witnesses {
     const std::vector<int64_t> channels = multiples(kRows, 1), rows = multiples(kRows, wanted_pitch_);
     const double work = (0.5 * x_.patches + 20) * x_.channels * outputs_ / kLanes;
     std::atomic<bool> any_is_open = false;
-    parallel_tasks(threads_for(work, threads_), conv_.groups * pieces, 0, [&](int64_t task, float*) {
-      const Range own = piece(inputs_, kRows, task % pieces);
-      const int64_t first_x = task / pieces * inputs_ + own.first, first_y = task / pieces * outputs_;
+    parallel_tasks(threads_for(work, plan_.threads), conv_.groups * pieces, 0, [&](int64_t task, float*) {
+      const Range part = piece(inputs_, kRows, task % pieces);
+      const int64_t first_x = task / pieces * inputs_ + part.first, first_y = task / pieces * outputs_;
       Lookahead nothing;
       multiply_matrices({.a = x_.of(0) + first_x,
                          .a_rows = channels.data(),
@@ -102,13 +105,13 @@ class Witnesses {
                          .b_step = y_.pitch,
                          .c = wanted(first_x),
                          .c_rows = rows.data(),
-                         .rows = own.count,
+                         .rows = part.count,
                          .lanes = outputs_,
                          .terms = x_.patches,
                          .accumulates = false},
-                        Product::f32, nothing);
+                        Format::f32, nothing);
       Bits open{};
-      for (int64_t c = first_x; c < first_x + own.count; c++) {
+      for (int64_t c = first_x; c < first_x + part.count; c++) {
         const float inverse_norm = 1 / x_.norms[c];
         for_vectors(outputs_, [&](int64_t k, auto lanes) INLINE_LAMBDA {
           const Vec least = sqrt(load(wanted(c) + k)) * (1 / limit_);
@@ -125,7 +128,7 @@ class Witnesses {
 
   // Runs a round on one side's cover, if that pays.
   bool search(Side& side, double first_share) {
-    const SparseGradient& kernel = side.kernel;
+    const ListedGradient& kernel = side.kernel;
     const int64_t first_count = std::ceil(first_share * kernel.boxes);
     const int64_t count = std::min(std::max(side.searched, first_count), kernel.boxes - side.searched);
     if (count == 0 || std::ranges::count(side.cover.cells, 1) == 0) return false;
@@ -134,7 +137,7 @@ class Witnesses {
     if (products > 0 && (staging_ + products) * count / kernel.boxes > saving) return false;
     sort_boxes(side);
     side.floors.resize(side.cover.cells.size() * kernel.width);
-    kernel.sum_cells(side.cover.cells, std::span(side.boxes).subspan(side.searched, count), true, threads_,
+    kernel.sum_cells(side.cover.cells, std::span(side.boxes).subspan(side.searched, count), true,
                      [&](Range listed, Range others, const float* sums) { credit(side, listed, others, sums); });
     side.searched += count;
     return true;
@@ -144,7 +147,7 @@ class Witnesses {
   void sort_boxes(Side& side) const {
     const Energies &listed = side.lists_y ? y_ : x_, &other = side.lists_y ? x_ : y_;
     if (side.places.empty()) {
-      y_.for_places([&](int64_t patch, int64_t sample, const Extent& at) {
+      y_.grid.for_places([&](int64_t patch, int64_t sample, const Extent& at) {
         side.places.emplace_back(patch, side.kernel.box_near(sample, at));
       });
     }
@@ -153,10 +156,10 @@ class Witnesses {
       weights[cell / side.kernel.panels] =
           std::count(&side.cover.cells[cell], &side.cover.cells[cell] + side.kernel.panels, 1);
     for (const auto& [patch, box] : side.places) {
-      Vec own{}, others{};
-      for (int64_t c = 0; c < listed.pitch; c += kLanes) own += load(listed.of(patch) + c) * load(&weights[c]);
+      Vec covered{}, others{};
+      for (int64_t c = 0; c < listed.pitch; c += kLanes) covered += load(listed.of(patch) + c) * load(&weights[c]);
       for (int64_t c = 0; c < other.pitch; c += kLanes) others += load(other.of(patch) + c);
-      loudness[box] += total(own)[0] * total(others)[0];
+      loudness[box] += total(covered)[0] * total(others)[0];
     }
     // Boxes that are about as loud come in a spread order.
     for (int64_t box = 0; box < side.kernel.boxes; box++) loudness[box] /= 0.25 + spread_fraction(box);
@@ -187,13 +190,13 @@ class Witnesses {
 
   // Calls body(first channel of y, 1 for each pair that is open) over a row's vectors.
   template <class F>
-  ALWAYS_INLINE void for_pairs(int64_t c, const SparseGradient& rows, int64_t panel, F body) const {
-    const Range own = piece(outputs_, rows.width, panel);
-    for (int64_t k = own.first; k < own.end(); k += kLanes) body(k, load(wanted(c) + k) != 0.f ? splat(1) : Vec{});
+  ALWAYS_INLINE void for_pairs(int64_t c, const ListedGradient& rows, int64_t panel, F body) const {
+    const Range part = piece(outputs_, rows.width, panel);
+    for (int64_t k = part.first; k < part.end(); k += kLanes) body(k, load(wanted(c) + k) != 0.f ? splat(1) : Vec{});
   }
 
-  SparseGradient::Cells open_rows(const SparseGradient& rows) const {
-    SparseGradient::Cells cells = rows.cells(false);
+  ListedGradient::Cells open_rows(const ListedGradient& rows) const {
+    ListedGradient::Cells cells = rows.cells(false);
     for (int64_t c = 0; c < x_.channels; c++) {
       for (int64_t panel = 0; panel < rows.panels; panel++)
         for_pairs(c, rows, panel,
@@ -204,7 +207,7 @@ class Witnesses {
 
   // Each side that is used has to stage the images, so one alone may be best.
   void cover(Side& rows, Side& columns) const {
-    const SparseGradient::Cells open = open_rows(rows.kernel);
+    const ListedGradient::Cells open = open_rows(rows.kernel);
     double least = HUGE_VAL;
     for (const float bias : {0.f, 1.f, 1e20f}) {
       auto [of_rows, of_columns] = cover_with(bias, open, rows, columns);
@@ -220,17 +223,17 @@ class Witnesses {
 
   // A row's cost is shared among its open pairs. A column is taken if it costs less than `bias` times the shares of its
   // pairs, and a row if it still has open pairs then.
-  std::pair<Cover, Cover> cover_with(float bias, const SparseGradient::Cells& open, const Side& rows,
+  std::pair<Cover, Cover> cover_with(float bias, const ListedGradient::Cells& open, const Side& rows,
                                      const Side& columns) const {
     Cover of_rows{rows.kernel.cells(false)}, of_columns{columns.kernel.cells(false)};
     std::vector<float> shares(wanted_pitch_), is_left(wanted_pitch_);
     const int64_t panels = rows.kernel.panels;
     for (int64_t block = 0; block < conv_.groups * columns.kernel.panels; block++) {
       const int64_t group = block / columns.kernel.panels, x_panel = block % columns.kernel.panels;
-      const Range own = piece(inputs_, columns.kernel.width, x_panel);
+      const Range part = piece(inputs_, columns.kernel.width, x_panel);
       // Calls body(channel of x, panel, the number of its open pairs whose columns are left).
       const auto for_open_rows = [&](auto body) INLINE_LAMBDA {
-        for (int64_t c = group * inputs_ + own.first; c < group * inputs_ + own.end(); c++) {
+        for (int64_t c = group * inputs_ + part.first; c < group * inputs_ + part.end(); c++) {
           for (int64_t panel = 0; panel < panels; panel++) {
             if (!open[c * panels + panel]) continue;
             Vec count{};
@@ -263,17 +266,16 @@ class Witnesses {
   }
 
   const Convolution& conv_;
-  const Energies &x_, &y_;
-  const Product product_;
+  const Plan& plan_;
+  Energies &x_, &y_;
   const float limit_;
-  const int64_t threads_;
   const int64_t inputs_ = x_.channels / conv_.groups, outputs_ = y_.channels / conv_.groups;
   const int64_t taps_ = volume(conv_.window.kernel), wanted_pitch_ = round_up(outputs_, kLanes);
   // That two independent channels of size 1 want.
   const float typical_floor_ = std::sqrt(x_.patch_weight * y_.patch_weight * x_.patches) / limit_;
   // Of both images, in vector multiply-adds: about ten for each vector that comes from the shared cache.
   const double staging_ = 10.0 * (conv_.x.pixels() * x_.channels + conv_.y.pixels() * y_.channels) / kLanes;
-  const Meetings meetings_{conv_, typical_floor_, product_, threads_};
+  const Meetings meetings_{conv_, typical_floor_, plan_.format, plan_.threads};
   const Scratch wanted_{x_.channels * wanted_pitch_};
 };
 

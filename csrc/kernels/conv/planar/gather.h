@@ -1,121 +1,113 @@
 // The planar forward pass or input gradient. The GEMM's rows are a group's result channels and its lanes are pixels, so
 // f32 weights are read where they lie.
+//
+//   for each line of the box, each tap list, each group, and each panel of the line's pixels: one GEMM
+//   transpose the results back, once all phases along the width have theirs
 #pragma once
 
-#include "kernels/conv/direct/walks.h"
+#include "kernels/conv/driver.h"
 #include "kernels/conv/planar/planes.h"
+#include "kernels/conv/tap_lists.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-class PlanarGather {
+class PlanarGather final : public BoxKernel {
  public:
-  PlanarGather(const Convolution& conv, bool backward, const PlanarPlan& plan)
-      : conv_(conv), plan_(plan), backward_(backward) {
-    const Weights& w = conv.weights;
-    const Extent& kernel = conv.window.kernel;
-    if (w.dtype == Dtype::bf16) convert(static_cast<const Bf16*>(w.data), widened_.data(), weight_count_);
-    filters_ = multiples(plan.filters, filter_stride_);
-    for (Walk& walk : walks_) {
-      walk.segments.clear();
-      for (int64_t c = 0; c < reduced_; c += length_) {
-        for (const auto& i : walk.phases[0]->taps) {
-          for (const auto& j : walk.phases[1]->taps) {
-            for (const auto& k : walk.phases[2]->taps) {
-              const int64_t tap = (i.index * kernel[1] + j.index) * kernel[2] + k.index;
-              walk.segments.push_back(
-                  {c * channel_stride_ + tap * w.tap_stride, planes_.offset({i.offset, j.offset, k.offset}, c)});
-            }
-          }
-        }
+  using BoxKernel::BoxKernel;
+
+  Verdict run() {
+    const Weights& w = conv_.weights;
+    const int64_t count = w.dtype == Dtype::bf16 ? conv_.groups * inputs_ * results_ * taps_ : 0;
+    const Scratch widened(count);
+    convert(static_cast<const Bf16*>(w.data), widened.data(), count);
+    weights_ = count ? widened.data() : static_cast<const float*>(w.data);
+    for (TapList& list : lists_) {
+      list.segments.clear();
+      for (int64_t c = 0; c < inputs_; c += length_) {
+        list.for_taps(conv_.window.kernel, [&](int64_t tap, const Extent& at) {
+          list.segments.push_back({c * channel_stride_ + tap * w.tap_stride, planes_.offset(at, c)});
+        });
       }
     }
-  }
-
-  void run() const {
-    parallel_tasks(plan_.threads, planes_.boxes.count() * blocks_, layout_.floats,
-                   [&](int64_t task, float* scratch) { run_task(task, scratch); });
+    const int64_t blocks = ceil_div(conv_.groups, plan_.input_block) * pieces_;
+    return write_image({planes_.boxes, planes_.boxes, blocks, layout_.floats}, /*fuses=*/false);
   }
 
  private:
-  Range groups_of(int64_t task) const { return piece(conv_.groups, plan_.groups, task % blocks_ / pieces_); }
-  Range reads(int64_t task) const { return {groups_of(task).first * reduced_, groups_of(task).count * reduced_}; }
+  Range groups_of(int64_t block) const { return piece(conv_.groups, plan_.input_block, block / pieces_); }
+  Range filters_in(int64_t block) const { return piece(results_, plan_.result_block, block % pieces_); }
+  Range reads(int64_t block) const override { return times(groups_of(block), inputs_); }
+  Range writes(int64_t block) const override {
+    return {groups_of(block).first * results_ + filters_in(block).first,
+            groups_of(block).count * filters_in(block).count};
+  }
 
-  void run_task(int64_t task, float* scratch) const {
-    float *const staged = layout_.staged.in(scratch), *const planes = layout_.planes.in(scratch);
-    float *const sums = layout_.sums.in(scratch), *const pixels = staged;
-    const float* const weights = widened_.data() ? widened_.data() : static_cast<const float*>(conv_.weights.data);
-    const Box box = planes_.boxes[task / blocks_];
-    const Range groups = groups_of(task), k = piece(results_, plan_.filters, task % pieces_);
-    const Range written{groups.first * results_ + k.first, groups.count * k.count};
-    float* const biases = layout_.biases.in(scratch);
+  double multiplications(const Task& task) const override {
+    return 1.0 * task.box.points() * inputs_ * taps_ * writes(task.place.block).count / kLanes;
+  }
+
+  void stage(const Task& task) const override {
+    planes_.stage(input_, task.box, reads(task.place.block), layout_.staged.in(task.scratch), task.scratch);
+  }
+
+  void compute(const Task& task) const override {
+    const Range groups = groups_of(task.place.block), filters = filters_in(task.place.block);
+    const Range written = writes(task.place.block);
+    float* const biases = layout_.biases.in(task.scratch);
     for (int64_t i = 0; conv_.bias && i < written.count; i++)
       fill(biases + i * kPanel, conv_.bias[written.first + i], kPanel);
-    planes_.stage(from_, box, reads(task), staged, planes);
-    thread_local Lookahead ahead;
-    ahead.clear();
-    planes_.boxes.look_ahead(from_, (task + 1) / blocks_, reads(task + 1), ahead);
-    ahead.pace(1.0 * box.points() * weight_count_ / blocks_ / kLanes);
-
-    // The phases along the width follow each other, and are written together.
-    planes_.for_lines(box, [&](const Point& point, int64_t place, int64_t rows) {
-      const int64_t length = planes_.lines.length(rows, box.axis[2].count);
-      for (size_t w = 0; w < walks_.size(); w++) {
-        const Walk& walk = walks_[w];
+    const int64_t group_stride = conv_.y.channels / conv_.groups * conv_.weights.k_stride;
+    planes_.for_lines(task.box, [&](const Point& point, int64_t place, int64_t rows) {
+      const int64_t length = planes_.lines.length(rows, task.box.axis[2].count);
+      for (size_t l = 0; l < lists_.size(); l++) {
         for (int64_t group = 0; group < groups.count; group++) {
-          const int64_t first_filter = (groups.first + group) * (backward_ ? reduced_ : results_);
-          for (int64_t i = 0; i < length; i += kPanel) {
-            gemm({.a = weights + first_filter * conv_.weights.k_stride + k.first * filter_stride_,
-                  .a_rows = filters_.data(),
-                  .a_step = channel_stride_,
-                  .b = planes + group * reduced_ * planes_.pitch + place + i,
-                  .b_step = planes_.pitch,
-                  .c = sums + (w % fold_ * written.count + group * results_) * line_pitch_ + i,
-                  .c_rows = lines_.data(),
-                  .rows = k.count,
-                  .lanes = std::min<int64_t>(length - i, kPanel),
-                  .segments = walk.segments.data(),
-                  .segment_count = std::ssize(walk.segments),
-                  .length = length_,
-                  .ahead = &ahead,
-                  .start = conv_.bias ? biases + group * results_ * kPanel : nullptr,
-                  .start_pitch = kPanel});
-          }
+          const float* const weights =
+              weights_ + (groups.first + group) * group_stride + filters.first * filter_stride_;
+          const float* const planes = task.scratch + group * inputs_ * planes_.pitch + place;
+          float* const sums =
+              layout_.sums.in(task.scratch) + (l % fold_ * written.count + group * results_) * layout_.line_pitch;
+          for_blocks({0, length}, kPanel, [&](Range pixels) {
+            gemm(ListedGemm{.format = Format::f32,
+                            .a = {weights, filters.count, filters_.data(), channel_stride_},
+                            .b = {planes + pixels.first, pixels.count, planes_.pitch},
+                            .c = {sums + pixels.first, lines_.data(),
+                                  conv_.bias ? biases + group * results_ * kPanel : nullptr, kPanel},
+                            .sum = {length_, lists_[l].segments},
+                            .ahead = &task.ahead});
+          });
         }
-        if ((w + 1) % fold_) continue;
-        const int64_t count = fold_ * written.count;
-        if (count > 1) transpose_matrix(count, length, sums, line_pitch_, pixels, count);
-        Extent at;
-        for (int d = 0; d < 3; d++) at[d] = point.at[d] * gather_.result_step[d] + (d < 2 ? walk.phases[d]->first : 0);
-        const int64_t columns = std::min(box.axis[2].count * fold_, to_.size[2] - at[2]);
-        for (int64_t row = 0; row < rows && at[0] < to_.size[0] && at[1] < to_.size[1];
-             row++, at[1] += gather_.result_step[1]) {
-          store_pixels((count > 1 ? pixels : sums) + row * planes_.lines.steps[1] * count, written.count, to_,
-                       {point.sample, pixel_at(to_, at), columns}, written);
-        }
+        if ((l + 1) % fold_ == 0) write_line(task, lists_[l + 1 - fold_], point, rows, length);
       }
     });
   }
 
-  const Convolution& conv_;
-  const PlanarPlan& plan_;
-  const bool backward_;
-  const Input& from_ = backward_ ? conv_.y : conv_.x;
-  const Image& to_ = backward_ ? conv_.x : conv_.y;
-  const int64_t reduced_ = from_.channels / conv_.groups, results_ = to_.channels / conv_.groups;
-  const int64_t pieces_ = ceil_div(results_, plan_.filters), blocks_ = ceil_div(conv_.groups, plan_.groups) * pieces_;
-  const int64_t filter_stride_ = backward_ ? conv_.weights.c_stride : conv_.weights.k_stride;
-  const int64_t channel_stride_ = backward_ ? conv_.weights.k_stride : conv_.weights.c_stride;
-  const int64_t length_ = segment_length(reduced_, volume(conv_.window.kernel));
-  const Gather gather_{conv_.window, to_.size, backward_};
+  // `list` is the first of the phases along the width.
+  void write_line(const Task& task, const TapList& list, const Point& point, int64_t rows, int64_t length) const {
+    const Range written = writes(task.place.block);
+    const int64_t count = fold_ * written.count;
+    float* const sums = layout_.sums.in(task.scratch);
+    float* const pixels = count > 1 ? layout_.staged.in(task.scratch) : sums;
+    if (count > 1) transpose_matrix(count, length, sums, layout_.line_pitch, pixels, count);
+    Extent at = list.result_of(gather_, point.at);
+    const int64_t columns = std::min(task.box.axis[2].count * fold_, result_.size[2] - at[2]);
+    for (int64_t row = 0; row < rows && at[0] < result_.size[0] && at[1] < result_.size[1]; row++) {
+      store_pixels(pixels + row * planes_.lines.steps[1] * count, written.count, result_,
+                   {point.sample, pixel_at(result_, at), columns}, written);
+      at[1] += gather_.result_step[1];
+    }
+  }
+
+  const int64_t pieces_ = ceil_div(results_, plan_.result_block), length_ = segment_length(inputs_, taps_);
+  const int64_t filter_stride_ = conv_.backward() ? conv_.weights.c_stride : conv_.weights.k_stride;
+  const int64_t channel_stride_ = conv_.backward() ? conv_.weights.k_stride : conv_.weights.c_stride;
+  const Gather gather_{conv_.window, result_.size, conv_.backward()};
   const int64_t fold_ = std::ssize(gather_.phases[2]);
-  const PlanarScratch layout_{plan_, kRegisters, gather_.axes, fold_, reduced_};
-  const Planes planes_{to_.batch, plan_.box, layout_};
-  const int64_t line_pitch_ = layout_.line_pitch;
-  const std::vector<int64_t> lines_ = multiples(plan_.filters, line_pitch_);
-  std::vector<Walk> walks_ = walks(gather_, conv_.window.kernel, {}, 0, 0);
-  const int64_t weight_count_ = conv_.groups * reduced_ * results_ * volume(conv_.window.kernel);
-  const Scratch widened_{conv_.weights.dtype == Dtype::bf16 ? weight_count_ : 0};
-  std::vector<int64_t> filters_;
+  const PlanarScratch layout_{plan_, kRegisters, gather_.axes, fold_, inputs_};
+  const Planes planes_{result_.batch, plan_.box, layout_};
+  const std::vector<int64_t> lines_ = multiples(plan_.result_block, layout_.line_pitch);
+  const std::vector<int64_t> filters_ = multiples(plan_.result_block, filter_stride_);
+  std::vector<TapList> lists_ = tap_lists(gather_, conv_.window.kernel, {}, 0, 0);
+  const float* weights_ = nullptr;
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -1,6 +1,7 @@
 // A box of an image as planes.
 #pragma once
 
+#include "kernels/conv/planar/plan.h"
 #include "kernels/io/boxes.h"
 #include "kernels/io/transpose.h"
 

@@ -2,57 +2,75 @@
 
 namespace mkldnn_ext::kernels {
 
-int64_t Estimate::region(int64_t tasks, double work, int64_t rounds) {
-  work += c_.price.tasks * tasks * rounds;
-  const int64_t threads = std::min(tasks, threads_for(work / rounds, c_.machine.threads));
-  if (threads == 1) return serial(work), 1;
-  // Tasks differ in length, and the first finds cold caches. So some thread always ends a part of one later than the
-  // mean, and among many threads that is one of those with the most tasks.
-  constexpr double kLate = 0.4;
-  const double share = 1.0 / threads;
-  const double turns = std::max(ceil_div(tasks, threads) + kLate * (1 - 2 * share), tasks * share + kLate);
-  serial(work * turns / tasks + rounds * c_.price.regions);
+int64_t Estimate::region(int64_t tasks, const Counts& work, int64_t rounds) {
+  const double cycles = work.cycles_at(c_.prices) / rounds + c_.prices.tasks * tasks;
+  const int64_t threads = std::min(tasks, threads_for(cycles, c_.m.threads));
+  double share = 1;
+  if (threads > 1) {
+    // Tasks differ in length, and the first finds cold caches. So some thread always ends a part of a task later than
+    // the mean, and among many threads that is one of those with the most tasks.
+    constexpr double kLate = 0.4;
+    const double mean = 1.0 * tasks / threads, most = ceil_div(tasks, threads);
+    share = std::max(most + kLate * (1 - 2.0 / threads), mean + kLate) / tasks;
+    serial.regions += rounds;
+  }
+  serial.add(work, share);
+  serial.tasks += tasks * rounds * share;
   return threads;
 }
 
-void Estimate::main_region(int64_t tasks, double work, int64_t rounds) {
-  plan_.tasks = tasks, plan_.threads = region(tasks, work, rounds);
+void Estimate::main_region(int64_t tasks, const Counts& work, int64_t rounds) {
+  tasks_ = tasks;
+  threads_ = region(tasks, work, rounds);
   // Other regions of the same plan may have more tasks.
-  if (plan_.threads == tasks) plan_.threads = threads_for(work, c_.machine.threads);
+  if (threads_ == tasks) threads_ = threads_for(work.cycles_at(c_.prices), c_.m.threads);
 }
 
-void Estimate::make_plain(const Side& side) {
-  hold(side.pixels * side.channels);
-  region(ceil_div(side.bytes, 16384), c_.stage(side, side.pixels, 0, 1, side.channels) + 2 * c_.move(side.bytes));
-}
-
-void Estimate::weight_regions(int64_t parts, int64_t blocks, double floats, double work, int64_t channels) {
-  const double vectors = blocks * floats / c_.machine.lanes, unpacking = c_.pack(vectors);
-  if (parts == 1) return main_region(blocks, work + unpacking);
+void Estimate::weight_regions(int64_t parts, int64_t blocks, double floats, Work& work, int64_t rows) {
+  const double vectors = blocks * floats * c_.per_lane;
+  if (parts == 1) work.pack(vectors);
   main_region(blocks * parts, work);
-  hold(parts * blocks * floats);
-  region(std::max<int64_t>(blocks * floats / 2048, 2 * c_.machine.threads),
-         c_.price.reduced * parts * vectors + c_.move(4 * parts * blocks * floats));
-  region(blocks * ceil_div(channels, 16), unpacking);
+  if (parts == 1) return;
+  held_floats += parts * blocks * floats;
+  Work adding(c_), unpacking(c_);
+  adding.reduced = parts * vectors;
+  adding.move(4 * parts * blocks * floats);
+  region(std::max<int64_t>(blocks * floats / kMostAddedFloats, 2 * c_.m.threads), adding);
+  unpacking.pack(vectors);
+  region(blocks * ceil_div(rows, kUnpackedRows), unpacking);
 }
 
-void Estimate::finish(double handicap) {
-  plan_.cost = plan_.cycles * handicap;
-  if (held_ == 0) return;
-  // Memory costs a little, and much more once it is large beside both the caches and the layer's images.
-  const double caches = c_.machine.threads * c_.machine.cache_floats;
-  const double images = c_.x.pixels * c_.x.channels + c_.y.pixels * c_.y.channels,
-               ample = std::max(5 * caches, images / 2);
-  plan_.cost *= 1 + 0.06 * held_ / ample + (held_ > ample ? 0.5 * (held_ / ample - 1) : 0);
+void Estimate::write_out(const ImageSize& image) {
+  constexpr int64_t kTaskBytes = 16384;  // as in io/pixels.h
+  held_floats += image.pixels * image.channels;
+  Work work(c_);
+  work.stage(image, image.pixels, 0, 1, image.channels);
+  work.move(image.bytes);
+  work.move(image.bytes);
+  region(ceil_div(image.bytes, kTaskBytes), work);
 }
 
-double cost_of_writing(double floats, int64_t terms, int64_t effort, const Machine& machine) {
-  const int64_t pixels = ceil_div(floats, machine.panel());
-  const Problem image{Pass::forward, 1, machine.panel(), 1, 1, {1, 1, pixels}, {1, 1, 1}, {}, false, terms, 0, effort};
-  const Costs costs(image, machine);
-  CommonPlan plan;
-  Estimate(costs, plan).make_plain(costs.x);
-  return plan.cycles;
+void Estimate::share_weights(int64_t tasks, double vectors, Format format) {
+  Work work(c_);
+  work.pack(vectors);
+  if (is_bf16(format)) work.paired = vectors;
+  if (is_scaled(format)) {
+    work.quantized = vectors;
+    work.measured = 2 * vectors;
+  }
+  region(tasks, work);
+  held_floats += vectors * c_.m.lanes / terms_per_word(format);
+}
+
+void Estimate::finish(Plan& plan) const {
+  // Memory is ample up to five times the cores' caches, or half of the layer's images. That much costs 6%, and each
+  // further such amount 50%.
+  const double images = c_.x.pixels * c_.x.channels + c_.y.pixels * c_.y.channels;
+  const double held = held_floats / std::max(5 * c_.m.threads * c_.cache, images / 2);
+  plan.tasks = tasks_;
+  plan.threads = threads_;
+  plan.cycles = serial.cycles_at(c_.prices);
+  plan.cost = plan.cycles * handicap * (1 + 0.06 * held + 0.5 * std::max(held - 1, 0.0)) - credit;
 }
 
 }  // namespace mkldnn_ext::kernels

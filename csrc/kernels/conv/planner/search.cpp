@@ -5,13 +5,11 @@
 namespace mkldnn_ext::kernels {
 namespace {
 
-// When a walk gives up.
+// When a climb gives up. It ends if it costs that many times the best plan so far: at its start, at a start that it has
+// inherited, after a pass over the axes, and before it trades one size for another.
 struct Patience {
-  // It ends if it costs that many times the best plan so far: at its start, at a tuned start, after one turn, and
-  // before its last steps.
-  double hopeless, hopeless_if_tuned, far_behind, behind;
-  // Rounding makes the costs uneven, so it goes on over a hill of this height.
-  double low_hill;
+  double at_start, at_inherited_start, after_pass, before_trade;
+  double uphill_tolerance;  // rounding makes the costs uneven, so it goes on over a rise of this share
 };
 
 // On random layers these find a plan that costs 0.4% more than the best in the mean, and 2% at the 95th percentile.
@@ -22,19 +20,20 @@ constexpr double kShortPassCycles = 3e6;
 
 }  // namespace
 
-class Search::Walk {
+class Search::HillClimb {
  public:
-  Walk(Search& search, const Point& sizes, const Estimator& estimate)
-      : search_(search), sizes_(sizes), estimate_(estimate), rival_(search.best_->cost) {}
+  HillClimb(Search& search, const Point& sizes, const Estimator& estimate)
+      : search_(search), sizes_(sizes), estimate_(estimate), rival_(search.best_.cost) {}
 
-  void list_all() {
+  void visit_all() {
     for (Point at{}; at.back() < sizes_.back();) {
-      if (estimate_(at, plan_)) search_.list_->push_back(plan_);
-      for (int d = 0; ++at[d] == sizes_[d] && d + 1 < kMostAxes;) at[d++] = 0;
+      evaluate(at);
+      for (int d = 0; ++at[d] == sizes_[d] && d + 1 < kMostAxes; d++) at[d] = 0;
     }
   }
 
-  Point from(const Point& start, bool is_tuned) {
+  // Returns where it has ended.
+  Point from(const Point& start, bool is_inherited) {
     // A point that has no plan overflows the cache, so look among the smaller ones.
     for (int d = 0; d < kMostAxes; d++) here_[d] = std::min(start[d], sizes_[d] - 1);
     for (int d = 0; visit(here_) == HUGE_VAL; d = (d + 1) % kMostAxes) {
@@ -42,55 +41,65 @@ class Search::Walk {
       here_[d] = std::max(here_[d] - 1, 0);
     }
     const Patience& patience = std::min(cost_, rival_) < kShortPassCycles ? kQuick : kThorough;
-    const double hopeless = is_tuned && here_ == start ? patience.hopeless_if_tuned : patience.hopeless;
-    if (cost_ > hopeless * rival_ && plan_->tasks >= search_.threads_) return here_;
+    const double hopeless = is_inherited && here_ == start ? patience.at_inherited_start : patience.at_start;
+    if (cost_ > hopeless * rival_ && keeps_threads_busy_) return here_;
     while (true) {
-      const bool moved = turn(patience.low_hill);
-      if (cost_ > patience.far_behind * rival_) break;
-      if (!moved && !(cost_ < patience.behind * rival_ && trade())) break;
+      const double before = cost_;
+      follow_axes(patience.uphill_tolerance);
+      if (cost_ > patience.after_pass * rival_) return here_;
+      if (cost_ == before && cost_ < patience.before_trade * rival_) trade();
+      if (cost_ == before) return here_;
     }
-    return here_;
   }
 
  private:
+  // Returns the point's cost, or infinity if it has no plan.
+  double evaluate(const Point& at) {
+    Estimate estimate(search_);
+    std::optional<Plan> plan = estimate_(at, estimate);
+    if (!plan) return HUGE_VAL;
+    estimate.finish(*plan);
+    plan->method = search_.method_;
+    keeps_threads_busy_ = plan->tasks >= search_.m.threads;
+    if (search_.list_) search_.list_->push_back({*plan, estimate.counts()});
+    if (plan->cost < search_.best_.cost) search_.best_ = *plan;
+    return plan->cost;
+  }
+
   // Moves to the point if it is cheaper. Returns its cost, or infinity if it is not new.
   double visit(const Point& at) {
     size_t index = 0;
-    for (int d = 0; d < kMostAxes; d++) index = index * sizes_[d] + at[d];
-    if (seen_[index %= seen_.size()]) return HUGE_VAL;
+    for (int d = 0; d < kMostAxes; d++) index = (index * sizes_[d] + at[d]) % seen_.size();
+    if (seen_[index]) return HUGE_VAL;
     seen_[index] = true;
-    if (!estimate_(at, plan_)) return HUGE_VAL;
-    const double cost = plan_->cost;
-    if (cost < cost_) here_ = at, cost_ = cost;
-    if (cost == cost_ && cost < search_.best_->cost) search_.best_ = plan_;
+    const double cost = evaluate(at);
+    if (cost < cost_) here_ = at;
+    cost_ = std::min(cost, cost_);
     return cost;
   }
 
-  // Follows each axis downhill. Returns whether it has moved.
-  bool turn(double low_hill) {
-    const double before = cost_;
+  void follow_axes(double uphill_tolerance) {
     for (int d = 0; d < kMostAxes; d++) {
-      for (const int first = here_[d]; const int step : {1, -1}) {
-        if (here_[d] != first) break;
-        for (Point at = here_; at[d] += step, at[d] >= 0 && at[d] < sizes_[d];) {
-          if (const double cost = visit(at); cost > cost_ + low_hill * std::abs(cost_)) break;
+      const int first = here_[d];
+      for (int step = 1; step >= -1 && here_[d] == first; step -= 2) {
+        Point at = here_;
+        for (at[d] += step; at[d] >= 0 && at[d] < sizes_[d]; at[d] += step) {
+          if (const double cost = visit(at); cost > cost_ + uphill_tolerance * std::abs(cost_)) break;
         }
       }
     }
-    return cost_ < before;
   }
 
   // Sizes compete for the cache, so one may have to shrink for another to grow.
-  bool trade() {
-    const double before = cost_;
+  void trade() {
     for (int up = 0; up < kMostAxes; up++) {
       for (int down = 0; down < kMostAxes; down++) {
-        if (up == down || here_[up] + 1 == sizes_[up] || here_[down] == 0) continue;
         Point at = here_;
-        at[up]++, at[down]--, visit(at);
+        at[up]++;
+        at[down]--;
+        if (up != down && at[up] < sizes_[up] && at[down] >= 0) visit(at);
       }
     }
-    return cost_ < before;
   }
 
   Search& search_;
@@ -100,13 +109,16 @@ class Search::Walk {
   std::bitset<8192> seen_;
   Point here_;
   double cost_ = HUGE_VAL;
-  Plan plan_{};  // the last one
+  bool keeps_threads_busy_ = false;  // at the last point
 };
 
-Search::Point Search::walk(Point sizes, const Point& start, bool is_tuned, const Estimator& estimate) {
+void Search::climb(Point sizes, const Point& start, const Estimator& estimate, std::optional<Point>* end) {
   for (int& size : sizes) size = std::max(size, 1);
-  Walk walk(*this, sizes, estimate);
-  return list_ ? (walk.list_all(), start) : walk.from(start, is_tuned);
+  HillClimb hill(*this, sizes, estimate);
+  if (list_) return hill.visit_all();
+  const bool is_inherited = end && *end;
+  const Point reached = hill.from(is_inherited ? **end : start, is_inherited);
+  if (end) *end = reached;
 }
 
 }  // namespace mkldnn_ext::kernels

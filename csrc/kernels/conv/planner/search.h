@@ -3,55 +3,53 @@
 // hundred.
 #pragma once
 
-#include "kernels/conv/planner/ladders.h"
+#include <optional>
+
+#include "kernels/conv/planner/candidates.h"
 
 namespace mkldnn_ext::kernels {
 
-class Search {
+class Search : public Context {
  public:
   static constexpr int kMostAxes = 5;
   using Point = std::array<int, kMostAxes>;
+  // Returns the point's plan, if it has one, and counts its work.
+  using Estimator = std::function<std::optional<Plan>(const Point&, Estimate&)>;
 
-  // A search that has somewhere to `list` the plans looks at all of them.
-  explicit Search(const Machine& machine, std::vector<Plan>* list = nullptr) : threads_(machine.threads), list_(list) {}
+  // A search that has a `list` for the plans looks at all of them.
+  Search(const Problem& problem, const Machine& machine, std::vector<CountedPlan>* list = nullptr)
+      : Context(problem, machine), list_(list) {}
 
-  // `estimate(point)` returns the point's plan, if it has one. `sizes` may leave out axes. Walks over similar plans can
-  // share an `end`: each starts where the last has ended, and gives up sooner since little is left to gain.
-  template <class F>
-  void explore(const Point& sizes, const Point& start, const F& estimate, std::optional<Point>* end = nullptr) {
-    const bool is_tuned = end && *end;
-    const Point reached = walk(sizes, is_tuned ? **end : start, is_tuned, [&](const Point& at, Plan& plan) {
-      const auto found = estimate(at);
-      if (found) plan.method = *found;
-      return found.has_value();
-    });
-    if (end) *end = reached;
+  void look_at(const Method& method) {
+    method_ = &method;
+    method.search(*this);
   }
 
-  // Whether plans that cost this much at the least are worth a look.
-  bool has_room_for(double cost) const { return list_ || cost < best_->cost; }
+  // `sizes` may leave out axes. Searches over similar plans can share an `end`. Each then starts where the last has
+  // ended, and gives up sooner since little is left to gain.
+  template <class F>
+  void explore(const Point& sizes, const Point& start, const F& estimate, std::optional<Point>* end = nullptr) {
+    climb(sizes, start, std::cref(estimate), end);
+  }
+
+  // Whether plans are worth a look, if all their threads together need that many cycles at the least.
+  bool has_room_for(double cycles) const { return list_ || prices.calls + cycles / m.threads < best_.cost; }
+
+  // Whether the machine has a format, and the problem allows it.
+  bool allows(Format format) const {
+    if (is_scaled(format)) return m.has(format) && p.precision != Precision::f32 && p.allows_scaled_formats;
+    return m.has(format) && (format == Format::f32 || p.precision == Precision::bf16);
+  }
 
   const Plan& best() const { return best_; }
 
  private:
-  class Walk;
-  using Estimator = std::function<bool(const Point&, Plan&)>;
+  class HillClimb;
+  void climb(Point sizes, const Point& start, const Estimator& estimate, std::optional<Point>* end);
 
-  Point walk(Point sizes, const Point& start, bool is_tuned, const Estimator& estimate);
-
-  const int64_t threads_;
-  std::vector<Plan>* const list_;
-  Plan best_{};
+  std::vector<CountedPlan>* const list_;
+  const Method* method_ = nullptr;
+  Plan best_;
 };
-
-// Each method's plans.
-void search_direct(const Costs&, Search&);
-void search_scatter(const Costs&, Search&);
-void search_joint(const Costs&, Search&);
-void search_sparse(const Costs&, Search&);
-void search_planar(const Costs&, Search&);
-void search_depthwise(const Costs&, Search&);
-void search_winograd(const Costs&, Search&);
-void search_onednn(const Costs&, Search&);
 
 }  // namespace mkldnn_ext::kernels

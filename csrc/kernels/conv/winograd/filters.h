@@ -46,12 +46,13 @@ class Filters {
     const Extent strides = dense_strides({kernel_[0], kernel_[1], ceil_div(kernel_[2], fold)}, tap * fold);
     const Loop vectors{tap * fold / kLanes, kLanes, kLanes};
     for (int64_t b = 0; b < tiling_.branches(); b++, planes += branch) {
-      const auto own = tiling_.branch(b);
+      const auto of_axes = tiling_.branch(b);
       float* first = packed;
       Extent taps, steps;
       for (int d = 0; d < 3; d++) {
-        first += own[d].first_tap * strides[d];
-        taps[d] = own[d].taps, steps[d] = own[d].tap_step * strides[d];
+        first += of_axes[d].first_tap * strides[d];
+        taps[d] = of_axes[d].taps;
+        steps[d] = of_axes[d].tap_step * strides[d];
       }
       const Transform transform(what, tiling_.each(&TiledAxis::n), taps, steps, plane);
       what == Carried::weights ? transform(first, planes, {}, vectors) : transform(planes, first, {}, vectors);

@@ -1,342 +1,332 @@
 // Winograd's forward pass and input gradient. With V = B^T x and U = G w, the results are A^T (V U): one GEMM for each
-// plane, on a box of tiles that stays in cache. A task is one box for one block of result channels, and takes the
-// reduced channels a chunk at a time. It makes V and U as it goes, unless the plan shares them.
+// plane, on a box of tiles that stays in cache. A task is one box for one block of result channels:
 //
-// On the way each task rates its box, and the weights are judged while they are packed. The task leaves out the results
-// that fail the guard, and computes them directly (guards/repair.h).
+//   for each chunk of the input's channels: stage it, and make V
+//     for each panel: make U, and add each plane's product to M
+//       at the last chunk: write A^T M, without the results that fail the guard, and compute those directly
+//
+// A plan may share V or U between the threads. The guard measures a box as it is staged, and the weights as they are
+// packed.
 #pragma once
 
+#include "kernels/conv/driver.h"
 #include "kernels/conv/guards/repair.h"
 #include "kernels/conv/winograd/filters.h"
-#include "kernels/conv/winograd/quantize.h"
-#include "kernels/gemm/microkernel.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// One phase of the results. Its boxes are numbered from `first_box` in the epilogue.
-class WinogradGather {
- public:
-  WinogradGather(const Convolution& conv, bool backward, const WinogradPlan& plan, const Tiling& tiling,
-                 const Epilogue& epilogue, const WeightProfile& profile, int64_t first_box)
-      : conv_(conv),
-        plan_(plan),
-        tiling_(tiling),
-        epilogue_(epilogue),
-        profile_(profile),
-        backward_(backward),
-        first_box_(first_box) {}
+// What the phases of a pass have in common.
+struct WinogradPass {
+  const Epilogue& epilogue;
+  const WeightProfile& profile;
+  std::vector<float> penalties = {};  // of each panel's weights, which the first phase finds
+};
 
-  // The first phase finds the penalty of each panel's weights, and the others are given them. It returns false before
-  // its first product if a sample of the tiles says that another plan would be faster.
-  bool run(std::vector<float>& penalties) {
-    const bool may_give_up = penalties.empty() && !plan_.forced;
-    if (may_give_up && repairs_cost_too_much(likely_penalty(), 1)) return false;
-    const int64_t boxes = reader_.boxes.count(), chunks = conv_.groups * chunks_;
-    if (penalties.empty()) weight_sums_.emplace(profile_, plan_.shares_weights ? channel_pieces_ : boxes, results_);
-    penalties.resize(conv_.groups * blocks_ * panels_);
-    penalties_ = penalties;
-    if (plan_.shares_input) {
-      shared_v_ = Scratch(boxes * chunks * shared_floats_);
-      parallel_tasks(plan_.threads, boxes * chunks, layout_.reading, [&](int64_t task, float* scratch) {
-        thread_local Lookahead ahead;
-        ahead.clear();
-        reader_.boxes.look_ahead(from_, (task + 1) / chunks, channels_of((task + 1) % chunks), ahead);
-        ahead.pace(reader_.work(tiling_.box.points(), vectors_));
-        float *const v = shared_v_.data() + task * shared_floats_, *const sums = v + planes_ * v_plane_;
-        fill(sums, 0, layout_.guard_sums);
-        read(task / chunks, channels_of(task % chunks), scratch, v, rates_ ? sums : nullptr, ahead);
-      });
-    }
-    // Transformed weights are several times larger than the weights, so they exist a part at a time.
-    const int64_t blocks = conv_.groups * blocks_, block_floats = chunks_ * panels_ * planes_ * u_plane_;
-    if (plan_.shares_weights) shared_u_ = Scratch(ceil_div(blocks, plan_.rounds) * block_floats);
-    for (int64_t part = 0; part < plan_.rounds; part++) {
-      const Range own = share(blocks, plan_.rounds, part);
-      const int64_t units = plan_.shares_weights ? own.count * chunks_ * panels_ : 0;
-      const int64_t threads = threads_for(0.5 * units * planes_ * u_plane_, plan_.threads);
-      parallel_tasks(threads, units * pieces_, layout_.packing, [&](int64_t task, float* scratch) {
-        const int64_t unit = task / pieces_;
-        transform_weights(own.first + unit / panels_ / chunks_, unit / panels_ % chunks_, unit % panels_,
-                          task % pieces_, 0, scratch, shared_u_.data() + unit * planes_ * u_plane_);
-      });
-      if (weight_sums_ && plan_.shares_weights) judge_shared_weights(own);
-      if (may_give_up && plan_.shares_weights && part == 0 && has_costly_panels(own)) return false;
-      parallel_tasks(plan_.threads, own.count * boxes, layout_.floats, [&](int64_t task, float* scratch) {
-        const float* const u = plan_.shares_weights ? shared_u_.data() + task / boxes * block_floats : nullptr;
-        run_task(own.first + task / boxes, task % boxes, u, scratch);
-      });
+// One phase of the results. Its boxes are numbered from `first_box` in the epilogue.
+class WinogradPhase final : public BoxKernel {
+ public:
+  WinogradPhase(const Convolution& conv, const Plan& plan, const Tiling& tiling, WinogradPass& pass, int64_t first_box)
+      : BoxKernel(conv, plan), tiling_(tiling), pass_(pass), first_box_(first_box) {}
+
+  // The first phase returns false before its first product, if a sample says that the repairs would exceed the budget.
+  bool run() {
+    const int64_t boxes = reader_.boxes.count(), blocks = conv_.groups * blocks_;
+    const bool is_first = pass_.penalties.empty();
+    if (is_first && repairs_cost_too_much(pass_.profile.likely_penalty(), 1)) return false;
+    if (is_first) weight_sums_.emplace(pass_.profile, plan_.shares_weights ? channel_pieces_ : boxes, results_);
+    pass_.penalties.resize(blocks * panels_);
+    if (plan_.shares_input) share_v();
+    // U is several times larger than the weights, so it is shared a part at a time.
+    if (plan_.shares_weights) shared_u_ = Scratch(ceil_div(blocks, plan_.rounds) * chunks_ * panels_ * u_floats_);
+    for (int64_t round = 0; round < plan_.rounds; round++) {
+      round_ = share(blocks, plan_.rounds, round);
+      if (plan_.shares_weights) share_u();
+      if (plan_.shares_weights && is_first && round == 0 && has_costly_panels()) return false;
+      run_tasks({reader_.boxes, writer_.boxes, blocks, layout_.floats}, round_.count * boxes,
+                [&](int64_t task) { return Place{task % boxes, round_.first + task / boxes}; });
     }
     return true;
   }
 
  private:
-  // In trained networks, the worst filter of a panel has about a quarter more than the worst of the sample.
-  float likely_penalty() const {
-    return profile_.sampled_penalty * (results_ > WeightProfile::kSampledFilters ? 1.25f : 1);
+  // Blocks and chunks count over all groups. The channels of a panel or a chunk count within their group.
+  int64_t group_of(int64_t block) const { return block / blocks_; }
+  Range chunk(int64_t i) const { return piece(inputs_, plan_.input_block, i % chunks_); }
+  Range panel(int64_t block, int64_t p) const {
+    return piece_of(piece(results_, plan_.result_block, block % blocks_), width_, p);
   }
+  Range channels_of(int64_t i) const { return {i / chunks_ * inputs_ + chunk(i).first, chunk(i).count}; }
+  Range writes(int64_t block) const override {
+    const Range in_group = piece(results_, plan_.result_block, block % blocks_);
+    return {group_of(block) * results_ + in_group.first, in_group.count};
+  }
+  int64_t vectors(Range channels) const { return ceil_div(channels.count * tiling_.fold, kLanes); }
 
   // If that share of the panels has that penalty.
   bool repairs_cost_too_much(float penalty, double share) const {
-    const double budget = repair_budget(tiling_, plan_.product);
-    return 2 * share > budget && share * repair_.sampled_cost(limit_ / penalty) > budget;
+    return 2 * share > conv_.budget.repairs && share * repair_.sampled_cost(limit_ / penalty) > conv_.budget.repairs;
   }
 
   // Whether filters that the sample has missed change its verdict.
-  bool has_costly_panels(Range blocks) const {
-    const std::span own = penalties_.subspan(blocks.first * panels_, blocks.count * panels_);
-    const double count =
-        std::ranges::count_if(own, [&](float penalty) { return penalty > 2 * profile_.sampled_penalty; });
-    return repairs_cost_too_much(std::ranges::max(own), count / own.size());
-  }
-
-  void judge_shared_weights(Range blocks) const {
-    const int64_t count = blocks.count * panels_, sums = channel_pieces_ * volume(conv_.window.kernel) * width_;
-    parallel_tasks(threads_for(0.5 * count * sums, plan_.threads), count, 0, [&](int64_t task, float*) {
-      const int64_t block = blocks.first + task / panels_, p = task % panels_;
-      penalties_[block * panels_ + p] = weight_sums_->penalty(block / blocks_, panel(block, p), {0, channel_pieces_});
-    });
+  bool has_costly_panels() const {
+    const std::span penalties(pass_.penalties.data(), round_.count * panels_);
+    const double odd = std::ranges::count_if(penalties, [&](float p) { return p > 2 * pass_.profile.sampled_penalty; });
+    return repairs_cost_too_much(std::ranges::max(penalties), odd / penalties.size());
   }
 
   // A task that packs its own weights has to judge them too.
-  float penalty_of(int64_t block, int64_t p, int64_t box) const {
-    if (!weight_sums_ || plan_.shares_weights) return penalties_[block * panels_ + p];
-    const float penalty = weight_sums_->penalty(block / blocks_, panel(block, p), {box, 1});
-    if (box == 0) penalties_[block * panels_ + p] = penalty;
+  float penalty_of(const Place& place, int64_t p) const {
+    float& known = pass_.penalties[place.block * panels_ + p];
+    if (!weight_sums_ || plan_.shares_weights) return known;
+    const float penalty = weight_sums_->penalty(group_of(place.block), panel(place.block, p), {place.box, 1});
+    if (place.box == 0) known = penalty;
     return penalty;
   }
 
-  bool quantized() const { return plan_.product == Product::int16; }
-  int64_t words(int64_t channels) const { return plan_.words(channels * filters_.fold); }
-  int64_t vectors(Range c) const { return ceil_div(c.count * filters_.fold, kLanes); }
-
-  // Within a group.
-  Range chunk(int64_t i) const { return piece(reduced_, plan_.chunk, i); }
-  Range results_of(int64_t block) const { return piece(results_, plan_.results, block % blocks_); }
-  Range panel(int64_t block, int64_t p) const {
-    return overlap(results_of(block), {results_of(block).first + p * width_, width_});
+  // Each chunk of each box has its V, and then the guard's sums.
+  void share_v() {
+    const int64_t chunks = conv_.groups * chunks_, count = reader_.boxes.count() * chunks;
+    shared_v_ = Scratch(count * shared_floats_);
+    parallel_tasks(plan_.threads, count, layout_.reading, [&](int64_t task, float* scratch) {
+      Lookahead& ahead = thread_lookaheads()[0];
+      ahead.clear();
+      reader_.boxes.look_ahead(input_, (task + 1) / chunks, channels_of((task + 1) % chunks), ahead);
+      ahead.pace(reader_.work(tiling_.box.points(), vectors(chunk(0))));
+      float *const v = shared_v_.data() + task * shared_floats_, *const sums = v + planes_ * layout_.v_plane;
+      fill(sums, 0, layout_.guard_sums);
+      make_v(reader_.boxes[task / chunks], channels_of(task % chunks), scratch, v, sums, ahead);
+    });
   }
-  // For chunks counted over all groups.
-  Range channels_of(int64_t i) const {
-    return {i / chunks_ * reduced_ + chunk(i % chunks_).first, chunk(i % chunks_).count};
+
+  void share_u() const {
+    const int64_t count = round_.count * chunks_ * panels_;
+    parallel_tasks(threads_for(0.5 * count * u_floats_, plan_.threads), count * pieces_, layout_.packing,
+                   [&](int64_t task, float* scratch) {
+                     const int64_t unit = task / pieces_;
+                     make_u({0, round_.first + unit / panels_ / chunks_}, unit / panels_ % chunks_, unit % panels_,
+                            task % pieces_, scratch, shared_u_.data() + unit * u_floats_);
+                   });
+    const int64_t judged = weight_sums_ ? round_.count * panels_ : 0;
+    parallel_tasks(threads_for(0.5 * judged * channel_pieces_ * taps_ * width_, plan_.threads), judged, 0,
+                   [&](int64_t task, float*) {
+                     const int64_t block = round_.first + task / panels_;
+                     pass_.penalties[round_.first * panels_ + task] =
+                         weight_sums_->penalty(group_of(block), panel(block, task % panels_), {0, channel_pieces_});
+                   });
   }
 
-  // Makes V, [plane][branch][vector][tile][channel]. With int16, each plane ends in the tiles' units. If it is given
-  // the guard's sums, it adds the box's pixels to them.
-  void read(int64_t index, Range c, float* staged, float* v, float* sums, Lookahead& ahead) const {
-    const Box box = reader_.boxes[index];
-    reader_.boxes.stage(from_, box, c, staged);
-    if (sums) contrast_.measure(staged, reader_.boxes.strides()[2], box, c.count, profile_.shares(0) + c.first, sums);
-    const int64_t count = vectors(c), length = count * kLanes;
-    if (!quantized()) return reader_.read(staged, box, count, v, {count * v_vector_, kLanes, v_vector_}, ahead);
+  // Makes V, and adds the box's pixels to the guard's sums.
+  void make_v(const Box& box, Range channels, float* staged, float* v, float* sums, Lookahead& ahead) const {
+    reader_.boxes.stage(input_, box, channels, staged);
+    const float* const shares = pass_.profile.shares(0) + channels.first;
+    if (is_guarded_) contrast_.measure(staged, layout_.pitch, box, channels.count, shares, sums);
+    const int64_t count = vectors(channels), length = count * kLanes, to_vector = layout_.v_vector;
+    if (!is_scaled(plan_.format))
+      return reader_.read(staged, box, count, v, {count * to_vector, kLanes, to_vector}, ahead);
+    // The rows that are quantized together are a tile's planes or, if there is only one, neighbouring tiles.
+    const int64_t run = planes_ > 1 ? 1 : layout_.kQuantizedTiles, words = block_words(plan_.format);
     float* const rows = staged + layout_.staged;
-    constexpr int64_t kWords = block_words(Product::int16);
-    if (planes_ > 1) {
-      return reader_.boxes.for_points(box, [&](int64_t tile, const Point& point) {
-        reader_.read(staged + point.staged, 1, count, rows, {length, 0, kLanes}, ahead);
-        quantize_rows(rows, layout_.row, planes_, branches_ * length, v + tile * kWords, v_plane_, v_vector_,
-                      v + v_units_ + tile, v_plane_);
-      });
-    }
-    const int64_t step = reader_.boxes.point_stride(2);
     int64_t tile = 0;
     reader_.boxes.for_rows(box, [&](const Point& row) {
-      for_blocks({0, box.axis[2].count}, WinogradScratch::kQuantizedTiles, [&](Range own) {
-        const float* const first = staged + row.staged + own.first * step;
-        if (branches_ > 1) reader_.read(first, own.count, count, rows, {length, layout_.row, kLanes}, ahead);
-        quantize_rows(branches_ > 1 ? rows : first, branches_ > 1 ? layout_.row : step, own.count, branches_ * length,
-                      v + tile * kWords, kWords, v_vector_, v + v_units_ + tile, 1);
-        tile += own.count;
+      for_blocks({0, box.axis[2].count}, run, [&](Range tiles) {
+        const float* const first = staged + row.staged + tiles.first * reader_.boxes.point_stride(2);
+        reader_.read(first, tiles.count, count, rows, {length, layout_.row, kLanes}, ahead);
+        quantize_rows(rows, layout_.row, planes_ * tiles.count, branches_ * length, v + tile * words,
+                      planes_ > 1 ? layout_.v_plane : words, to_vector, v + layout_.v_units + tile,
+                      planes_ > 1 ? layout_.v_plane : 1);
+        tile += tiles.count;
       });
     });
   }
 
-  // Makes one piece of a panel's U: a few channels or, with int16, one vector of lanes. Then each plane ends in the
-  // lanes' units. `box` is that of the task, unless the weights are shared.
-  void transform_weights(int64_t block, int64_t i, int64_t p, int64_t index, int64_t box, float* packed,
-                         float* u) const {
-    const auto [weights, first_row] = profile_.weights_of(block / blocks_);
-    const Range k = panel(block, p), c = chunk(i);
-    const Range own = quantized() ? piece(k.count, kLanes, index) : piece(c.count, piece_channels_, index);
-    if (k.count == 0 || own.count <= 0) return;
-    const int64_t taps = volume(conv_.window.kernel), width = round_up(k.count, kLanes);
-    const auto pack = [&](Range filters, Range channels, int64_t pitch, int64_t number) {
-      pack_panel(weights, taps, {first_row + filters.first, filters.count}, channels, packed, pitch);
-      if (!weight_sums_) return;
-      weight_sums_->add(packed, pitch, block / blocks_, filters, channels, plan_.shares_weights ? number : box,
-                        !plan_.shares_weights && number > 0);
-    };
-    if (!quantized()) {
-      pack(k, {c.first + own.first, own.count}, width, i * pieces_ + index);
-      return filters_.to_planes(packed, own.count * width, u + own.first * width, u_plane_, words(c.count) * width);
+  // Makes one piece of a panel's U for chunk i: a few channels or, in a scaled format, one vector of lanes.
+  void make_u(const Place& place, int64_t i, int64_t p, int64_t index, float* packed, float* u) const {
+    const bool scaled = is_scaled(plan_.format);
+    const Range all_lanes = panel(place.block, p), all_channels = chunk(i);
+    const Range lanes = scaled ? piece_of(all_lanes, kLanes, index) : all_lanes;
+    const Range channels = scaled ? all_channels : piece_of(all_channels, piece_channels_, index);
+    if (lanes.count == 0 || channels.count == 0) return;
+    const int64_t width = round_up(all_lanes.count, kLanes), pitch = scaled ? kLanes : width;
+    const WeightPanel source = filters_of(conv_, group_of(place.block), lanes, channels);
+    pack_panel(source.weights, taps_, source.lanes, channels, packed, pitch);
+    if (const int64_t number = scaled ? i : i * pieces_ + index; weight_sums_) {
+      weight_sums_->add(packed, pitch, group_of(place.block), lanes, channels,
+                        plan_.shares_weights ? number : place.box, !plan_.shares_weights && number > 0);
     }
-    pack({k.first + own.first, own.count}, c, kLanes, i);
-    Vec most{};
-    for (int64_t j = 0; j < taps * c.count; j++) most = max(abs(load(packed + j * kLanes)), most);
+    if (!scaled) {
+      return filters_.to_planes(packed, channels.count * width, u + (channels.first - all_channels.first) * width,
+                                layout_.u_plane, all_channels.count * tiling_.fold * width);
+    }
+    const Vec size = largest_magnitudes(packed, kLanes, taps_ * channels.count);
     float* const columns = packed + layout_.packing - planes_ * layout_.column;
-    filters_.to_planes(packed, c.count * kLanes, columns, layout_.column, c.count * kLanes);
+    filters_.to_planes(packed, channels.count * kLanes, columns, layout_.column, channels.count * kLanes);
     for (int64_t plane = 0; plane < planes_; plane++) {
-      float* const to = u + plane * u_plane_ + own.first;
+      float* const to = u + plane * layout_.u_plane + index * kLanes;
       store(to + layout_.u_units,
-            quantize_column(columns + plane * layout_.column, kLanes, branches_ * c.count, most, to, width));
+            quantize_column(columns + plane * layout_.column, kLanes, branches_ * channels.count, size, to, width));
     }
   }
 
   // Repeats the first plane's GEMM for each plane. A branch of V has that many `vectors`.
-  void multiply_planes(Gemm g, int64_t vectors, bool accumulates, bool fetches_v) const {
-    thread_local std::vector<Segment> own_segments;
-    thread_local Lookahead next_plane;
-    std::vector<Segment>& segments = own_segments;  // each use of a thread_local is a call
-    segments.resize(branches_);
-    g.segments = segments.data();
-    if (fetches_u_ || fetches_v) g.next_plane = &next_plane;
-    for (int64_t plane = 0; plane < planes_; plane++, g.a += v_plane_, g.b += u_plane_, g.c += m_plane_) {
+  void multiply_planes(const Task& task, Gemm<BlockRows> g, int64_t vectors, bool fetches_v) const {
+    thread_local std::vector<Segment> thread_segments;
+    std::vector<Segment>& segments = thread_segments;  // each use of a thread_local is a call
+    if (fetches_u_ || fetches_v) g.soon = &task.soon;
+    for (int64_t plane = 0; plane < planes_; plane++) {
       if (plane == 0 || branches_ > 1) {
-        g.segment_count = 0;
+        segments.clear();
         for (const int64_t branch : filters_.branches_of(plane))
-          segments[g.segment_count++] = {branch * vectors * v_vector_, branch * g.length * g.b_step};
+          segments.push_back({branch * vectors * g.a.step, branch * g.sum.length * g.b.step});
+        g.sum.segments = segments;
       }
-      if (g.next_plane) {
-        g.next_plane->clear();
-        if (fetches_u_) g.next_plane->add(g.b + u_plane_, u_plane_ * sizeof(float));
-        if (fetches_v) g.next_plane->add(g.a + v_plane_, v_plane_ * sizeof(float));
-        g.next_plane->pace(1.0 * g.rows * g.length * g.segment_count * g.b_step / kLanes);
+      if (g.soon) {
+        g.soon->clear();
+        if (fetches_u_) g.soon->add(g.b.words + layout_.u_plane, layout_.u_plane * sizeof(float));
+        if (fetches_v) g.soon->add(g.a.words + layout_.v_plane, layout_.v_plane * sizeof(float));
+        g.soon->pace(1.0 * g.a.count * g.sum.length * segments.size() * g.b.step / kLanes);
       }
-      g.row_units = g.a + v_units_, g.lane_units = g.b + layout_.u_units, g.start = accumulates ? g.c : nullptr;
-      gemm<Layout::blocks>(g);
+      g.a.units = g.a.words + layout_.v_units;
+      g.b.units = g.b.words + layout_.u_units;
+      gemm(g);
+      g.a.words += layout_.v_plane;
+      g.b.words += layout_.u_plane;
+      g.c.values += layout_.m_plane;
     }
   }
 
-  void run_task(int64_t block, int64_t index, const float* shared_u, float* scratch) const {
-    float *const own_v = layout_.v.in(scratch), *const own_u = layout_.u.in(scratch);
-    float *const m = layout_.products.in(scratch), *const other = layout_.other.in(scratch);
-    const Box box = reader_.boxes[index];
-    const int64_t group = block / blocks_, tiles = box.points();
-    float* const sums = rates_ ? layout_.guard.in(scratch) : nullptr;
-    if (sums) fill(sums, 0, layout_.guard_sums);
+  // It stages and looks ahead chunk by chunk.
+  void stage(const Task&) const override {}
+  void look_ahead(const Task&) const override {}
+
+  void look_ahead_of_chunk(const Task& task, int64_t i) const {
+    const auto [box, block] = task.place;
+    const int64_t next = (i + 1) % chunks_, tiles = task.box.points();
+    task.ahead.clear();
+    if (!plan_.shares_input)
+      reader_.boxes.look_ahead(input_, box + !next, channels_of(group_of(block) * chunks_ + next), task.ahead);
+    if (!plan_.shares_weights && next) {
+      const WeightPanel source =
+          filters_of(conv_, group_of(block), {panel(block, 0).first, writes(block).count}, chunk(next));
+      TIER::look_ahead(source.weights, taps_, source.lanes, source.rows, task.ahead);
+    }
+    if (!next) pass_.epilogue.look_ahead(writer_.boxes, box + 1, writes(block), task.ahead);
+    const double terms = volume(tiling_.each(&TiledAxis::products)) * plan_.words(chunk(i).count * tiling_.fold);
+    task.ahead.pace(terms * tiles * kRegisters.vectors(writes(block).count) +
+                    (plan_.shares_input ? 0 : reader_.work(tiles, vectors(chunk(i)))));
+  }
+
+  void compute(const Task& task) const override {
+    float *const m = layout_.products.in(task.scratch), *const other = layout_.other.in(task.scratch);
+    float* const guard = layout_.guard.in(task.scratch);
+    const auto [box, block] = task.place;
+    const int64_t group = group_of(block), sample = reader_.boxes.origin(task.box.samples.first).first;
+    fill(guard, 0, layout_.guard_sums);
     Repair::Failures failures;
-    const Range written{group * results_ + results_of(block).first, results_of(block).count};
-    thread_local Lookahead later;
     for (int64_t i = 0; i < chunks_; i++) {
-      const Range c = channels_of(group * chunks_ + i);
-      const int64_t next = (i + 1) % chunks_, length = words(c.count);
-      later.clear();
-      if (!plan_.shares_input)
-        reader_.boxes.look_ahead(from_, index + !next, channels_of(group * chunks_ + next), later);
-      if (const auto [weights, first_row] = profile_.weights_of(group); !shared_u && next)
-        look_ahead(weights, volume(conv_.window.kernel), {first_row + results_of(block).first, written.count},
-                   chunk(next), later);
-      if (!next) epilogue_.look_ahead(writer_.boxes, index + 1, written, later);
-      later.pace(1.0 * products_ * tiles * length * ceil_div(written.count, kLanes) +
-                 (plan_.shares_input ? 0 : reader_.work(tiles, vectors(c))));
-      const float* v = own_v;
+      const bool is_last = i + 1 == chunks_;
+      look_ahead_of_chunk(task, i);
+      float* v = layout_.v.in(task.scratch);
       if (plan_.shares_input) {
-        v = shared_v_.data() + ((index * conv_.groups + group) * chunks_ + i) * shared_floats_;
-        for (int64_t j = 0; sums && j < layout_.guard_sums; j += kLanes)
-          add_to(sums + j, load(v + planes_ * v_plane_ + j));
+        v = shared_v_.data() + ((box * conv_.groups + group) * chunks_ + i) * shared_floats_;
+        for (int64_t j = 0; j < layout_.guard_sums; j += kLanes)
+          add_to(guard + j, load(v + planes_ * layout_.v_plane + j));
       } else {
-        read(index, c, chunks_ == 1 ? m : other, own_v, sums, later);
+        make_v(task.box, channels_of(group * chunks_ + i), chunks_ == 1 ? m : other, v, guard, task.ahead);
       }
-      if (sums && !next) contrast_.rate(box, sums);
+      if (is_guarded_ && is_last) contrast_.rate(task.box, guard);
 
       for (int64_t p = 0; panel(block, p).count; p++) {
-        const Range k{group * results_ + panel(block, p).first, panel(block, p).count};
-        for (int64_t j = 0; j < pieces_ && !shared_u; j++) transform_weights(block, i, p, j, index, other, own_u);
-        if (sums && !next) repair_.find(contrast_, box, group, sums, limit_ / penalty_of(block, p, index), failures);
-        const float* const u = shared_u ? shared_u + (i * panels_ + p) * planes_ * u_plane_ : own_u;
-        float* const products = m + (chunks_ > 1 ? p : 0) * planes_ * m_plane_;
-        const Gemm first_plane{.a = v,
-                               .a_step = v_vector_,
-                               .b = u,
-                               .b_step = round_up(k.count, kLanes),
-                               .c = products,
-                               .rows = tiles,
-                               .lanes = k.count,
-                               .segments = nullptr,
-                               .segment_count = 0,
-                               .length = length,
-                               .ahead = &later,
-                               .product = plan_.product};
+        const Range lanes = piece_of(writes(block), width_, p);
+        float* u = layout_.u.in(task.scratch);
+        if (plan_.shares_weights)
+          u = shared_u_.data() + (((block - round_.first) * chunks_ + i) * panels_ + p) * u_floats_;
+        for (int64_t j = 0; j < pieces_ && !plan_.shares_weights; j++) make_u(task.place, i, p, j, other, u);
+        if (is_guarded_ && is_last)
+          repair_.find(contrast_, task.box, group, guard, limit_ / penalty_of(task.place, p), failures);
+        float* const products = m + (chunks_ > 1 ? p : 0) * planes_ * layout_.m_plane;
+        const Gemm<BlockRows> first_plane{.format = plan_.format,
+                                          .a = {v, task.box.points(), layout_.v_vector},
+                                          .b = {u, lanes.count, round_up(lanes.count, kLanes)},
+                                          .c = {products, i > 0},
+                                          .sum = {plan_.words(chunk(i).count * tiling_.fold)},
+                                          .ahead = &task.ahead};
         if (!failures.is_whole_box)
-          multiply_planes(first_plane, vectors(c), i > 0, fetches_v_ || (plan_.shares_input && p == 0));
-        if (next) continue;
-        PanelWriter output(epilogue_, first_box_ + index, reader_.boxes.origin(box.samples.first).first, k);
-        if (!failures.is_whole_box) writer_.write(products, box, k, failures.left_out(), output, other);
-        repair_.compute(failures, group, block * panels_ + p, panel(block, p), output);
+          multiply_planes(task, first_plane, vectors(chunk(i)), fetches_v_ || (plan_.shares_input && p == 0));
+        if (!is_last) continue;
+        PanelWriter output(pass_.epilogue, first_box_ + box, sample, lanes);
+        if (!failures.is_whole_box) writer_.write(products, task.box, failures.left_out(), output, other);
+        repair_.compute(failures, group, repair_weights_, block * panels_ + p, output);
         output.finish();
       }
     }
   }
 
-  const Convolution& conv_;
-  const WinogradPlan& plan_;
   const Tiling& tiling_;
-  const Epilogue& epilogue_;
-  const WeightProfile& profile_;
-  const bool backward_;
+  WinogradPass& pass_;
   const int64_t first_box_;
-  const Input& from_ = backward_ ? conv_.y : conv_.x;
   const Filters filters_{conv_.window, tiling_};
-  const int64_t planes_ = tiling_.planes(), products_ = volume(tiling_.each(&TiledAxis::products));
-  const int64_t branches_ = tiling_.branches();
+  const WinogradScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window), inputs_};
+  const int64_t planes_ = tiling_.planes(), branches_ = tiling_.branches();
+  const int64_t chunks_ = ceil_div(inputs_, plan_.input_block), blocks_ = ceil_div(results_, plan_.result_block);
+  const int64_t panels_ = layout_.panels, width_ = layout_.width, u_floats_ = planes_ * layout_.u_plane;
+  const int64_t shared_floats_ = planes_ * layout_.v_plane + layout_.guard_sums;
 
-  // A group's channels, and the pieces that they are cut into.
-  const int64_t reduced_ = from_.channels / conv_.groups, results_ = epilogue_.to.channels / conv_.groups;
-  const WinogradScratch layout_{plan_, kRegisters, tiling_.counts(conv_.window), reduced_};
-  const int64_t chunks_ = ceil_div(reduced_, plan_.chunk), vectors_ = vectors(chunk(0));
-  const int64_t blocks_ = ceil_div(results_, plan_.results), panels_ = layout_.panels, width_ = layout_.width;
-  const int64_t channels_per_thread_ = conv_.groups * blocks_ * panels_ * reduced_ / plan_.rounds / plan_.threads;
+  // The pieces in which U is made. If it is shared, they are small enough to keep all threads busy.
+  const int64_t wanted_channels_ =
+      plan_.shares_weights ? conv_.groups * blocks_ * panels_ * inputs_ / plan_.rounds / plan_.threads : inputs_;
   const int64_t piece_channels_ =
-      plan_.tiles.joins
-          ? reduced_
-          : std::min(plan_.chunk, std::clamp<int64_t>(plan_.shares_weights ? channels_per_thread_ : plan_.chunk, 2,
-                                                      WinogradScratch::kPackedChannels));
-  const int64_t pieces_ = quantized() ? width_ / kLanes : ceil_div(plan_.chunk, piece_channels_);
+      tiling_.fold > 1 ? inputs_ : std::clamp<int64_t>(wanted_channels_, 2, layout_.kPackedChannels);
+  const int64_t pieces_ = is_scaled(plan_.format) ? width_ / kLanes : ceil_div(plan_.input_block, piece_channels_);
   const int64_t channel_pieces_ =
-      quantized() ? chunks_ : (chunks_ - 1) * pieces_ + ceil_div(chunk(chunks_ - 1).count, piece_channels_);
+      is_scaled(plan_.format) ? chunks_ : (chunks_ - 1) * pieces_ + ceil_div(chunk(chunks_ - 1).count, piece_channels_);
 
-  const int64_t v_vector_ = layout_.v_vector, v_units_ = layout_.v_units, v_plane_ = layout_.v_plane;
-  const int64_t u_plane_ = layout_.u_plane, m_plane_ = layout_.m_plane;
-  const TileReader reader_{Carried::input, from_.batch, tiling_, layout_.pitch, quantized() ? layout_.row : v_plane_};
-  const TileWriter writer_{epilogue_, tiling_, m_plane_};
-
-  // The guard. An f32 phase of one plane has no transforms, and needs none.
-  const bool rates_ = planes_ > 1 || quantized();
-  const float limit_ = contrast_limit(plan_.product, (branches_ * plan_.chunk * filters_.fold), conv_.precision);
-  const TileNoise noise_{tiling_};
-  const Contrast contrast_{tiling_, noise_, writer_, from_.batch, tiling_.box};
-  const Repair repair_{conv_, from_, tiling_, noise_, writer_, profile_, conv_.groups * blocks_ * panels_};
-  std::optional<WeightProfile::Sums> weight_sums_;
-  std::span<float> penalties_;                                             // [block][panel]
-  const int64_t shared_floats_ = planes_ * v_plane_ + layout_.guard_sums;  // of one chunk of one box
-
+  const TileReader reader_{Carried::input, input_.batch, tiling_, layout_.pitch,
+                           is_scaled(plan_.format) ? layout_.row : layout_.v_plane};
+  const TileWriter writer_{pass_.epilogue, tiling_, layout_.m_plane};
   const bool fetches_u_ = kPrefetchesAllPlanes && plan_.shares_weights &&
-                          chunks_ * panels_ * planes_ * u_plane_ + layout_.v.floats + layout_.products.floats >
-                              cache_floats();
-  const bool fetches_v_ = (kPrefetchesAllPlanes || plan_.shares_input) && planes_ * v_plane_ > cache_floats() / 2;
+                          chunks_ * panels_ * u_floats_ + layout_.v.floats + layout_.products.floats > cache_floats();
+  const bool fetches_v_ = (kPrefetchesAllPlanes || plan_.shares_input) &&
+                          planes_ * layout_.v_plane > cache_floats() / 2;
 
+  // An f32 phase of one plane has no transforms, and needs no guard.
+  const bool is_guarded_ = planes_ > 1 || is_scaled(plan_.format);
+  const float limit_ = contrast_limit(plan_.format, branches_* plan_.input_block* tiling_.fold, conv_.precision);
+  const TileNoise noise_{tiling_};
+  const Contrast contrast_{tiling_, noise_, writer_, input_.batch, tiling_.box};
+  const Repair repair_{conv_, tiling_, noise_, writer_, pass_.profile};
+  const PackedWeights repair_weights_ =
+      PackedWeights::on_demand({conv_.groups * blocks_ * panels_, taps_, inputs_, width_}, [this](int64_t i) {
+        return filters_of(conv_, group_of(i / panels_), panel(i / panels_, i % panels_), {0, inputs_});
+      });
+  std::optional<WeightProfile::Sums> weight_sums_;
+
+  Range round_{};  // the blocks whose U is shared
   Scratch shared_v_, shared_u_;
 };
 
-inline Verdict winograd_gather(const Convolution& conv, bool backward, const WinogradPlan& plan) {
-  const Image& to = backward ? conv.x : conv.y;
-  const WeightProfile profile(conv, backward, (backward ? conv.y : conv.x).channels / conv.groups,
-                              to.channels / conv.groups);
-  if (profile.sampled_penalty == kInfinity) return Verdict::unfit_weights;
-  const std::vector<Tiling> phases = tilings(Gather(conv.window, to.size, backward), plan.tiles, plan.box);
-  std::vector<int64_t> first_boxes{0};
-  for (const Tiling& tiling : phases)
-    first_boxes.push_back(first_boxes.back() + tiling.box.count(to.batch, tiling.input_axes()));
-  const Epilogue epilogue(conv, to, first_boxes.back(), residues_of(phases[0].input_axes()) % plan.box.samples == 0);
-  // The phase with the largest tiles goes first, since it is the likeliest to fail.
-  const size_t largest = std::ranges::max_element(phases, {}, &Tiling::planes) - phases.begin();
-  std::vector<float> penalties;
-  for (size_t turn = 0; turn < phases.size(); turn++) {
-    const size_t i = (largest + turn) % phases.size();
-    WinogradGather gather(conv, backward, plan, phases[i], epilogue, profile, first_boxes[i]);
-    if (!gather.run(penalties)) return Verdict::unfit_values;
+struct WinogradGather {
+  const Convolution& conv;
+  const Plan& plan;
+
+  Verdict run() const {
+    const WeightProfile profile(conv);
+    if (profile.sampled_penalty == kInfinity) return Verdict::unfit_weights;
+    const std::vector<Tiling> phases =
+        tilings(Gather(conv.window, conv.result.size, conv.backward()), plan.tiles, plan.box);
+    std::vector<int64_t> first_boxes{0};
+    for (const Tiling& tiling : phases)
+      first_boxes.push_back(first_boxes.back() + tiling.box.count(conv.result.batch, tiling.input_axes()));
+    const Epilogue epilogue(conv, first_boxes.back(), residues_of(phases[0].input_axes()) % plan.box.samples == 0);
+    WinogradPass pass{epilogue, profile};
+    // The phase with the largest tiles goes first, since it is the likeliest to fail.
+    const size_t largest = std::ranges::max_element(phases, {}, &Tiling::planes) - phases.begin();
+    for (size_t turn = 0; turn < phases.size(); turn++) {
+      const size_t i = (largest + turn) % phases.size();
+      if (!WinogradPhase(conv, plan, phases[i], pass, first_boxes[i]).run()) return Verdict::unfit_values;
+    }
+    epilogue.finish();
+    return Verdict::done;
   }
-  epilogue.finish();
-  return Verdict::done;
-}
+};
 
 }  // namespace mkldnn_ext::kernels::TIER

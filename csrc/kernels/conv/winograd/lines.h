@@ -32,7 +32,10 @@ struct Points {
       double distances = 0, power = 1;
       for (int k = kPairs; k >= 0; k--) distances = distances * p * p + kProduct[pair][k];
       distances *= 2 * p * (kZero ? p : 1);
-      for (int k = 0; k < N; k++, power *= p) powers[0][pair][k] = power, powers[1][pair][k] = power / distances;
+      for (int k = 0; k < N; k++, power *= p) {
+        powers[0][pair][k] = power;
+        powers[1][pair][k] = power / distances;
+      }
     }
     return powers;
   }();
@@ -77,7 +80,8 @@ struct EvaluateLine {
         const Vec term = P::kPower[Weighted][pair][k] * c[k];
         sums[k % 2] = k < 2 ? term : sums[k % 2] + term;
       }
-      out[2 * pair] = sums[0] + sums[1], out[2 * pair + 1] = sums[0] - sums[1];
+      out[2 * pair] = sums[0] + sums[1];
+      out[2 * pair + 1] = sums[0] - sums[1];
     }
     if constexpr (P::kZero) out[N - 2] = P::kZeroWeight[Weighted] * c[0];
     out[N - 1] = c[kIn - 1];

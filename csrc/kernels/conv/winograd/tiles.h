@@ -1,6 +1,7 @@
 // Carries the tiles of an image to the planes on which Winograd multiplies, and back.
 #pragma once
 
+#include "kernels/conv/winograd/plan.h"
 #include "kernels/conv/winograd/transform.h"
 #include "kernels/io/epilogue.h"
 
@@ -43,9 +44,6 @@ class TileReader {
       to += layout.branch;
     }
   }
-
-  // Whether a row of the staged copy is a row of tiles on the one plane.
-  bool is_identity() const { return offsets_.size() == 1 && transform_.is_copy(); }
 
   void read(const float* staged, const Box& box, int64_t vectors, float* to, PlaneLayout layout,
             Lookahead& ahead) const {
@@ -103,7 +101,7 @@ class TileWriter {
       at[d] += tile.at[d] * tile_[d] * spacing_[d];
       room[d] = std::max<int64_t>(spacing_[d] == 1 ? y.size[d] - at[d] : ceil_div(y.size[d] - at[d], spacing_[d]), 0);
     }
-    return {(sample * volume(y.size) + pixel_at(y, at)) * y.pitch, room};
+    return {offset_at(y, sample, at), room};
   }
 
   // Of a result in the image, from its tile's first.
@@ -112,9 +110,10 @@ class TileWriter {
   }
 
   // `left_out` is null, or says for each result of each tile whether the caller will write it afterwards.
-  [[gnu::noinline]] void write(float* m, const Box& box, Range k, const char* left_out, PanelWriter& output,
+  [[gnu::noinline]] void write(float* m, const Box& box, const char* left_out, PanelWriter& output,
                                float* values) const {
     const Image& y = epilogue_.to;
+    const Range k = output.channels;
     const int64_t vectors = ceil_div(k.count, kLanes), width = vectors * kLanes, area = volume(tile_);
     const bool in_place = epilogue_.is_plain() && !epilogue_.bias && !epilogue_.streamed && k.count == width;
     boxes.for_rows(box, [&](const Point& row) {

@@ -6,11 +6,6 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// The strides of a dense block whose elements are `step` apart.
-constexpr Extent dense_strides(const Extent& size, int64_t step) {
-  return {size[1] * size[2] * step, size[2] * step, step};
-}
-
 class Transform {
  public:
   // Between a block of `size` at `strides`, and planes that are `plane` apart.
@@ -30,8 +25,6 @@ class Transform {
     }
   }
 
-  bool is_copy() const { return steps_[0].kernel == transform_lines<CopyLine>; }
-
   // About as many multiply-adds as take the time of one vector of one tile.
   int64_t work() const { return count_ * work_; }
 
@@ -49,12 +42,12 @@ class Transform {
         for (int i = 0; i < count_; i++) {
           const Step& step = steps_[i];
           const bool reads = i == 0, writes = i + 1 == count_;
-          const Loop own{std::min(group, vectors.count - first), reads ? vectors.from : kLanes,
-                         writes ? vectors.to : kLanes};
-          const Loop loops[] = {own, step.outer, step.inner, own};
+          const Loop over_vectors{std::min(group, vectors.count - first), reads ? vectors.from : kLanes,
+                                  writes ? vectors.to : kLanes};
+          const Loop loops[] = {over_vectors, step.outer, step.inner, over_vectors};
           if (lines) ahead->fetch(lines);
           step.kernel(reads ? from + first * vectors.from : buffer, step.from,
-                      writes ? to + first * vectors.to : buffer, step.to, loops + (own.count >= 4));
+                      writes ? to + first * vectors.to : buffer, step.to, loops + (over_vectors.count >= 4));
         }
       }
     }

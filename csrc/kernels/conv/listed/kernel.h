@@ -6,11 +6,11 @@
 //     for each panel of the other's channels: stage it, so that it stays in the first cache
 //       for each listed channel: sums[tap][panel] += value * other[pixel + tap][panel], over the channel's list
 //
-// One listed channel and one panel make a "cell". A plan computes all cells, and Winograd's guard those it has doubts
-// on.
+// One listed channel and one panel make a "cell". A plan computes all cells, and a weight gradient's guard only those
+// that it has doubts about. A guard also chooses the boxes, so this kernel has its own loop over them.
 #pragma once
 
-#include "kernels/conv/sparse/rows.h"
+#include "kernels/conv/listed/plan.h"
 #include "kernels/conv/weight_blocks.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/packing.h"
@@ -83,12 +83,16 @@ ALWAYS_INLINE int64_t list_nonzeros(const float* values, int64_t count, std::uin
   return found;
 }
 
-class SparseGradient : public SparseGradientShape {
+class ListedGradient : public ListedShape {
  public:
-  SparseGradient(const Convolution& conv, bool lists_y)
-      : SparseGradientShape(kRegisters, conv.window, conv.x.batch, (lists_y ? conv.y : conv.x).size,
-                            (lists_y ? conv.x : conv.y).channels / conv.groups, lists_y),
+  ListedGradient(const Convolution& conv, const Plan& plan) : ListedGradient(conv, plan, plan.variant == +kListsY) {}
+
+  // A guard takes only the threads from its plan.
+  ListedGradient(const Convolution& conv, const Plan& plan, bool lists_y)
+      : ListedShape(kRegisters, conv.window, conv.x.batch, (lists_y ? conv.y : conv.x).size,
+                    (lists_y ? conv.x : conv.y).channels / conv.groups, lists_y),
         conv_(conv),
+        plan_(plan),
         lists_y_(lists_y) {
     for (const Tiling& tiling : tilings) phases_.push_back(phase_of(tiling));
   }
@@ -102,12 +106,12 @@ class SparseGradient : public SparseGradientShape {
     return phases_.empty() ? 0 : phases_[0].listed.index_of(sample, at);
   }
 
-  // Writes all cells. It returns false if an operand is not finite, since zero times infinity has to be NaN.
-  bool run(const SparseGradientPlan& plan) const {
-    const Blocks blocks = cut(cells(true), plan.channels * plan.panels, plan.panels);
-    sum_blocks(plan, blocks, multiples(boxes, 1), {.checks_other = true},
-               std::bind_front(&SparseGradient::write, this));
-    return stayed_finite_;
+  // Writes all cells. Zero times infinity has to be NaN, so it gives way if an operand is not finite.
+  Verdict run() const {
+    const Blocks blocks = cut(cells(true), plan_.input_block * plan_.result_block, plan_.result_block);
+    sum_blocks(plan_, blocks, multiples(boxes, 1), {.checks_other = true},
+               std::bind_front(&ListedGradient::write, this));
+    return stayed_finite_ ? Verdict::done : Verdict::not_finite;
   }
 
   // Whether all sums so far are finite. If not, they may be wrong: a listed value also multiplies the other's padding,
@@ -115,9 +119,9 @@ class SparseGradient : public SparseGradientShape {
   bool stayed_finite() const { return stayed_finite_; }
 
   // Writes some cells, and returns their number of elements. What the windows read of both operands has to be finite.
-  int64_t repair(const Cells& wanted, int64_t threads) const {
+  int64_t repair(const Cells& wanted) const {
     std::atomic<int64_t> elements = 0;
-    sum_cells(wanted, multiples(boxes, 1), false, threads, [&](Range listed, Range others, const float* sums) {
+    sum_cells(wanted, multiples(boxes, 1), false, [&](Range listed, Range others, const float* sums) {
       write(listed, others, sums);
       elements += listed.count * others.count * taps_;
     });
@@ -128,15 +132,15 @@ class SparseGradient : public SparseGradientShape {
   using Consumer = std::function<void(Range listed, Range others, const float* sums)>;
 
   // Adds up the products of some of the boxes, or their magnitudes.
-  void sum_cells(const Cells& wanted, std::span<const int64_t> own_boxes, bool magnitudes, int64_t threads,
+  void sum_cells(const Cells& wanted, std::span<const int64_t> chosen_boxes, bool magnitudes,
                  const Consumer& consume) const {
     constexpr int64_t kBlockPanels = 8;  // which makes listing a tenth of the work
     const Blocks blocks = cut(wanted, cache_floats() / 3 / cell_floats_, kBlockPanels);
     if (blocks.empty()) return;
     // Nonzeros come in clusters, so small blocks are cut into several tasks for each thread.
-    const int64_t tasks = threads * (blocks[0].cells * cell_floats_ < cache_floats() / 32 ? 4 : 1);
-    const WeightPlan plan{{.threads = threads}, ceil_div(tasks, blocks.size())};
-    sum_blocks(plan, blocks, own_boxes, {.magnitudes = magnitudes}, consume);
+    const int64_t tasks = plan_.threads * (blocks[0].cells * cell_floats_ < cache_floats() / 32 ? 4 : 1);
+    const Plan plan{.parts = ceil_div(tasks, blocks.size()), .threads = plan_.threads};
+    sum_blocks(plan, blocks, chosen_boxes, {.magnitudes = magnitudes}, consume);
   }
 
  private:
@@ -203,10 +207,10 @@ class SparseGradient : public SparseGradientShape {
   // A block has whole vectors of channels, and ends once it has `most_cells`.
   Blocks cut(const Cells& wanted, int64_t most_cells, int64_t most_panels) const {
     Blocks blocks;
-    const auto add_block = [&](Range channels, Range own_panels) {
+    const auto add_block = [&](Range channels, Range block_panels) {
       Block block{channels};
       block.is_listed.resize(channels.count);
-      for (int64_t panel = own_panels.first; panel < own_panels.end(); panel++) {
+      for (int64_t panel = block_panels.first; panel < block_panels.end(); panel++) {
         Strip strip{panel, block.cells, {}};
         for (int64_t c = 0; c < channels.count; c++) {
           if (!wanted[(channels.first + c) * panels + panel]) continue;
@@ -226,13 +230,13 @@ class SparseGradient : public SparseGradientShape {
       if (block.cells) blocks.push_back(std::move(block));
     };
     for_blocks({0, listed_.channels}, per_group_, [&](Range group) {
-      for_blocks({0, panels}, even_size(panels, most_panels), [&](Range own_panels) {
+      for_blocks({0, panels}, even_size(panels, most_panels), [&](Range block_panels) {
         int64_t first = group.first, cells = 0;
         for (int64_t c = group.first; c < group.end(); c++) {
-          cells += std::count(&wanted[c * panels + own_panels.first], &wanted[c * panels] + own_panels.end(), 1);
+          cells += std::count(&wanted[c * panels + block_panels.first], &wanted[c * panels] + block_panels.end(), 1);
           const int64_t count = c + 1 - first;
           if (c + 1 < group.end() && (count % kLanes || (cells < most_cells && count < kMostChannels))) continue;
-          add_block({first, count}, own_panels);
+          add_block({first, count}, block_panels);
           first = c + 1;
           cells = 0;
         }
@@ -246,7 +250,7 @@ class SparseGradient : public SparseGradientShape {
     return {block.channels.first / per_group_ * others_ + own.first, own.count};
   }
 
-  void sum_blocks(const WeightPlan& plan, const Blocks& blocks, std::span<const int64_t> own_boxes, Options options,
+  void sum_blocks(const Plan& plan, const Blocks& blocks, std::span<const int64_t> chosen_boxes, Options options,
                   const Consumer& consume) const {
     int64_t channels = 0, cells = 0, strips = 0;
     for (const Block& block : blocks) {
@@ -254,18 +258,18 @@ class SparseGradient : public SparseGradientShape {
       cells = std::max(block.cells, cells);
       strips = std::max(std::ssize(block.strips), strips);
     }
-    const SparseGradientScratch layout(*this, channels);
+    const ListedScratch layout(*this, channels);
     reduce_weight_blocks(
-        plan, {std::ssize(blocks), cells * cell_floats_, layout.floats, strips}, own_boxes.size(),
+        plan, {std::ssize(blocks), cells * cell_floats_, layout.floats, strips}, chosen_boxes.size(),
         [&](int64_t index, Range own, float* sums, float* scratch) {
           fill(sums, 0, blocks[index].cells * cell_floats_);
           fill(layout.other.in(scratch), 0, layout.other.floats);
           bool staged_whole_box = true;
           for (int64_t i = own.first; i < own.end(); i++) {
             for (const PhaseBoxes& phase : phases_) {
-              const int64_t next = i + 1 < own.end() ? own_boxes[i + 1] : boxes;
-              if (own_boxes[i] < phase.listed.count())
-                add_box(blocks[index], phase, own_boxes[i], next, options, layout, scratch, sums, staged_whole_box);
+              const int64_t next = i + 1 < own.end() ? chosen_boxes[i + 1] : boxes;
+              if (chosen_boxes[i] < phase.listed.count())
+                add_box(blocks[index], phase, chosen_boxes[i], next, options, layout, scratch, sums, staged_whole_box);
             }
           }
           if (!all_finite(sums, blocks[index].cells * cell_floats_)) stayed_finite_ = false;
@@ -285,7 +289,7 @@ class SparseGradient : public SparseGradientShape {
 
   // Makes the lists of a block's channels. A box that the grid's edge cuts short is filled up with zeros.
   [[gnu::noinline]] void list_box(const Block& block, const PhaseBoxes& phase, const Box& box, bool magnitudes,
-                                  const SparseGradientScratch& layout, float* scratch, Lookahead& ahead,
+                                  const ListedScratch& layout, float* scratch, Lookahead& ahead,
                                   ValueList* lists) const {
     float* const staged = layout.staged.in(scratch);
     const int64_t pixels = phase.listed.most_points(), pitch = phase.listed.strides()[2];
@@ -305,7 +309,7 @@ class SparseGradient : public SparseGradientShape {
   }
 
   [[gnu::noinline]] void add_box(const Block& block, const PhaseBoxes& phase, int64_t index, int64_t next,
-                                 Options options, const SparseGradientScratch& layout, float* scratch, float* sums,
+                                 Options options, const ListedScratch& layout, float* scratch, float* sums,
                                  bool& staged_whole_box) const {
     const Box box = phase.listed[index];
     // The next box is fetched on the way. With few cells that has to be while this one is staged.
@@ -366,15 +370,17 @@ class SparseGradient : public SparseGradientShape {
   void write(Range listed, Range others, const float* sums) const {
     if (!lists_y_)
       return unpack_panel(sums, cell_floats_, width, taps_, others, {listed.first % per_group_, listed.count},
-                          conv_.weights);
+                          conv_.weight_gradient);
     for (int64_t k = listed.first; k < listed.end(); k++, sums += cell_floats_)
-      unpack_panel(sums, 0, width, taps_, {others.first % others_, others.count}, {0, 1}, swapped(conv_.weights, k));
+      unpack_panel(sums, 0, width, taps_, {others.first % others_, others.count}, {0, 1},
+                   swapped(conv_.weight_gradient, k));
   }
 
   static constexpr int64_t kCellWork = 64;         // vectors that take about as long to stage as a cell takes in a box
   static constexpr int64_t kPixelsPerWindow = 16;  // of a box, that take as long to stage as a single window
 
   const Convolution& conv_;
+  const Plan& plan_;
   const bool lists_y_;
   const Input &listed_ = lists_y_ ? conv_.y : conv_.x, &other_ = lists_y_ ? conv_.x : conv_.y;
   const int64_t per_group_ = listed_.channels / conv_.groups, others_ = other_.channels / conv_.groups;

@@ -1,4 +1,4 @@
-#include "kernels/conv/winograd/tiling.h"
+#include "kernels/conv/tiling.h"
 
 #include <numeric>
 
@@ -71,23 +71,24 @@ std::vector<float> gradient_error_weights(const TiledAxis& axis, bool of_x, int6
   return weights;
 }
 
-AxisTiles::AxisTiles(const Gather& gather, int d, const Phase& phase, int64_t most_m, int64_t most_r, bool joins,
-                     std::vector<Branch>* branches)
+AxisTiles::AxisTiles(const Gather& gather, int d, const Phase& phase, int64_t most_m, int64_t most_r,
+                     bool space_to_depth, std::vector<Branch>* branches)
     : step(gather.axes[d].step) {
   const auto& taps = phase.taps;
-  const int64_t result_step = gather.result_step[d], count = joins ? ceil_div(taps.size(), step) : taps.size();
-  const int64_t distance = joins ? step : count > 1 ? taps[1].offset - taps[0].offset : 1;
+  const int64_t result_step = gather.result_step[d], count = space_to_depth ? ceil_div(taps.size(), step) : taps.size();
+  const int64_t distance = space_to_depth ? step : count > 1 ? taps[1].offset - taps[0].offset : 1;
   const int64_t tap_step = count > 1 ? taps[1].index - taps[0].index : 1;
   const bool interleaves = step == 1 && result_step == 1;
   const int64_t spacing = interleaves ? distance : 1, apart = interleaves ? 1 : distance;
-  const int64_t classes = joins ? 1 : step;  // of taps whose inputs are a whole number of steps apart
-  r = joins || apart == 1 ? std::min(most_r, classes == 1 ? count : ceil_div(count, classes)) : 1;
+  const int64_t classes = space_to_depth ? 1 : step;  // of taps whose inputs are a whole number of steps apart
+  r = space_to_depth || apart == 1 ? std::min(most_r, classes == 1 ? count : ceil_div(count, classes)) : 1;
   m = r > 1 ? most_m : 1;
   int64_t high = 0;
   for (int64_t start = 0; start < count; start += r * classes) {
     for (int64_t j = start; j < std::min(start + classes, count); j++) {
-      branch_count++, full_branches += j + (r - 1) * classes < count;
-      high = j * apart + (n() - 1) * step + (joins ? step - 1 : 0);
+      branch_count++;
+      full_branches += j + (r - 1) * classes < count;
+      high = j * apart + (n() - 1) * step + (space_to_depth ? step - 1 : 0);
       if (!branches) continue;
       branches->push_back(
           {j * apart, taps[0].index + j * tap_step, classes * tap_step, std::min(r, ceil_div(count - j, classes))});
@@ -131,9 +132,9 @@ std::array<Branch, 3> Tiling::branch(int64_t index) const {
 }
 
 bool Tiling::multiplies(int64_t index, int64_t plane) const {
-  const auto own = branch(index);
+  const auto of_axes = branch(index);
   for (int d = 2; d >= 0; plane /= axes[d--].n()) {
-    if (own[d].taps < axes[d].r && (plane + 1) % axes[d].n() == 0) return false;
+    if (of_axes[d].taps < axes[d].r && (plane + 1) % axes[d].n() == 0) return false;
   }
   return true;
 }
@@ -144,7 +145,7 @@ std::vector<Tiling> tilings(const Gather& gather, const Tiles& wanted, const Box
     for (const Phase& phase : gather.phases[d]) {
       if (phase.taps.empty()) continue;
       std::vector<Branch> branches;
-      const AxisTiles tiles(gather, d, phase, wanted.m[d], wanted.r[d], wanted.joins && d == 2, &branches);
+      const AxisTiles tiles(gather, d, phase, wanted.m[d], wanted.r[d], wanted.space_to_depth && d == 2, &branches);
       axes.push_back({tiles, std::move(branches), phase.taps});
       for (Phase::Tap& tap : axes.back().taps) tap.offset = (tap.offset - phase.taps[0].offset) / tiles.input.spacing;
     }
@@ -155,7 +156,8 @@ std::vector<Tiling> tilings(const Gather& gather, const Tiles& wanted, const Box
   for (const TiledAxis& depth : phases[0]) {
     for (const TiledAxis& height : phases[1]) {
       for (const TiledAxis& width : phases[2]) {
-        Tiling& tiling = result.emplace_back(Tiling{{depth, height, width}, box, wanted.joins ? width.step : 1});
+        Tiling& tiling =
+            result.emplace_back(Tiling{{depth, height, width}, box, wanted.space_to_depth ? width.step : 1});
         for (int d = 0; d < 3; d++) {
           const TiledAxis& axis = tiling.axes[d];
           tiling.box.size[d] = std::min(box.size[d] * wanted.m[d] / axis.m, axis.input.points);

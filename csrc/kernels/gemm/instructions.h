@@ -1,19 +1,26 @@
-// The number formats in which the microkernel multiplies. A word of 32 bits holds one f32 value, or two 16-bit values
-// that are neighbours along the sum. packing.h makes the words of f32 and bf16, and winograd/quantize.h those of int16.
+// The instructions that multiply the words of each number format (format.h). packing.h makes the words of f32 and
+// bf16, and quantize.h those of int16.
 #pragma once
 
 #include "kernels/simd/vector.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
+// Plain instructions for int16: adds the products of each lane's two halves to an int32.
+ALWAYS_INLINE Vec add_int16_products(Vec sum, Vec a, Vec b) {
+  const auto low = [](Vec v) { return Ints(Bits(v) << 16) >> 16; };
+  return Vec(Bits(sum) + Bits(low(a) * low(b)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
+}
+
 #ifdef TIER_NEON_INTRINSICS
 
 // sum + b * a[Lane]. For bf16 a word holds two factors, whose products are added. The compiler keeps volatile
 // instructions in their order, and would otherwise load ahead and run out of registers.
-template <Product P, int Lane>
+template <Format F, int Lane>
 ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-  static_assert(P != Product::int16);
-  if constexpr (P == Product::f32) {
+  if constexpr (F == Format::int16) {
+    return add_int16_products(sum, Vec(Bits{} + Bits(a)[Lane]), b);
+  } else if constexpr (F == Format::f32) {
     asm volatile("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sum) : "w"(b), "w"(a), "i"(Lane));
   } else {
     asm volatile(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.2h[%3]" : "+w"(sum) : "w"(b), "w"(a), "i"(Lane));
@@ -32,15 +39,15 @@ ALWAYS_INLINE Vec load_word(const float* p) {
 
 // sum + a * b. For the 16-bit products a lane holds two factors, whose products are added; with int16 the sum is an
 // int32. Where the tier has no such instruction, plain ones stand in.
-template <Product P>
+template <Format F>
 ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-  if constexpr (P == Product::f32) return sum + a * b;
+  if constexpr (F == Format::f32) return sum + a * b;
 #ifdef TIER_AVX512_INTRINSICS
-  if constexpr (P == Product::bf16) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  if constexpr (P == Product::int16) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (F == Format::bf16) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  if constexpr (F == Format::int16) asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
-  if constexpr (P == Product::bf16) {
+  if constexpr (F == Format::bf16) {
     return sum + Vec(Bits(a) << 16) * Vec(Bits(b) << 16) + Vec(Bits(a) & 0xffff0000) * Vec(Bits(b) & 0xffff0000);
   }
 #ifdef TIER_AVX2_INTRINSICS
@@ -49,8 +56,7 @@ ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
   return sum;
 #else
-  const auto low = [](Vec v) { return Ints(Bits(v) << 16) >> 16; };
-  return Vec(Bits(sum) + Bits(low(a) * low(b)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16)));
+  return add_int16_products(sum, a, b);
 #endif
 #endif
 }
@@ -59,8 +65,8 @@ ALWAYS_INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
 
 #ifdef TIER_AVX512_INTRINSICS
 
-// AMX's eight registers, each of kLanes rows of kLanes words. oneDNN configures them too, so what it has set is put
-// back.
+// AMX's eight registers, each of kLanes rows of kLanes words. oneDNN configures them too, so its
+// configuration is restored afterwards.
 class TileRegisters {
  public:
   TileRegisters() {
@@ -97,7 +103,7 @@ class TileRegisters {
 
 #elif !defined(TIER_NEON_INTRINSICS)
 
-// Their stand-in.
+// The same in plain instructions, so that the tests run AMX's code on any CPU.
 class TileRegisters {
  public:
   template <int T>
@@ -116,7 +122,7 @@ class TileRegisters {
   void add_product() {
     for (int k = 0; k < kLanes; k++) {
       for (int i = 0; i < kLanes; i++)
-        tiles_[Sum][i] = multiply_add<Product::bf16>(tiles_[Sum][i], Vec(Bits{} + Bits(tiles_[A][i])[k]), tiles_[B][k]);
+        tiles_[Sum][i] = multiply_add<Format::bf16>(tiles_[Sum][i], Vec(Bits{} + Bits(tiles_[A][i])[k]), tiles_[B][k]);
     }
   }
 
@@ -126,28 +132,26 @@ class TileRegisters {
 
 #endif
 
-// Whether a 16-bit product beats f32 on this CPU, and whether multiply_add works even if the CPU lacks its instruction.
-#if defined(TIER_AVX512_INTRINSICS) || defined(TIER_NEON_INTRINSICS)
-inline bool is_fast(Product product) {
-  return product == Product::amx ? has_amx() : product == Product::bf16 ? kHasBf16 : kHasVnni;
-}
-constexpr bool kHasStandIns = false;
+// Whether the microkernel runs in a format on this CPU, and whether that is faster than f32.
+inline FormatSupport support_for(Format format) {
+  if (format == Format::f32) return FormatSupport::fast;
+#if defined(TIER_AVX512_INTRINSICS)
+  const bool has_it = format == Format::amx ? has_amx() : format == Format::bf16 ? kHasBf16 : kHasVnni;
+  return has_it ? FormatSupport::fast : FormatSupport::none;
+#elif defined(TIER_NEON_INTRINSICS)
+  if (format == Format::int16) return FormatSupport::slow;
+  return format == Format::bf16 && kHasBf16 ? FormatSupport::fast : FormatSupport::none;
 #elif defined(TIER_AVX2_INTRINSICS)
-inline bool is_fast(Product product) { return product == Product::int16; }
-constexpr bool kHasStandIns = true;
+  return format == Format::int16 ? FormatSupport::fast : FormatSupport::slow;
 #else
-inline bool is_fast(Product) { return false; }
-constexpr bool kHasStandIns = true;
+  return FormatSupport::slow;
 #endif
-
-// A finished sum in f32. Integers count in a unit for each row of a, and one for each lane of b.
-template <Product P>
-ALWAYS_INLINE Vec rescale(Vec sum, const float* row_units, int64_t row, const float* lane_units, int lane) {
-  if constexpr (P != Product::int16) return sum;
-  return __builtin_convertvector(Ints(sum), Vec) * row_units[row] * load(lane_units + lane);
 }
 
-// The words that hold one vector's worth of values.
-constexpr int block_words(Product product) { return product == Product::f32 ? kLanes : kLanes / 2; }
+// A finished sum of a scaled format, in f32. It counts in the product of its row's unit and its lane's.
+template <Format F>
+ALWAYS_INLINE Vec rescale(Vec sum, float row_unit, Vec lane_units) {
+  return __builtin_convertvector(Ints(sum), Vec) * row_unit * lane_units;
+}
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -15,6 +15,12 @@ inline double spread_fraction(int64_t i) {
 // The same over the whole numbers in [0, count).
 inline int64_t spread_sample(int64_t i, int64_t count) { return spread_fraction(i) * count; }
 
+// Number i of so many `samples`, which are all different: one from each part of [0, count). It is empty if that is.
+inline Range stratified_sample(int64_t i, int64_t samples, int64_t count) {
+  const Range part = share(count, samples, i);
+  return {part.first + spread_sample(i, part.count), std::min<int64_t>(part.count, 1)};
+}
+
 // The share of the values that are not zero, judged by some channels of that many pixels.
 inline double density_of(const Input& x, int64_t pixels) {
   constexpr int64_t kChannels = 64;

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <functional>
 
-#include "kernels/conv/winograd/plan.h"
+#include "kernels/conv/planner/plan.h"
 
 namespace mkldnn_ext::kernels {
 
@@ -29,12 +29,6 @@ constexpr InterpolationPoints kPoints[kMostPoints + 1] = {{},
                                                           {{0.25, 0.6875, 1.125, 2.1875}, 6.6},
                                                           {{0.4375, 0.8125, 1.25, 2.375}, 10}};
 
-// The relative error of a sum of that many products, before a tile amplifies it. It grows with the root of their
-// number, except that f32's transforms leave it no smaller for short sums.
-inline double product_error(Product product, double length) {
-  return product == Product::int16 ? 1.4e-4 * std::sqrt(length / 128) : 1.7e-7 * std::sqrt(std::max(length / 128, 1.0));
-}
-
 // How F(m, r) spreads rounding errors: the variance of each result, in units of r squared product errors, if all inputs
 // and weights have a size of 1. That of a tile's first and last results is up to ten times that of the middle one.
 struct ErrorSpread {
@@ -54,8 +48,8 @@ struct Branch {
   int64_t first_tap, tap_step, taps;
 };
 
-// One phase of the results along one axis. With `joins`, the pixels of one stride count as the channels of one pixel,
-// and their taps as one tap.
+// One phase of the results along one axis. With `space_to_depth`, the pixels of one stride count as the channels of one
+// pixel, and their taps as one tap.
 struct AxisTiles {
   int64_t m, r;
   int64_t step;  // between a branch's inputs
@@ -63,7 +57,7 @@ struct AxisTiles {
   int64_t branch_count = 0, full_branches = 0;
 
   // Lists the branches, if there is a place for them.
-  AxisTiles(const Gather& gather, int d, const Phase& phase, int64_t m, int64_t r, bool joins,
+  AxisTiles(const Gather& gather, int d, const Phase& phase, int64_t m, int64_t r, bool space_to_depth,
             std::vector<Branch>* branches = nullptr);
 
   int64_t n() const { return m + r - 1; }
@@ -80,6 +74,12 @@ struct TiledAxis : AxisTiles {
 // For the weight gradient, the weight of each position of a staged tile of x or of y. Along one axis, the variance of
 // an element's error is at most about the product of the two operands' weighted sums of squares.
 std::vector<float> gradient_error_weights(const TiledAxis& axis, bool of_x, int64_t fold);
+
+// What the layouts of scratch need to know of one phase's tiles, and of a box of them.
+struct TileCounts {
+  int64_t planes, branches, fold, area, padded_taps;
+  int64_t tiles, staged_pixels, staged_row;
+};
 
 struct Tiling {
   std::array<TiledAxis, 3> axes;
@@ -99,8 +99,6 @@ struct Tiling {
   int64_t planes() const { return volume(each(&TiledAxis::n)); }
   int64_t branches() const { return axes[0].branches.size() * axes[1].branches.size() * axes[2].branches.size(); }
   int64_t taps() const { return axes[0].taps.size() * axes[1].taps.size() * axes[2].taps.size(); }
-  // How many times fewer multiplications it takes than a direct convolution.
-  double saving() const { return 1.0 * volume(each(&TiledAxis::m)) * taps() / volume(each(&TiledAxis::products)); }
   TileCounts counts(const Window& window) const;
   std::array<Branch, 3> branch(int64_t index) const;
   bool multiplies(int64_t branch, int64_t plane) const;

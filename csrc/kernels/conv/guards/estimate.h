@@ -1,0 +1,46 @@
+// What the planner knows of the guards: their work, and how long a sum in a scaled format may be.
+#pragma once
+
+#include "kernels/conv/planner/search.h"
+
+namespace mkldnn_ext::kernels {
+
+// The most terms of a sum, after Winograd's transforms amplify its error. Its relative error is then what TF32's
+// products leave, or under half of the limit for bf16.
+inline double longest_scaled_sum(Precision precision, double amplification = 1) {
+  const double room =
+      (precision == Precision::tf32 ? 2.1e-4 : 4.2e-3) / amplification / product_error(Format::int16, 1);
+  return room * room;  // the error grows with the root of the length
+}
+
+constexpr int64_t kScaledChunk = 256;  // channels in a direct convolution's sum, which is short enough for TF32
+
+// Adding up the lanes of a pixel takes as long as reading three more vectors (pixel_sums.h).
+inline void count_pixel_sums(const Search& s, double pixels, int64_t channels, Work& work) {
+  work.measured += pixels * (s.m.vectors(channels) + 3);
+}
+
+// The guard of a weight gradient (witnesses.h).
+inline Work witness_work(const Search& s, double amplification) {
+  const Problem& p = s.p;
+  const double vectors = p.taps() * p.x_channels * s.m.vectors(p.results()), pixels = s.y.pixels;
+  Work work(s);
+  work.measured = 0.5 * vectors;
+  // Among fewer pixels than the sample has, many pairs of channels do not meet.
+  if (!p.has_uneven_channels && pixels >= 64) return work;
+  // The search and the repairs read both images about twice. Their share of all products is fitted to pretrained
+  // ResNets. Its first part is for channels that never meet, and its second follows an element's noise over its terms.
+  const double contrast = amplification / std::sqrt(pixels) * tolerance_of(Precision::f32) / tolerance_of(p.precision);
+  const double density = std::min(p.x.density, p.y.density);
+  const double share = 8 / std::sqrt(pixels) + density * std::min(1.8 * std::pow(contrast, 0.6), 2.0);
+  work.sparse_fma = share * vectors * pixels;
+  for (const ImageSize* image : {&s.x, &s.y, &s.x, &s.y}) {
+    work.stage(*image, image->pixels, 0, 1, image->channels);
+    work.move(image->bytes);
+  }
+  return work;
+}
+
+inline int64_t witness_tasks(const Problem& p) { return p.groups * ceil_div(p.inputs(), kUnpackedRows); }
+
+}  // namespace mkldnn_ext::kernels
