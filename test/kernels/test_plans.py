@@ -53,7 +53,7 @@ def test_each_entry_matches_float64(entry):
         layer, dtype = random_layer(rng, entry.method), entry.dtype(rng)
         operands, expected = operands_and_results(layer, dtype)
         operands = [channels_last(t) if rng.random() < 0.5 else t for t in operands]
-        for which in [0, 1, 2] * 3:
+        for which in entry.passes * 3:
             bias = torch.randn(expected[which].shape[1]) if which < 2 and rng.random() < 0.5 else None
             want = expected[which] if bias is None else (expected[which].movedim(1, -1) + bias).movedim(-1, 1)
             count, weight_last = rng.choice(THREADS), rng.random() < 0.5

@@ -27,17 +27,22 @@ inline Work witness_work(const Search& s, double amplification) {
   Work work(s);
   work.measured = 0.5 * vectors;
   // Among fewer pixels than the sample has, many pairs of channels do not meet.
-  if (!p.has_uneven_channels && pixels >= 64) return work;
-  // The search and the repairs read both images about twice. Their share of all products is fitted to pretrained
-  // ResNets. Its first part is for channels that never meet, and its second follows an element's noise over its terms.
+  const bool is_uneven = p.has_uneven_channels || pixels < 64;
+  // The search and the repairs read both images about twice. After transforms, a few pairs may need that even if the
+  // sample has found the channels even, as happens on photos.
+  for (int reading = 0; reading < (is_uneven ? 2 : amplification > 1); reading++) {
+    for (const ImageSize* image : {&s.x, &s.y}) {
+      work.stage(*image, image->pixels, 0, 1, image->channels);
+      work.move(image->bytes);
+    }
+  }
+  if (!is_uneven) return work;
+  // Their share of all products is fitted to pretrained ResNets. Its first part is for channels that never meet, and
+  // its second follows an element's noise over its terms.
   const double contrast = amplification / std::sqrt(pixels) * tolerance_of(Precision::f32) / tolerance_of(p.precision);
   const double density = std::min(p.x.density, p.y.density);
   const double share = 8 / std::sqrt(pixels) + density * std::min(1.8 * std::pow(contrast, 0.6), 2.0);
   work.sparse_fma = share * vectors * pixels;
-  for (const ImageSize* image : {&s.x, &s.y, &s.x, &s.y}) {
-    work.stage(*image, image->pixels, 0, 1, image->channels);
-    work.move(image->bytes);
-  }
   return work;
 }
 

@@ -26,7 +26,10 @@ class Witnesses {
     if (!meetings_.has_floors && is_hopeless()) return Verdict::unfit_values;
     if (!meetings_.has_floors && !conv_.budget.covers_search) return Verdict::uneven_channels;
     multiply();
-    return x_.normalize() && y_.normalize() && search_and_repair() ? Verdict::done : Verdict::not_finite;
+    bool is_finite[2];
+    parallel_tasks(threads_for(1.0 * y_.patches * (x_.pitch + y_.pitch), plan_.threads), 2, 0,
+                   [&](int64_t task, float*) { is_finite[task] = (task ? y_ : x_).normalize(); });
+    return is_finite[0] && is_finite[1] && search_and_repair() ? Verdict::done : Verdict::not_finite;
   }
 
  private:
@@ -155,12 +158,18 @@ class Witnesses {
     for (size_t cell = 0; cell < side.cover.cells.size(); cell += side.kernel.panels)
       weights[cell / side.kernel.panels] =
           std::count(&side.cover.cells[cell], &side.cover.cells[cell] + side.kernel.panels, 1);
-    for (const auto& [patch, box] : side.places) {
-      Vec covered{}, others{};
-      for (int64_t c = 0; c < listed.pitch; c += kLanes) covered += load(listed.of(patch) + c) * load(&weights[c]);
-      for (int64_t c = 0; c < other.pitch; c += kLanes) others += load(other.of(patch) + c);
-      loudness[box] += total(covered)[0] * total(others)[0];
-    }
+    std::vector<float> of_patches(y_.patches);
+    const int64_t threads = threads_for(0.5 * y_.patches * (listed.pitch + other.pitch), plan_.threads);
+    parallel_tasks(threads, threads, 0, [&](int64_t task, float*) {
+      const Range patches = share(y_.patches, threads, task);
+      for (int64_t patch = patches.first; patch < patches.end(); patch++) {
+        Vec covered{}, others{};
+        for (int64_t c = 0; c < listed.pitch; c += kLanes) covered += load(listed.of(patch) + c) * load(&weights[c]);
+        for (int64_t c = 0; c < other.pitch; c += kLanes) others += load(other.of(patch) + c);
+        of_patches[patch] = total(covered)[0] * total(others)[0];
+      }
+    });
+    for (const auto& [patch, box] : side.places) loudness[box] += of_patches[patch];
     // Boxes that are about as loud come in a spread order.
     for (int64_t box = 0; box < side.kernel.boxes; box++) loudness[box] /= 0.25 + spread_fraction(box);
     std::ranges::stable_sort(std::span(side.boxes).subspan(side.searched), std::greater(),
