@@ -11,11 +11,14 @@ namespace mkldnn_ext {
 namespace {
 
 struct Totals {
-  int64_t calls = 0, nanoseconds = 0, bytes = 0, copy_nanoseconds = 0;
+  int64_t calls = 0, nanoseconds = 0, bytes = 0, copy_nanoseconds = 0, guarded_nanoseconds = 0;
 
   void operator+=(const Totals& more) {
-    calls += more.calls, nanoseconds += more.nanoseconds, bytes += more.bytes,
-        copy_nanoseconds += more.copy_nanoseconds;
+    calls += more.calls;
+    nanoseconds += more.nanoseconds;
+    bytes += more.bytes;
+    copy_nanoseconds += more.copy_nanoseconds;
+    guarded_nanoseconds += more.guarded_nanoseconds;
   }
 };
 
@@ -43,20 +46,22 @@ void place_calls(bool in_step) {
   for (Row* row : std::exchange(undecided_rows, {})) row->by_place[in_step] += std::exchange(row->undecided, {});
 }
 
-// Returns and forgets all rows so far, flattened: five strings and six numbers to a row.
+// Returns and forgets all rows so far, flattened: five strings and seven numbers to a row.
 std::tuple<std::vector<std::string>, std::vector<int64_t>> drain_report(bool keep_reporting) {
   const std::lock_guard lock(mutex);
   enabled = keep_reporting;
-  copies = {}, undecided_rows.clear();
+  copies = {};
+  undecided_rows.clear();
   std::vector<std::string> labels;
   std::vector<int64_t> numbers;
   for (auto& [key, row] : std::exchange(rows, {})) {
     row.by_place[false] += row.undecided;
     for (const bool in_step : {false, true}) {
-      const Totals& own = row.by_place[in_step];
-      if (own.calls == 0) continue;
+      const Totals& totals = row.by_place[in_step];
+      if (totals.calls == 0) continue;
       labels.insert(labels.end(), key.second.begin(), key.second.end());
-      numbers.insert(numbers.end(), {key.first, in_step, own.calls, own.nanoseconds, own.bytes, own.copy_nanoseconds});
+      numbers.insert(numbers.end(), {key.first, in_step, totals.calls, totals.nanoseconds, totals.bytes,
+                                     totals.copy_nanoseconds, totals.guarded_nanoseconds});
     }
   }
   return {labels, numbers};
@@ -75,7 +80,8 @@ void record(const Call& call, Clock::time_point start) {
   const std::lock_guard lock(mutex);
   Row& row = rows[{call.module, {call.name, call.pass, call.shapes, call.implementation, call.reason}}];
   if (row.undecided.calls == 0) undecided_rows.push_back(&row);
-  row.undecided += {1, nanoseconds + claimed.copy_nanoseconds, claimed.bytes, claimed.copy_nanoseconds};
+  row.undecided += {1, nanoseconds + claimed.copy_nanoseconds, claimed.bytes, claimed.copy_nanoseconds,
+                    call.is_guarded * nanoseconds};
 }
 
 LayoutCopy::LayoutCopy(const at::Tensor& copied) {

@@ -23,12 +23,12 @@ BoxSize box_size(int64_t batch, const Axes& axes, int64_t most) {
   Extent size = points_of(axes);
   const int64_t samples = even_size(batch * residues_of(axes), most / volume(size));
   while (volume(size) > most) {
-    const auto urge = [&](int d) {
+    const auto urgency = [&](int d) {
       const int64_t halo = axes[d].high - axes[d].low + 1 - axes[d].step;
       if (size[d] == 1 || (halo <= 0 && d < 2)) return size[d] == 1 ? 0 : 1e30;
       return 1.0 * size[d] * axes[d].step / std::max<int64_t>(halo, 1) * (d == 2 ? 1 : 4);
     };
-    const int d = urge(0) >= std::max(urge(1), urge(2)) ? 0 : urge(1) >= urge(2) ? 1 : 2;
+    const int d = urgency(0) >= std::max(urgency(1), urgency(2)) ? 0 : urgency(1) >= urgency(2) ? 1 : 2;
     size[d] = even_size(axes[d].points, std::max(most / (volume(size) / size[d]), ceil_div(size[d], 2)));
   }
   return {samples, size};
@@ -36,7 +36,8 @@ BoxSize box_size(int64_t batch, const Axes& axes, int64_t most) {
 
 Gather::Gather(const Window& w, const Extent& results, bool backward) : axes(window_axes(w, results)) {
   for (int d = 0; d < 3; d++) {
-    const int64_t step = result_step[d] = backward ? w.stride[d] : 1;
+    const int64_t step = backward ? w.stride[d] : 1;
+    result_step[d] = step;
     int64_t low = INT64_MAX, high = INT64_MIN;
     for (int64_t first = 0; first < std::min(step, results[d]); first++) {
       auto& taps = phases[d].emplace_back(Phase{first, {0, ceil_div(results[d] - first, step)}, {}}).taps;
@@ -46,7 +47,8 @@ Gather::Gather(const Window& w, const Extent& results, bool backward) : axes(win
         const int64_t reach = t * w.dilation[d] - w.padding[d], offset = backward ? first - reach : reach;
         if (offset % step) continue;
         taps.push_back({t, offset / step});
-        low = std::min(low, offset / step), high = std::max(high, offset / step);
+        low = std::min(low, offset / step);
+        high = std::max(high, offset / step);
       }
       if (backward) std::ranges::reverse(taps);
     }

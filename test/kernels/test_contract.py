@@ -238,7 +238,7 @@ def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():
     for which in range(3):
         assert IMAGE_LAYER.chosen(which).describe().startswith("Winograd")
         row = check_pass(IMAGE_LAYER, which, operands, "")
-        assert row.implementation == "direct" and "vary too much" in row.reason
+        assert row.implementation == "direct" and "vary too much" in row.reason and row.guarded_seconds > 0
 
 
 def test_a_mostly_flat_image_keeps_its_plan():

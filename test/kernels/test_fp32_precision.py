@@ -14,7 +14,7 @@ from layers import DIRECT_INT16, ENTRIES, FORMATS, JOINT, SEEDS, WINOGRAD, Entry
 from test_contract import KINDS, channels_of_any_size, check_plan, one_hot, operands_of
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._planning.plans import BOTH_GRADIENTS
+from torch_mkldnn_ext._planning.catalogue import BOTH_GRADIENTS
 
 CONTRACT = {"tf32": 1e-3, "bf16": 2e-2}
 LIMITS = {"tf32": 5e-4, "bf16": 1e-2}

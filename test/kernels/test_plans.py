@@ -16,8 +16,8 @@ from torch import nn
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext import _prices
 from torch_mkldnn_ext._native import ops
-from torch_mkldnn_ext._planning.catalogue import FAMILIES
-from torch_mkldnn_ext._planning.plans import BOTH_GRADIENTS, problem
+from torch_mkldnn_ext._planning.catalogue import BOTH_GRADIENTS, FAMILIES
+from torch_mkldnn_ext._planning.plans import problem
 
 THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
 

@@ -11,7 +11,8 @@ from helpers import BF16, F32, threads
 from torch_mkldnn_ext import _prices
 from torch_mkldnn_ext._native import ops
 from torch_mkldnn_ext._planning import catalogue
-from torch_mkldnn_ext._planning.plans import BOTH_GRADIENTS, problem
+from torch_mkldnn_ext._planning.catalogue import BOTH_GRADIENTS, passes_of
+from torch_mkldnn_ext._planning.plans import problem
 
 CONTRACT = {F32: 1e-4, BF16: 2e-2}
 SEEDS = int(os.environ.get("PLANS", "40"))
@@ -35,9 +36,8 @@ class Entry(NamedTuple):
         return [plan for plan in plans if plan.variant() == self.variant] if self.method == "direct" else plans
 
 
-_PASSES = {"scatter": (1,), "masked": (1,), "sparse": (0, 2), "listed": (2,), "joint": (BOTH_GRADIENTS,)}
 _ALL = [
-    *(Entry(method, "f32", _PASSES.get(method, (0, 1, 2))) for method in ops.methods()),
+    *(Entry(method, "f32", passes_of(method)) for method in ops.methods()),
     Entry("direct", variant="clipped"),
     Entry("depthwise", passes=(BOTH_GRADIENTS,)),
     *(Entry(method, "int16") for method in ("Winograd", "direct")),
@@ -46,7 +46,7 @@ _ALL = [
         for entry in (
             Entry("direct"),
             Entry("direct", "", (0, 1), "clipped"),
-            *(Entry(method, "", _PASSES[method]) for method in ("scatter", "joint")),
+            *(Entry(method, "", passes_of(method)) for method in ("scatter", "joint")),
         )
         for name in ("bf16", "amx")
     ),

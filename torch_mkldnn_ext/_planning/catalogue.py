@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+BOTH_GRADIENTS = 3  # a pass, besides those that compute one of Layer.sizes
+
 
 class Layer(NamedTuple):
     x: Sequence[int]
@@ -128,6 +130,11 @@ def _any_layer(rng: random.Random, ranges: Ranges) -> Layer:
         inputs = outputs = rng.choice([2, 4, 8])
     x, weight = [rng.choice(ranges.batches), inputs * groups, *sides], [outputs * groups, inputs, *kernels]
     return Layer(x, weight, paddings, strides, dilations, groups)
+
+
+def passes_of(method: str) -> tuple[int, ...]:
+    some = {"scatter": (1,), "masked": (1,), "sparse": (0, 2), "listed": (2,), "joint": (BOTH_GRADIENTS,)}
+    return some.get(method, (0, 1, 2))
 
 
 def _suited(rng: random.Random, layer: Layer, method: str) -> Layer:

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .catalogue import Layer
 
-BOTH_GRADIENTS = 3  # a pass, besides those that compute one of Layer.sizes
-
 
 class Plan(Protocol):
     def describe(self) -> str: ...

@@ -15,14 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._native import ops
-from .._planning.catalogue import TYPICAL, Layer, random_layer
-from .._planning.plans import BOTH_GRADIENTS, Plan, Problem, problem
+from .._planning.catalogue import TYPICAL, Layer, passes_of, random_layer
+from .._planning.plans import Plan, Problem, problem
 from .._routing.convert import to_mkldnn
 from . import Prices, in_use, use
 
 CYCLES_PER_SECOND = 3e9  # only sets the unit
-# The passes of the methods that do not have all three.
-_PASSES = {"scatter": [1], "masked": [1], "sparse": [0, 2], "listed": [2], "joint": [BOTH_GRADIENTS]}
 Sample = dict[str, Any]
 
 
@@ -57,7 +55,7 @@ def measure(seed: int, evict: Tensor) -> Iterator[Sample]:
     """Each method in turn gets a layer, a pass and values that suit it. All methods are timed on those."""
     rng, methods = random.Random(seed), ops.methods()
     method = methods[seed % len(methods)]
-    layer, which = random_layer(rng, TYPICAL, method), rng.choice(_PASSES.get(method, [0, 1, 2]))
+    layer, which = random_layer(rng, TYPICAL, method), rng.choice(passes_of(method))
     dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16])
     density = rng.choice([0.25, 0.5]) if method in ("sparse", "listed") else 1
     operands = _operands(layer, dtype, density)

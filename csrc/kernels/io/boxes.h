@@ -84,7 +84,9 @@ class Boxes {
     Extent at;
     for (int d = 2; d >= 0; d--) {
       at[d] = axes_[d].offset;
-      if (axes_[d].residues > 1) at[d] += sample % axes_[d].residues, sample /= axes_[d].residues;
+      if (axes_[d].residues == 1) continue;
+      at[d] += sample % axes_[d].residues;
+      sample /= axes_[d].residues;
     }
     return {sample, at};
   }
@@ -125,7 +127,8 @@ class Boxes {
   template <class F>
   ALWAYS_INLINE void for_staged_runs(const Box& box, F body) const {
     Extent count, step;
-    for (int d = 0; d < 3; d++) count[d] = axes_[d].staged(box.axis[d].count), step[d] = strides_[d] / strides_[2];
+    for (int d = 0; d < 3; d++) count[d] = axes_[d].staged(box.axis[d].count);
+    for (int d = 0; d < 3; d++) step[d] = strides_[d] / strides_[2];
     const int64_t sample = sample_stride_ / strides_[2];
     Range run{0, 0};
     for (int64_t n = 0; n < box.samples.count; n++) {
@@ -151,10 +154,10 @@ class Boxes {
       T* const row = reinterpret_cast<T*>(to) + offset * unit;
       fill(row, padding, left * pitch);
       for_blocks({0, run.count}, ahead ? round_up(ceil_div(kVectorsPerFetch * kLanes, channels.count), 4) : run.count,
-                 [&](Range own) INLINE_LAMBDA {
-                   if (ahead) ahead->fetch(ahead->lines_during(own.count * ceil_div(channels.count, kLanes)));
-                   load_pixels(x, {run.sample, run.pixel + own.first * run.step, own.count, run.step}, channels,
-                               row + (left + own.first) * pitch, pitch);
+                 [&](Range part) INLINE_LAMBDA {
+                   if (ahead) ahead->fetch(ahead->lines_during(part.count * ceil_div(channels.count, kLanes)));
+                   load_pixels(x, {run.sample, run.pixel + part.first * run.step, part.count, run.step}, channels,
+                               row + (left + part.first) * pitch, pitch);
                  });
       fill(row + (left + run.count) * pitch, padding, right * pitch);
     });
@@ -171,8 +174,8 @@ class Boxes {
     for_input_rows(x, box, [&](int64_t, int64_t, const Run& run, int64_t) INLINE_LAMBDA {
       if (!run.count) return;
       if (!x.is_plain()) {
-        return for_programs(x.programs, channels, [&](const Program& program, Range own, int64_t) INLINE_LAMBDA {
-          look_ahead_of(program, run, own, ahead);
+        return for_programs(x.programs, channels, [&](const Program& program, Range part, int64_t) INLINE_LAMBDA {
+          look_ahead_of(program, run, part, ahead);
         });
       }
       const int64_t first = (run.sample * volume(x.size) + run.pixel) * x.pitch + channels.first;
@@ -198,12 +201,13 @@ class Boxes {
       auto [sample, first] = origin(box.samples.first + n);
       for (int d = 0; d < 3; d++) first[d] += start[d];
       const Range columns = inside(first[2], step[2], count[2], x.size[2]);
-      const bool joins = columns.count == x.size[2] && strides_[1] == x.size[2] * strides_[2] && step[1] * step[2] == 1;
+      const bool rows_touch =
+          columns.count == x.size[2] && strides_[1] == x.size[2] * strides_[2] && step[1] * step[2] == 1;
       for (int64_t d = 0; d < count[0]; d++) {
         for (int64_t h = 0, rows; h < count[1]; h += rows) {
           const Extent at{first[0] + d * step[0], first[1] + h * step[1], first[2] + columns.first * step[2]};
           const bool real = at[0] >= 0 && at[0] < x.size[0] && at[1] >= 0 && at[1] < x.size[1];
-          rows = real && joins ? std::min(count[1] - h, x.size[1] - at[1]) : 1;
+          rows = real && rows_touch ? std::min(count[1] - h, x.size[1] - at[1]) : 1;
           const Run run{sample, real ? pixel_at(x, at) : 0, real ? rows * columns.count : 0, step[2]};
           body(n * sample_stride_ + d * strides_[0] + h * strides_[1], columns.first, run,
                rows * count[2] - columns.first - run.count);

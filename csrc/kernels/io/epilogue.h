@@ -59,26 +59,26 @@ class Epilogue {
     std::vector<std::optional<Totals>> partial(totals * parts);
     const auto write = [&](int64_t index, float*) {
       const int64_t set = index / slices;
-      const Range own = piece(channels, kSlice, index % slices);
+      const Range slice = piece(channels, kSlice, index % slices);
       Totals& all = *partial[index * parts];
       for (int64_t part = 1; part < parts; part++) all.add(*partial[index * parts + part]);
-      if (measures) all.moments.write(*conv_.moments, set * channels + own.first);
+      if (measures) all.moments.write(*conv_.moments, set * channels + slice.first);
       for (int64_t i = 0; fused && i < kSums; i++)
-        std::copy_n(all.sums[i], own.count, &conv_.fused->sums[(set * kSums + i) * channels + own.first]);
+        std::copy_n(all.sums[i], slice.count, &conv_.fused->sums[(set * kSums + i) * channels + slice.first]);
     };
-    if (measures) conv_.moments->mean.resize(sets * channels), conv_.moments->variance.resize(sets * channels);
+    if (measures) *conv_.moments = {std::vector<double>(sets * channels), std::vector<double>(sets * channels)};
     if (fused) conv_.fused->sums.resize(sets * kSums * channels);
     parallel_tasks(threads, totals * parts, 0, [&](int64_t task, float*) {
-      const Range own = piece(channels, kSlice, task / parts % slices);
+      const Range slice = piece(channels, kSlice, task / parts % slices);
       const auto boxes = std::ranges::equal_range(order, task / parts / slices, {}, set_of);
       const Range run = share(boxes.size(), parts, task % parts);
-      Totals& total = partial[task].emplace(MomentSums(measures ? own.count : 0));
+      Totals& total = partial[task].emplace(MomentSums(measures ? slice.count : 0));
       for (const int64_t box : std::span(boxes).subspan(run.first, run.count)) {
         if (boxes_[box].rows == 0) continue;
-        const float* sums = sums_of(box) + own.first;
+        const float* sums = sums_of(box) + slice.first;
         if (measures) total.moments.add(sums, pitch_, boxes_[box].rows);
         for (int64_t i = 0; fused && i < kSums; i++) {
-          for (int64_t c = 0; c < own.count; c++) total.sums[i][c] += sums[i * pitch_ + c];
+          for (int64_t c = 0; c < slice.count; c++) total.sums[i][c] += sums[i * pitch_ + c];
         }
       }
       if (parts == 1) write(task, nullptr);
@@ -167,7 +167,8 @@ class PanelWriter final : public RowConsumer {
     const double rows = rows_;
     for (int64_t c = 0; c < round_up(channels.count, kLanes); c++) {
       const double sum = static_cast<double>(sums_[kPanel + c]) + lost_[c], before = sums_[c];
-      const double moved = (sums_[c] = before + sum * (1 / rows)) - before;
+      sums_[c] = before + sum * (1 / rows);
+      const double moved = sums_[c] - before;
       sums_[kPanel + c] = sum - rows * moved;
       sums_[2 * kPanel + c] -= moved * (2 * sum - rows * moved);
     }
@@ -192,9 +193,13 @@ class PanelWriter final : public RowConsumer {
       Vec sums[2][2] = {};  // two sets, to hide the latency of long runs
       const auto add = [&](int set, int64_t i) INLINE_LAMBDA {
         const Vec distance = as_stored<T>(load(column + i * kPanel)) - pivot;
-        sums[set][0] += distance, sums[set][1] += distance * distance;
+        sums[set][0] += distance;
+        sums[set][1] += distance * distance;
       };
-      for (int64_t i = 1; i < count; i += 2) add(0, i - 1), add(1, i);
+      for (int64_t i = 1; i < count; i += 2) {
+        add(0, i - 1);
+        add(1, i);
+      }
       if (count % 2) add(0, count - 1);
       const Vec distances = sums[0][0] + sums[1][0], squares = sums[0][1] + sums[1][1];
       const Vec before = load(sums_ + kPanel + c), after = before + distances;

@@ -16,8 +16,8 @@ class EvaluationPass {
         std::fill_n(totals_.of(task.index) + i * rows_.width, task.channels.count, 0);
       Lookahead ahead;
       for_blocks(task.rows, std::max<int64_t>(kChunkFloats / task.channels.count, 64), [&](Range pixels) {
-        for_programs(e_.programs, task.channels, [&](const Program& program, Range own, int64_t) {
-          for_blocks(own, even_size(own.count, kBlockFloats, 32), [&](Range channels) {
+        for_programs(e_.programs, task.channels, [&](const Program& program, Range its_channels, int64_t) {
+          for_blocks(its_channels, even_size(its_channels.count, kBlockFloats, 32), [&](Range channels) {
             // The fast case has a vector for each pixel, and the evaluator leaves no lane empty.
             const bool is_narrow = 2 * channels.count <= kLanes && program.fast && program.fast->dtype == Dtype::f32 &&
                                    !program.steps.empty();

@@ -32,7 +32,9 @@ struct Normalizer {
 
   ALWAYS_INLINE Normalizer(const FastCase& x, int64_t sample, int64_t channel) : has_offset(x.offset) {
     const int64_t at = sample * x.sample_stride + channel;
-    mean = load(x.mean + at), scale = load(x.scale + at), shift = load(x.shift + at);
+    mean = load(x.mean + at);
+    scale = load(x.scale + at);
+    shift = load(x.shift + at);
     if (has_offset) offset = load(x.offset + at);
   }
 
@@ -68,8 +70,9 @@ inline int64_t offset_at(const Image& image, int64_t sample, const Extent& at) {
 template <class F>
 ALWAYS_INLINE void for_programs(std::span<const Program> programs, Range channels, F body) {
   for (const Program& program : programs) {
-    const Range own = overlap(channels, program.channels);
-    if (own.count > 0) body(program, Range{own.first - program.channels.first, own.count}, own.first - channels.first);
+    const Range part = overlap(channels, program.channels);
+    if (part.count > 0)
+      body(program, Range{part.first - program.channels.first, part.count}, part.first - channels.first);
   }
 }
 
@@ -146,14 +149,15 @@ template <class To>
 // The same for any program.
 template <class To>
 [[gnu::noinline]] void load_evaluated(const Program& program, Run run, Range channels, To* to, int64_t pitch) {
-  for_blocks(channels, even_size(channels.count, kBlockFloats, 32), [&](Range own) {
-    Evaluator evaluator(program, run.sample, run.step, run.count, own);
+  for_blocks(channels, even_size(channels.count, kBlockFloats, 32), [&](Range part) {
+    Evaluator evaluator(program, run.sample, run.step, run.count, part);
     for_blocks({0, run.count}, evaluator.rows, [&](Range block) {
       evaluator.run(run.pixel + block.first * run.step, block.count);
       const float* const values = evaluator[program.result()];
-      To* const first = to + block.first * pitch + own.first - channels.first;
-      if (pitch == own.count) return convert(values, first, block.count * pitch);
-      for (int64_t row = 0; row < block.count; row++) convert(values + row * own.count, first + row * pitch, own.count);
+      To* const first = to + block.first * pitch + part.first - channels.first;
+      if (pitch == part.count) return convert(values, first, block.count * pitch);
+      for (int64_t row = 0; row < block.count; row++)
+        convert(values + row * part.count, first + row * pitch, part.count);
     });
   });
 }
@@ -164,9 +168,9 @@ template <class To>
   if (const int64_t padded = round_up(channels.count, kLanes); padded > channels.count && pitch >= padded) {
     for (int64_t i = 0; i < run.count; i++) store(to + i * pitch + padded - kLanes, Vec{});
   }
-  for_programs(programs, channels, [&](const Program& program, Range own, int64_t place) INLINE_LAMBDA {
-    program.fast ? load_fast(*program.fast, run, own, to + place, pitch, false)
-                 : load_evaluated(program, run, own, to + place, pitch);
+  for_programs(programs, channels, [&](const Program& program, Range part, int64_t place) INLINE_LAMBDA {
+    program.fast ? load_fast(*program.fast, run, part, to + place, pitch, false)
+                 : load_evaluated(program, run, part, to + place, pitch);
   });
 }
 
@@ -214,11 +218,11 @@ class Plain {
     image_ = {{memory_.data(), dtype, x.batch, x.size, x.channels, pitch}};
     const int64_t length = ceil_div(4096, pitch), runs = ceil_div(pixels, length);
     parallel_tasks(threads_for(0.5 * x.pixels() * pitch), x.batch * runs, 0, [&](int64_t task, float*) {
-      const Range own = piece(pixels, length, task % runs);
+      const Range part = piece(pixels, length, task % runs);
       with_type(dtype, [&]<class T>(T) {
-        T* const to = address<T>(image_, task / runs, own.first);
-        if (pitch != x.channels) fill(to, 0, own.count * pitch);
-        load_pixels(x, {task / runs, own.first, own.count}, {0, x.channels}, to, pitch);
+        T* const to = address<T>(image_, task / runs, part.first);
+        if (pitch != x.channels) fill(to, 0, part.count * pitch);
+        load_pixels(x, {task / runs, part.first, part.count}, {0, x.channels}, to, pitch);
       });
     });
   }

@@ -42,14 +42,14 @@ class Rows {
                   pieces = ceil_div(channels, size);
     parallel_tasks(threads_for(3.0 * tasks() * width), sets_ * pieces, 0, [&](int64_t task, float*) {
       const int64_t set = task / pieces;
-      const Range own = piece(channels, size, task % pieces);
+      const Range slice = piece(channels, size, task % pieces);
       thread_local std::vector<std::pair<int64_t, int64_t>> holders;
       holders.clear();
       for (int64_t part = set * parts_; part < (set + 1) * parts_; part++) {
-        for (int64_t first = own.first; first < channels_; first += channels)
+        for (int64_t first = slice.first; first < channels_; first += channels)
           holders.emplace_back(part * slices_ + first / width, first % width);
       }
-      body(set, own, holders);
+      body(set, slice, holders);
     });
   }
 
@@ -77,11 +77,11 @@ class TaskSums {
 
   // Adds the totals to [set][kind][channel].
   void write(int64_t fold, int64_t channels, double* result) const {
-    rows_.merge(fold, [&](int64_t set, Range own, const auto& holders) {
+    rows_.merge(fold, [&](int64_t set, Range slice, const auto& holders) {
       for (int64_t i = 0; i < kinds_; i++) {
-        double* const to = result + (set * kinds_ + i) * channels + own.first;
+        double* const to = result + (set * kinds_ + i) * channels + slice.first;
         for (const auto& [task, first] : holders) {
-          for (int64_t c = 0; c < own.count; c++) to[c] += of(task)[i * rows_.width + first + c];
+          for (int64_t c = 0; c < slice.count; c++) to[c] += of(task)[i * rows_.width + first + c];
         }
       }
     });

@@ -1,4 +1,4 @@
-// Transposition.
+// Transposes matrices, a square block of vectors at a time, and adds up the lanes of such a block.
 #pragma once
 
 #include "kernels/io/pixels.h"
@@ -108,15 +108,17 @@ template <class T>
 
 inline void transpose_batch(const Matrices& source, void* target) {
   const int64_t batch = source.batch, rows = source.rows, columns = source.columns, pitch = source.row_stride;
-  const int64_t height = std::min<int64_t>(rows, std::max<int64_t>(64, 8192 / columns));
-  const int64_t width = std::min<int64_t>(columns, 8192 / height);
+  // A task's piece fits the first cache. Small matrices go together.
+  constexpr int64_t kMostElements = 8192, kFewestElements = 2048, kFewestRows = 64;
+  const int64_t height = std::min(rows, std::max(kFewestRows, kMostElements / columns));
+  const int64_t width = std::min(columns, kMostElements / height);
   const int64_t down = ceil_div(rows, height), across = ceil_div(columns, width);
-  const int64_t together = ceil_div(2048, rows * columns), tasks = ceil_div(batch, together) * down * across;
+  const int64_t together = ceil_div(kFewestElements, rows * columns), tasks = ceil_div(batch, together) * down * across;
   with_type(source.dtype, [&]<class T>(T) {
     parallel_tasks(threads_for(1.0 * batch * rows * columns), tasks, 0, [&](int64_t task, float*) {
       const Range i = piece(rows, height, task / across % down), j = piece(columns, width, task % across);
-      const Range own = piece(batch, together, task / across / down);
-      for (int64_t matrix = own.first; matrix < own.end(); matrix++) {
+      const Range matrices = piece(batch, together, task / across / down);
+      for (int64_t matrix = matrices.first; matrix < matrices.end(); matrix++) {
         const T* from = static_cast<const T*>(source.data) + matrix * source.matrix_stride + i.first * pitch + j.first;
         T* to = static_cast<T*>(target) + matrix * rows * columns + j.first * rows + i.first;
         transpose_matrix(i.count, j.count, from, pitch, to, rows);

@@ -11,15 +11,19 @@ class Lookahead {
   void clear() {
     spans_.clear();
     next_ = lines_ = 0;
-    at_ = end_ = 0, rate_ = 0;
+    at_ = end_ = 0;
+    rate_ = 0;
   }
 
   // `count` pieces of `bytes`, each `step` bytes after the one before.
   void add(const void* first, int64_t bytes, int64_t count = 1, int64_t step = 0) {
-    if (count > 1 && step - bytes < kLine) bytes += (count - 1) * step, count = 1;
+    if (count > 1 && step - bytes < kLine) bytes += (std::exchange(count, 1) - 1) * step;
     lines_ += count * ceil_div(bytes, kLine);
     Span& span = spans_.emplace_back();  // a copy of a new one would wait for its four stores
-    span.first = reinterpret_cast<std::uintptr_t>(first), span.bytes = bytes, span.count = count, span.step = step;
+    span.first = reinterpret_cast<std::uintptr_t>(first);
+    span.bytes = bytes;
+    span.count = count;
+    span.step = step;
   }
 
   int64_t lines() const { return lines_; }
@@ -33,7 +37,8 @@ class Lookahead {
       if (at_ >= end_) {
         if (next_ == spans_.size()) return;
         Span& span = spans_[next_];
-        at_ = span.first & -kLine, end_ = span.first + span.bytes;
+        at_ = span.first & -kLine;
+        end_ = span.first + span.bytes;
         span.first += span.step;
         next_ += --span.count == 0;
       }

@@ -116,7 +116,9 @@ struct Backward {
                 ": the dtype of grad_output must be that of self (", activation.scalar_type(), "), got ",
                 grad.scalar_type());
     call.check(grad);
-    x = densified(self), grad_output = densified(grad), weight = densified(w);
+    x = densified(self);
+    grad_output = densified(grad);
+    weight = densified(w);
   }
 
   Tensor input_gradient(const Tensor& model) const {
@@ -172,9 +174,9 @@ void backward_into(const Tensor& self, const Tensor& grad_output, const Tensor& 
   for (int i = 0; i < 3; i++) {
     if (!buffers[i].defined()) continue;
     check_buffer(kName, names[i], buffers[i], sizes[i], self);
-    const auto dtype = buffers[i].scalar_type(), own = (i ? weight : self).scalar_type();
-    TORCH_CHECK(dtype == own || (i && dtype == at::kFloat), kName, ": the dtype of ", names[i], " must be ", own,
-                i && own != at::kFloat ? " or Float" : "", ", got ", dtype);
+    const auto dtype = buffers[i].scalar_type(), expected = (i ? weight : self).scalar_type();
+    TORCH_CHECK(dtype == expected || (i && dtype == at::kFloat), kName, ": the dtype of ", names[i], " must be ",
+                expected, i && expected != at::kFloat ? " or Float" : "", ", got ", dtype);
     for (int j = 0; j < i; j++) {
       TORCH_CHECK(!buffers[j].defined() || !overlaps(buffers[i], buffers[j]), kName, ": ", names[i], " overlaps ",
                   names[j]);
@@ -186,7 +188,8 @@ void backward_into(const Tensor& self, const Tensor& grad_output, const Tensor& 
                            buffers[1].defined() ? b.weight_gradient(buffers[1]) : Tensor(),
                            buffers[2].defined() ? b.bias_gradient(buffers[2]) : Tensor()};
   for (int i = 0; i < 3; i++) {
-    if (buffers[i].defined()) accumulate[i] ? buffers[i].add_(results[i]) : buffers[i].copy_(results[i]);
+    if (buffers[i].defined() && accumulate[i]) buffers[i].add_(results[i]);
+    if (buffers[i].defined() && !accumulate[i]) buffers[i].copy_(results[i]);
   }
 }
 

@@ -7,10 +7,14 @@ Trimmed::Trimmed(const Geometry& g, Flags flags) : geometry(g) {
     const int64_t before = std::max<int64_t>(g.padding[d] - (g.y[d + 2] - 1) * g.stride[d], 0) / g.dilation[d];
     const int64_t end = std::min(g.weight[d + 2], ceil_div(g.padding[d] + g.x[d + 2], g.dilation[d]));
     first.push_back(std::min(before, end - 1));
-    geometry.weight[d + 2] = end - first[d], geometry.padding[d] -= first[d] * g.dilation[d];
+    geometry.weight[d + 2] = end - first[d];
+    geometry.padding[d] -= first[d] * g.dilation[d];
   }
-  if (flags.onednn || 4 * c10::multiply_integers(geometry.weight) > 3 * c10::multiply_integers(g.weight))
-    geometry = g, first.clear();
+  // Unless a quarter of the taps go, copying the weights does not pay.
+  if (flags.onednn || 4 * c10::multiply_integers(geometry.weight) > 3 * c10::multiply_integers(g.weight)) {
+    geometry = g;
+    first.clear();
+  }
 }
 
 template <class T>
@@ -20,20 +24,22 @@ void Trimmed::copy_taps(const Tensor& whole, const Tensor& live, bool to_whole) 
   const int64_t inner = whole.is_contiguous() ? 1 : whole.size(1), filters = whole.size(0) * whole.size(1) / inner;
   std::vector<int64_t> places;  // in a whole filter
   for (int64_t t = 0; t < kernels::volume(kept); t++) {
-    const int64_t tap = ((start[0] + t / kept[2] / kept[1]) * all[1] + start[1] + t / kept[2] % kept[1]) * all[2] +
-                        start[2] + t % kept[2];
+    const kernels::Extent strides = kernels::dense_strides(all, 1);
+    const int64_t tap = kernels::dot(start, strides) + kernels::dot(kernels::position_in(kept, t), strides);
     for (int64_t c = 0; c < inner; c++) places.push_back(tap * inner + c);
   }
   const int64_t length = kernels::volume(all) * inner, threads = threads_for(whole.numel()),
                 tasks = std::min(filters, 4 * threads);
-  T *const large = static_cast<T*>(const_cast<void*>(whole.const_data_ptr())), *const small =
-                                                                                   live.mutable_data_ptr<T>();
+  T* const large = static_cast<T*>(const_cast<void*>(whole.const_data_ptr()));
+  T* const small = live.mutable_data_ptr<T>();
   parallel_tasks(threads, tasks, 0, [&](int64_t task, float*) {
-    const kernels::Range own = kernels::share(filters, tasks, task);
-    T* packed = small + own.first * places.size();
-    if (to_whole) std::fill_n(large + own.first * length, own.count * length, T{0});
-    for (T* filter = large + own.first * length; filter != large + own.end() * length; filter += length) {
-      for (const int64_t place : places) to_whole ? filter[place] = *packed++ : * packed++ = filter[place];
+    const kernels::Range part = kernels::share(filters, tasks, task);
+    T* packed = small + part.first * places.size();
+    if (to_whole) std::fill_n(large + part.first * length, part.count * length, T{0});
+    for (T* filter = large + part.first * length; filter != large + part.end() * length; filter += length) {
+      for (size_t i = 0; i < places.size() && to_whole; i++) filter[places[i]] = packed[i];
+      for (size_t i = 0; i < places.size() && !to_whole; i++) packed[i] = filter[places[i]];
+      packed += places.size();
     }
   });
 }

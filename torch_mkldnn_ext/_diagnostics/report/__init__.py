@@ -75,13 +75,14 @@ open_reports: list[_Report] = []
 def _collect(keep_reporting: bool) -> None:
     labels, numbers = ops.drain_report(keep_reporting)
     for i in range(len(labels) // 5):
-        key, (module, in_step, calls, nanoseconds, copied, copy_nanoseconds) = (
+        key, (module, in_step, calls, nanoseconds, copied, copy_nanoseconds, guarded_nanoseconds) = (
             labels[5 * i : 5 * i + 5],
-            numbers[6 * i : 6 * i + 6],
+            numbers[7 * i : 7 * i + 7],
         )
         for open_report in open_reports:
             entry = open_report._recorded.setdefault((module, in_step, *key), Entry(*key))
             entry.module, entry.in_step = modules.names[module], bool(in_step)
+            entry.guarded_seconds += guarded_nanoseconds / 1e9
             entry.calls += calls
             entry.seconds += nanoseconds / 1e9
             entry.bytes_copied += copied

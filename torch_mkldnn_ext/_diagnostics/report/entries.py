@@ -7,8 +7,6 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
 FALLBACKS = ("dense fallback", "oneDNN")
-# Parts of the reasons that the extension gives when a guard has repaired a pass, or has sent it to a slower kernel.
-_GUARD_REASONS = ("computed again", "vary too much", "filters are", "not finite")
 
 
 @dataclasses.dataclass
@@ -21,6 +19,7 @@ class Row:
     calls: int = 0
     seconds: float = 0.0
     bytes_copied: int = 0  # only to change layout
+    guarded_seconds: float = 0.0  # of `seconds`: the passes that a guard has repaired, or has sent to another plan
 
 
 @dataclasses.dataclass
@@ -63,8 +62,7 @@ def split(entries: Iterable[Entry]) -> Split:
 
 
 def guarded_seconds(rows: Iterable[Row]) -> float:
-    """The whole time of the passes in which a guard has acted."""
-    return sum(row.seconds for row in rows if any(words in row.reason for words in _GUARD_REASONS))
+    return sum(row.guarded_seconds for row in rows)
 
 
 def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
@@ -77,10 +75,8 @@ def grouped(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key
 
 def rows_of(entries: Iterable[Entry]) -> list[Row]:
     groups = grouped(entries, lambda e: (e.operator, e.direction, e.shapes, e.implementation, e.reason))
-    return [
-        Row(*key, sum(e.calls for e in group), sum(e.seconds for e in group), sum(e.bytes_copied for e in group))
-        for key, group in groups.items()
-    ]
+    totals = ("calls", "seconds", "bytes_copied", "guarded_seconds")
+    return [Row(*key, *(sum(getattr(e, name) for e in group) for name in totals)) for key, group in groups.items()]
 
 
 def splits(entries: Iterable[Entry], key: Callable[[Entry], _Key]) -> dict[_Key, Split]:

@@ -191,11 +191,11 @@ class ListedGradient : public ListedShape {
     while (length % run) run--;
     const int64_t count = vectors.size() / run;
     for_blocks({0, count}, even_size(count, std::min<int64_t>(WindowRuns::kMostRuns, WindowRuns::kMostSums / run)),
-               [&](Range own) {
+               [&](Range part) {
                  WindowRuns& runs = phase.runs.emplace_back();
-                 for (int64_t r = 0; r < own.count; r++) runs.offsets[r] = vectors[(own.first + r) * run].a;
-                 for (int64_t v = 0; v < own.count * run; v++) runs.places[v] = vectors[own.first * run + v].b;
-                 with_constant<WindowRuns::kMostRuns>(own.count, [&](auto rows) {
+                 for (int64_t r = 0; r < part.count; r++) runs.offsets[r] = vectors[(part.first + r) * run].a;
+                 for (int64_t v = 0; v < part.count * run; v++) runs.places[v] = vectors[part.first * run + v].b;
+                 with_constant<WindowRuns::kMostRuns>(part.count, [&](auto rows) {
                    constexpr int kRuns = rows();
                    with_constant<std::min(WindowRuns::kMostVectors, WindowRuns::kMostSums / kRuns)>(
                        run, [&](auto columns) { runs.add = add_runs<kRuns, columns()>; });
@@ -220,12 +220,12 @@ class ListedGradient : public ListedShape {
         block.cells += std::ssize(strip.channels);
         if (!strip.channels.empty()) block.strips.push_back(std::move(strip));
       }
-      for_blocks({0, channels.count}, kLanes, [&](Range own) {
-        if (std::count(&block.is_listed[own.first], &block.is_listed[own.first] + own.count, 1) == 0) return;
-        const bool joins = !block.pieces.empty() && block.pieces.back().end() == channels.first + own.first &&
+      for_blocks({0, channels.count}, kLanes, [&](Range part) {
+        if (std::count(&block.is_listed[part.first], &block.is_listed[part.first] + part.count, 1) == 0) return;
+        const bool joins = !block.pieces.empty() && block.pieces.back().end() == channels.first + part.first &&
                            block.pieces.back().count < kStagedChannels;
-        if (!joins) block.pieces.push_back({channels.first + own.first, 0});
-        block.pieces.back().count += own.count;
+        if (!joins) block.pieces.push_back({channels.first + part.first, 0});
+        block.pieces.back().count += part.count;
       });
       if (block.cells) blocks.push_back(std::move(block));
     };
@@ -246,8 +246,8 @@ class ListedGradient : public ListedShape {
   }
 
   Range others_of(const Block& block, const Strip& strip) const {
-    const Range own = piece(others_, width, strip.panel);
-    return {block.channels.first / per_group_ * others_ + own.first, own.count};
+    const Range part = piece(others_, width, strip.panel);
+    return {block.channels.first / per_group_ * others_ + part.first, part.count};
   }
 
   void sum_blocks(const Plan& plan, const Blocks& blocks, std::span<const int64_t> chosen_boxes, Options options,
@@ -261,13 +261,13 @@ class ListedGradient : public ListedShape {
     const ListedScratch layout(*this, channels);
     reduce_weight_blocks(
         plan, {std::ssize(blocks), cells * cell_floats_, layout.floats, strips}, chosen_boxes.size(),
-        [&](int64_t index, Range own, float* sums, float* scratch) {
+        [&](int64_t index, Range part, float* sums, float* scratch) {
           fill(sums, 0, blocks[index].cells * cell_floats_);
           fill(layout.other.in(scratch), 0, layout.other.floats);
           bool staged_whole_box = true;
-          for (int64_t i = own.first; i < own.end(); i++) {
+          for (int64_t i = part.first; i < part.end(); i++) {
             for (const PhaseBoxes& phase : phases_) {
-              const int64_t next = i + 1 < own.end() ? chosen_boxes[i + 1] : boxes;
+              const int64_t next = i + 1 < part.end() ? chosen_boxes[i + 1] : boxes;
               if (chosen_boxes[i] < phase.listed.count())
                 add_box(blocks[index], phase, chosen_boxes[i], next, options, layout, scratch, sums, staged_whole_box);
             }
