@@ -46,9 +46,11 @@ bench: build
 trainers:
 	$(MAKE) jobs TORCH=2.14.1 VENV=.venv-2.14
 
+# These packages go without their own requirements. Ultralytics' would bring an OpenCV that needs a screen, and the
+# others' would bring spaCy and clash with the pins.
 jobs: build $(VENV)/extras-test $(VENV)/extras-trainers
-	$(PIP) --no-deps ultralytics==8.4.190 ultralytics-thop==2.2.3  # whose own requirements bring an OpenCV that needs a screen
-	$(PIP) --no-deps fastai==2.8.12 segmentation-models-pytorch==0.6.0  # whose own bring spaCy, and clash with the pins
+	$(PIP) --no-deps ultralytics==8.4.190 ultralytics-thop==2.2.3
+	$(PIP) --no-deps fastai==2.8.12 segmentation-models-pytorch==0.6.0
 	$(PYTHON) benchmarks/trainers.py $(ARGS)
 
 lint: $(VENV)/extras-lint $(VENV)/extras-test

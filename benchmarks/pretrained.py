@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from networks import IMAGES, library
+from sample_photos import random_crops
 from timing import fastest
 from torch import Tensor, nn
 
@@ -18,17 +19,6 @@ from torch_mkldnn_ext._diagnostics.check import environment
 from torch_mkldnn_ext._diagnostics.memory import keep_pages
 
 CLASSES = 10
-
-
-def photos() -> Tensor:
-    """Random crops of scikit-learn's two photos, normalised as for ImageNet."""
-    batch, _, side, _ = IMAGES
-    whole = [torch.tensor(photo).permute(2, 0, 1) for photo in library("sklearn.datasets").load_sample_images().images]
-    crops = []
-    for i in range(batch):
-        top, left = (int(torch.randint(length - side, ())) for length in whole[i % 2].shape[1:])
-        crops.append(whole[i % 2][:, top : top + side, left : left + side])
-    return (torch.stack(crops) / 255 - 0.45) / 0.23
 
 
 class LowRank(nn.Module):
@@ -58,11 +48,11 @@ def add_low_rank_updates(model: nn.Module, images: Tensor) -> None:
 
 
 def letterbox(model: nn.Module, images: Tensor) -> None:
-    bar = images.shape[2] * 7 // 32  # what a 16:9 frame leaves above and below
+    bar = images.shape[2] * 7 // 32  # A 16:9 frame leaves this much above and below.
     images[:, :, :bar] = images[:, :, -bar:] = 0.5
 
 
-# The network, and a function that changes it or its images in place.
+# Each job has a network's name, and a function that changes the network or its images in place.
 JOBS: dict[str, tuple[str, Callable[[nn.Module, Tensor], object]]] = {
     "resnet18": ("resnet18", lambda model, images: None),
     "resnet50": ("resnet50", lambda model, images: None),
@@ -78,7 +68,7 @@ def prepared(job: str, trained: bool) -> tuple[nn.Module, Tensor]:
     name, change = JOBS[job]
     create = library("timm").create_model
     model = create(f"{name}.a1_in1k", pretrained=trained, num_classes=CLASSES, zero_init_last=False)
-    images = photos() if trained else torch.randn(IMAGES)
+    images = random_crops(IMAGES[0], IMAGES[2]) if trained else torch.randn(IMAGES)
     change(model, images)
     return model, images
 
@@ -111,12 +101,12 @@ def main() -> None:
         for parameter in stock_model.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        stock, ours, random = fastest(
+        stock, ours, ours_untrained = fastest(
             step_of(stock_model, images.contiguous(memory_format=torch.channels_last), args.bf16),
             step_of(torch_mkldnn_ext.to_mkldnn(model), images, args.bf16),
             step_of(torch_mkldnn_ext.to_mkldnn(untrained), noise, args.bf16),
         )
-        print(f"| {job} | {ours * 1e3:.0f} | {stock / ours:.2f}x | {ours / random:.2f}x |", flush=True)
+        print(f"| {job} | {ours * 1e3:.0f} | {stock / ours:.2f}x | {ours / ours_untrained:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

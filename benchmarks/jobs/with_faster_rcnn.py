@@ -8,7 +8,7 @@ torch.manual_seed(0)
 model = fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=3, min_size=256, box_batch_size_per_image=128)
 optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
 for step in range(common.STEPS):
-    images = list(common.blobs(2, 3, 256, 300 + 7 * step).sigmoid())
+    images = list(common.blobs(2, 3, 256, 300 + 7 * (step % 12)).sigmoid())
     corners = torch.rand(2, 3, 2) * 150
     targets = [{"boxes": torch.cat([c, c + 80], 1), "labels": torch.randint(1, 3, [3])} for c in corners]
     loss = torch.stack(list(model(images, targets).values())).sum()

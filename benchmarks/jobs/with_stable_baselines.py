@@ -17,4 +17,6 @@ class Agent(stable_baselines3.DQN):  # type: ignore[misc]
 
 gymnasium.register_envs(ale_py)
 game = VecFrameStack(make_atari_env("PongNoFrameskip-v4", seed=0), 4)
-Agent("CnnPolicy", game, buffer_size=1000, learning_starts=64, seed=0, device="cpu").learn(64 + 4 * 5 * common.STEPS)
+agent = Agent("CnnPolicy", game, buffer_size=1000, learning_starts=64, seed=0, device="cpu")
+updates = 5 * common.STEPS  # They are short, and vary with the game.
+agent.learn(agent.learning_starts + 4 * updates)

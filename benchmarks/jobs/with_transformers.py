@@ -16,6 +16,5 @@ class Trainer(hf.Trainer):
 hf.set_seed(0)
 data: Any = [{"pixel_values": x, "labels": i % 10} for i, x in enumerate(common.blobs(8 * common.STEPS, 3, 224, 224))]
 arguments = hf.TrainingArguments(num_train_epochs=1, learning_rate=1e-6, use_cpu=True, save_strategy="no")
-Trainer(
-    hf.ResNetForImageClassification(hf.ResNetConfig.from_dict({"num_labels": 10})), arguments, train_dataset=data
-).train()
+model = hf.ResNetForImageClassification(hf.ResNetConfig.from_dict({"num_labels": 10}))
+Trainer(model, arguments, train_dataset=data).train()

@@ -9,7 +9,7 @@ import ultralytics.data.utils
 from PIL import Image, ImageDraw
 from ultralytics.utils.nms import TorchNMS
 
-# These need the network, and torchvision's compiled operators.
+# The first would download a font, and the second needs torchvision's compiled operators.
 vars(ultralytics.data.utils)["check_font"] = lambda font: None
 torchvision.ops.nms = TorchNMS.nms
 

@@ -15,7 +15,7 @@ critic = nn.Sequential(
     nn.Conv2d(3, 32, 4, 2, 1), nn.LeakyReLU(0.2), *(m for down in downs for m in down), nn.Conv2d(256, 1, 4)
 )
 optimizers = [torch.optim.Adam(model.parameters(), 1e-4, betas=(0.0, 0.9)) for model in (critic, generator)]
-for real in common.blobs(32 * common.STEPS // 2, 3, 64, 64).tanh().split(32):
+for real in common.blobs(32 * common.STEPS, 3, 64, 64).tanh().split(32):
     fake = generator(torch.randn(32, 100, 1, 1))
     mixed = real.lerp(fake.detach(), torch.rand(32, 1, 1, 1)).requires_grad_()
     (slopes,) = torch.autograd.grad(critic(mixed).sum(), mixed, create_graph=True)

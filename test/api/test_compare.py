@@ -6,13 +6,16 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import Lambda, command_line
 from test_sandbox import contents, needs_namespaces
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_mkldnn_ext as ext
+from torch_mkldnn_ext._cli.running import switch
 from torch_mkldnn_ext._diagnostics import memory
 from torch_mkldnn_ext._diagnostics.compare.figures import Step, describe, figures_of
 from torch_mkldnn_ext._diagnostics.compare.recorder import Recorder
@@ -22,17 +25,18 @@ from torch_mkldnn_ext._native import KEYS, native, ops
 @pytest.fixture
 def compare(monkeypatch):
     """Calls a function until a comparison in this process ends, and returns its result."""
-    for name in ("keep_pages", "stop_keeping_pages"):  # which would outlast the test
+    for name in ("keep_pages", "stop_keeping_pages"):  # Their effect would outlast the test.
         monkeypatch.setattr(memory, name, lambda: None)
     monkeypatch.setattr(ext, "to_mkldnn", ext.to_mkldnn)
 
     def run(iterate, steps=3):
         results = []
-        recorder = Recorder(steps, None, results.append)
+        recorder = Recorder(steps, switch, results.append)
         try:
             for _ in range(300):
                 iterate()
                 if results and results[-1]["is_last"]:
+                    assert not torch._C._len_torch_function_stack(), "the judge has stayed active"
                     return results[-1]
             pytest.fail("the comparison does not end")
         finally:
@@ -89,7 +93,7 @@ FAULTS = {
 def test_right_kernels_agree(bf16, compare):
     result = compare(training(network(), bf16=bf16))
     assert (result["verdict"], result["unjudged_layers"]) == ("agree", [])
-    assert result["differences"][0]["difference"] > 0  # zero would mean that the same kernels ran twice
+    assert result["differences"][0]["difference"] > 0  # Zero would mean that the same kernels ran twice.
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -99,6 +103,47 @@ def test_a_fault_is_found_in_its_layer_alone(fault, bf16, compare):
         result = compare(training(network(), bf16=bf16))
     assert [(row["layer"], row["result"]) for row in result["differences"]] == [("Sequential.3", fault)]
     assert "DISAGREE" in describe(result) and f"Sequential.3: the {fault} of conv2d" in describe(result)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_fault_in_a_loss_outside_modules_is_found(has_optimizer, bf16, compare):
+    model, window = nn.Conv2d(8, 16, 3), torch.rand(16, 16, 3, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+
+    def iterate():
+        with torch.autocast("cpu", enabled=bf16):
+            loss = F.conv2d(model(torch.randn(4, 8, 24, 24)), window).float().square().mean()
+        loss.backward()
+        if has_optimizer:
+            optimizer.step()
+
+    assert compare(iterate)["verdict"] == "agree"
+    with broken_convolution(FAULTS["output"]):
+        result = compare(iterate)
+    assert [(row["layer"], row["result"]) for row in result["differences"]] == [("the loss", "output")]
+
+
+@contextlib.contextmanager
+def default_device():
+    torch.set_default_device("cpu")
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize("make_mode", [BaseTorchFunctionMode, lambda: torch.device("cpu"), default_device])
+def test_a_mode_of_the_script_can_end_before_the_loss(make_mode, compare):
+    model = nn.Conv2d(8, 8, 3)
+
+    def iterate():
+        with make_mode():
+            output = model(images())
+        assert {type(mode).__name__ for mode in torch.overrides._get_current_function_mode_stack()} <= {"Judge"}
+        output.square().mean().backward()
+
+    assert compare(iterate)["verdict"] == "agree"
 
 
 @pytest.mark.parametrize("value", [0.0, torch.nan])
@@ -118,6 +163,18 @@ def test_calls_on_a_dummy_input_do_not_prevent_a_verdict(compare):
 def test_a_result_that_is_all_rounding_error_is_no_fault(compare):
     model = Lambda(lambda m, x: m.norm(m.conv(x)).mean((2, 3)), conv=nn.Conv2d(8, 16, 3), norm=nn.InstanceNorm2d(16))
     assert compare(training(model))["verdict"] == "agree"
+
+
+def test_a_model_may_write_to_its_weight(compare):
+    def forward(module, x):
+        with torch.no_grad():
+            module.conv.weight.mul_(0.5)
+        return module.conv(x)
+
+    model = Lambda(forward, conv=nn.Conv2d(8, 8, 3))
+    initial = model.conv.weight.detach().clone()
+    assert compare(lambda: model(images()).sum().backward())["verdict"] == "agree"
+    assert torch.equal(model.conv.weight, initial / 8)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -172,9 +229,8 @@ def test_it_can_end_among_other_hooks_of_an_optimizer(compare):
 
 def by_hand(model):
     def iterate():
-        for parameter, gradient in zip(
-            model.parameters(), torch.autograd.grad(model(images()).sum(), list(model.parameters())), strict=True
-        ):
+        gradients = torch.autograd.grad(model(images()).sum(), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
             parameter.data -= gradient / 1000
 
     return iterate
@@ -193,7 +249,13 @@ def with_closure(model):
 
 def with_two_optimizers(model):
     optimizers = [torch.optim.SGD(part.parameters(), 0.01) for part in (model[:3], model[3:])]
-    return lambda: (model(images()).mean().backward(), [optimizer.step() for optimizer in optimizers])
+
+    def iterate():
+        model(images()).mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return iterate
 
 
 def after_an_evaluation(model):
@@ -214,7 +276,7 @@ def after_an_evaluation(model):
     ],
 )
 def test_any_loop_has_steps(loop, unit, compare):
-    iterate = functools.cache(lambda: loop(network()))  # so that the comparison sees an optimizer being made
+    iterate = functools.cache(lambda: loop(network()))  # The comparison has to see the optimizer being made.
     result = compare(lambda: iterate()(), 8)
     assert (result["unit"], result["steps"], result["verdict"]) == (unit, 8, "agree")
     assert result["speedup"] > 0 and result["tuned_speedup"] > 0
@@ -233,20 +295,16 @@ def test_a_compiled_model_takes_turns_too(compare):
 
 
 def test_a_step_is_timed_without_warm_up_or_rare_events():
-    def steps(side, speed):
-        times = [
-            (9, 0, False),
-            (1, 0, True),
-            (4, 1, True),
-            (1, 0, True),
-            (7, 0, True),
-            (4, 1, True),
-            (30, speed + 1, True),
-        ]
-        parts = {"loss": 0, "optimizer": 0, "data": 0}
-        return [Step(side, settled, kind=(kind,), seconds={"model": t / speed, **parts}) for t, kind, settled in times]
+    def step(side, purpose, kind, seconds):
+        parts = {"step": seconds, "model": seconds, "loss": 0, "optimizer": 0, "data": 0}
+        return Step(side, purpose, kind=(kind,), seconds=parts)
 
-    result = figures_of([Step("accelerated", False), *steps("stock", 1), *steps("accelerated", 2)])
+    def steps(side, speed):
+        critic = [step(side, "time", "critic", seconds / speed) for seconds in (1, 1, 7)]
+        generator = [step(side, "time", "generator", 4 / speed) for _ in range(2)]
+        return [step(side, "warm up", "critic", 9), *critic, *generator, step(side, "time", f"rare {side}", 30)]
+
+    result = figures_of([step("accelerated", "judge", "critic", 50), *steps("stock", 1), *steps("accelerated", 2)])
     assert (result["stock"]["step_seconds"], result["speedup"]) == pytest.approx(((4 * 1 + 2 * 4) / 6, 2))
 
 
@@ -282,7 +340,7 @@ def test_a_script_is_stopped_and_keeps_its_checkpoint(start, tmp_path):
 BROKEN = """
 from torch_mkldnn_ext._native import KEYS
 
-def convolution(x, weight, *rest):  # in place of ours
+def convolution(x, weight, *rest):  # This takes the place of our kernel.
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEYS[0])):
         return torch.conv2d(x, weight.detach(), *rest)
 
@@ -319,3 +377,23 @@ def test_run_compares_once_and_trains_to_the_end(steps, tmp_path):
     assert result.returncode == 0 and torch.load(tmp_path / "model.pt") == 19, result.stderr
     assert result.stderr.count("answers agree") == 1 and f"Of {min(steps, 20)} optimizer steps" in result.stderr
     assert ("keeps its pages" in result.stderr) == (steps == 8)
+
+
+COMPILED = """
+import torch
+model = torch.nn.Conv2d(16, 16, 3)
+
+@torch.compile(backend="aot_eager")
+def step(x):
+    model(x).square().mean().backward()
+
+for _ in range(12):
+    step(torch.randn(2, 16, 24, 28))
+"""
+
+
+def test_a_compiled_step_without_an_optimizer_is_judged_and_goes_on(tmp_path):
+    (tmp_path / "train.py").write_text(COMPILED)
+    result = command_line("run", "--compare", "--steps=8", "train.py", cwd=tmp_path)
+    assert result.returncode == 0 and "Of 8 backward passes" in result.stderr, result.stderr
+    assert "answers agree" in result.stderr

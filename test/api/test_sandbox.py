@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-from helpers import command_line
 
 from torch_mkldnn_ext._diagnostics.compare import sandbox
 
@@ -50,7 +49,7 @@ read, write = lambda name: pathlib.Path(name).read_text(), lambda name, text: pa
 
 @pytest.fixture
 def project(tmp_path):
-    folder = tmp_path / "a, b: c\\d"  # which have a meaning in the options of a mount
+    folder = tmp_path / "a, b: c\\d"  # These characters have a meaning in the options of a mount.
     (folder / "run").mkdir(parents=True)
     (folder / "a").write_text("old a")
     (folder / "run/b").write_text("old b")
@@ -87,7 +86,7 @@ def test_a_folder_that_holds_a_mount_is_private_too(project):
 
 def test_compare_points_to_run_where_the_kernel_refuses(project):
     (project / "train.py").write_text("open('a', 'w')")
-    outer = 'echo 0 > /proc/sys/user/max_user_namespaces && "$@"'  # the limit of the new namespace alone
+    outer = 'echo 0 > /proc/sys/user/max_user_namespaces && "$@"'  # This limits the new namespace alone.
     command = ["unshare", "-Ur", "sh", "-c", outer, "sh", sys.executable, "-m", "torch_mkldnn_ext", "compare"]
     result = subprocess.run([*command, "train.py"], cwd=project, capture_output=True, text=True)
     assert result.returncode == 2 and "refuses a user namespace" in result.stderr and "run --compare" in result.stderr
@@ -121,13 +120,23 @@ def test_a_kill_leaves_no_file_and_no_process(number, status, project):
         ):
             process.send_signal(number)
             line.settimeout(60)
-            assert line.recv(1) == b""  # the script's child has ended
+            assert line.recv(1) == b""  # The script's child has ended.
     assert process.returncode == status and contents(project) == before
 
 
-def test_a_refused_write_names_the_option(project):
-    (project / "train.py").write_text("open('/run/torch_mkldnn_ext-test', 'w')")
-    result = command_line("compare", "train.py", cwd=project)
-    assert result.returncode == 2 and "Read-only file system" in result.stderr and "--overlay" in result.stderr
-    result = command_line("compare", "--overlay=/run", "train.py", cwd=project)
-    assert "without calling a model" in result.stderr and not os.path.exists("/run/torch_mkldnn_ext-test")
+def test_a_refused_write_names_the_option(project, tmp_path):
+    """The test's folders get an overlay, as all of /tmp does. So a private mount shows one of them in place of /mnt."""
+    outside = tmp_path / "outside"
+    outside.mkdir()
+    (project / "train.py").write_text("open('/mnt/new', 'w')")
+    with_mount = ["unshare", "-Urm", "sh", "-c", 'mount --bind "$0" /mnt && "$@"', outside]
+
+    def errors_of(*options):
+        command = [*with_mount, sys.executable, "-m", "torch_mkldnn_ext", "compare", *options, "train.py"]
+        result = subprocess.run(command, cwd=project, capture_output=True, text=True)
+        assert result.returncode == 2 and not contents(outside), result.stderr
+        return result.stderr
+
+    refused = errors_of()
+    assert "Read-only file system" in refused and "--overlay" in refused
+    assert "without calling a model" in errors_of("--overlay=/mnt")

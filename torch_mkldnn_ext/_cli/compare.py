@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 from .._affinity import restore_affinity
@@ -18,15 +17,15 @@ from .._diagnostics.compare import sandbox
 from .._diagnostics.compare.figures import UNITS, describe
 from . import launch
 
-_REFUSED_WRITE = re.compile("read-only file system|readonly database|unable to open database|defined data type", re.I)
+# This is how the system and SQLite word a write that the sandbox has refused.
+_REFUSED_WRITE = re.compile("read-only file system|readonly database|unable to open database", re.I)
 _OVERLAY_ADVICE = "Only the working, home and temporary folders take writes. Name any other with --overlay FOLDER."
+_SHOWN_LINES, _SHOWN_BYTES = 25, 20000  # The end of a failed script's output is shown.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument(
-        "--overlay", action="append", default=[], metavar="FOLDER", help="let the script write to a private view of it"
-    )
+    parser.add_argument("--overlay", action="append", default=[], metavar="FOLDER", help="allow private writes to it")
     launch.add_arguments(parser)
 
 
@@ -37,12 +36,12 @@ def _collect(listener: socket.socket, process: subprocess.Popen[bytes], steps: i
         if not select.select([listener], [], [], 0.2)[0]:
             continue
         with listener.accept()[0] as connection, connection.makefile() as stream:
-            if not (line := stream.readline()).endswith("\n"):  # the sender has been killed
+            if not (line := stream.readline()).endswith("\n"):  # The sender has been killed.
                 continue
             result = json.loads(line)
             latest[result.pop("process")] = result
             if result["is_last"] and result["rank"] == min(other["rank"] for other in latest.values()):
-                process.terminate()  # before the sender, which waits for the connection to close, can go on
+                process.terminate()  # The sender cannot go on, since it waits for the connection to close.
                 process.wait()
             elif (step := result.get("steps")) and result["rank"] == 0 and (sys.stderr.isatty() or step % 8 == 0):
                 print(f"compare: step {step} of {steps}", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr)
@@ -52,19 +51,15 @@ def _collect(listener: socket.socket, process: subprocess.Popen[bytes], steps: i
 def _run(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, Any]], int, str]:
     """Returns the results, the script's exit status and the end of its output."""
     temporary = ["/tmp", "/var/tmp", "/dev/shm", *filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))]
-    folders = [os.path.abspath(folder) for folder in (".", os.path.expanduser("~"), *temporary, *args.overlay)]
-    variables = launch.environment_of(args, compare="supervised", address=(address := launch.new_address()))
+    folders = [os.path.abspath(folder) for folder in (".", *args.overlay, *temporary, os.path.expanduser("~"))]
+    command = [sys.executable, "-IS", sandbox.__file__, json.dumps(folders), *command]
+    address = launch.new_address()
+    variables = launch.environment_of(args, compare="supervised", address=address)
     with socket.socket(socket.AF_UNIX) as listener, open(os.memfd_create("output"), "rb") as output:
         listener.bind(address)
         listener.listen()
-        with subprocess.Popen(
-            [sys.executable, "-IS", sandbox.__file__, json.dumps(folders), *command],
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as process:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=variables, start_new_session=True, **streams) as process:
             try:
                 results = _collect(listener, process, args.steps)
             finally:
@@ -74,8 +69,9 @@ def _run(command: list[str], args: argparse.Namespace) -> tuple[list[dict[str, A
                     f"the script cannot get a private view of your files, because {refusal}. `run --compare` prints "
                     "the same figures during a real run, which writes its files as usual."
                 )
-        output.seek(max(output.seek(0, os.SEEK_END) - 20000, 0))
-        return results, process.returncode, "\n".join(output.read().decode(errors="replace").splitlines()[-25:])
+        output.seek(max(output.seek(0, os.SEEK_END) - _SHOWN_BYTES, 0))
+        lines = output.read().decode(errors="replace").splitlines()
+    return results, process.returncode, "\n".join(lines[-_SHOWN_LINES:])
 
 
 def _problem(results: list[dict[str, Any]], status: int) -> str:
@@ -95,7 +91,7 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     if not args.module and not os.path.exists(script := launch.program_of(args)[0]):
         parser.error(f"there is no file {script}")
     for folder in args.overlay:
-        if not Path(folder).is_dir():
+        if not os.path.isdir(folder):
             parser.error(f"--overlay: there is no folder {folder}")
     print(
         f"compare: the script runs for {args.steps} steps, and its changes to files are discarded. Anything else that "
@@ -116,10 +112,11 @@ def execute(args: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     if problem := _problem(results, status):
         parser.exit(2, f"\n{output}\n\ncompare: {problem}.\n{advice}")
     print(advice, end="", file=sys.stderr)
+    # Of several processes, one that disagrees is shown, or else one that trains.
     result = max(results, key=lambda r: (r["verdict"] == "disagree", UNITS.index(r["unit"]), -r["rank"], r["steps"]))
-    if args.json:  # which has no word for infinity
+    if args.json:
         text = json.dumps({"environment": environment(), **result})
-        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))
+        print(json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2))  # JSON has no infinity.
     else:
         print(describe(result))
     return int(result["verdict"] == "disagree")

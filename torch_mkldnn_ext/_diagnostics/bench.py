@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._routing.convert import check_model, to_mkldnn
 from .._routing.entry import disable, enable
 from .._routing.scope import is_enabled
 from .check import environment
 from .report.display import table
+from .tensors import relative_distance
 from .trial import Loss, Trial, mean_squares, same_random_numbers, stock_copy
 
 _ROUNDS = 3
@@ -58,17 +59,6 @@ def describe(outcomes: dict[str, Outcome], stock: Outcome) -> str:
     return "\n".join([title, table(lines, "<>>>>>>"), *failures])
 
 
-def _error(got: list[Tensor], expected: list[Tensor]) -> float:
-    if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
-        return math.inf
-    difference = size = 0.0
-    for a, b in zip(got, expected, strict=True):
-        same = (a == b) | (a.isnan() & b.isnan())
-        difference += float((a.double() - b.double()).masked_fill(same, 0).nan_to_num(math.inf).square().sum())
-        size += float(b.double().nan_to_num(0, 0, 0).square().sum())
-    return math.sqrt(difference / max(size, 1e-300))
-
-
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Makes stock stock, and keeps a loss that reads the user's own parameters from adding to their gradients."""
@@ -111,7 +101,7 @@ def compare(
             continue
         expected = expected or results
         # In another order of memory, dropout draws other masks.
-        errors[name] = (math.nan,) * 2 if trial.channels_last else tuple(map(_error, results, expected))
+        errors[name] = (math.nan,) * 2 if trial.channels_last else tuple(map(relative_distance, results, expected))
     for number in range(1, rounds + 1):
         progress(f"round {number} of {rounds}")
         for name in errors:

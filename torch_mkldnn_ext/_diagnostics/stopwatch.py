@@ -26,10 +26,10 @@ class Stopwatch(Observer):
         self._mark = time.perf_counter()
 
     def take(self) -> dict[str, float]:
-        """Returns the seconds of each part up to the last event, and begins anew."""
+        """Returns the seconds of each part up to the last event, and their sum as "step". Then it begins anew."""
         seconds, self._seconds = self._seconds, dict.fromkeys(PARTS, 0.0)
         self._mark, self._awaits_loss = time.perf_counter(), False
-        return seconds
+        return seconds | {"step": sum(seconds.values())}
 
     def _lap(self, part: str) -> None:
         now = time.perf_counter()

@@ -42,26 +42,26 @@ class _Nesting(threading.local):
     """What this thread is in the middle of."""
 
     def __init__(self) -> None:
-        self.modules: list[nn.Module] = []  # the outermost comes first
+        self.modules: list[nn.Module] = []  # The outermost comes first.
         self.backward_passes = self.updates = 0
 
 
 nesting = _Nesting()
-compiled_variant = 0  # compiled modules are traced anew for each value
+compiled_variant = 0  # Compiled modules are traced anew for each value.
 _observers: list[Observer] = []
 _undo = contextlib.ExitStack()
 
 
 def is_model(module: nn.Module) -> bool:
-    """A loader's transforms and most losses are modules too."""
+    """Whether the module has weights. A loader's transforms and most losses are modules too."""
     return next(module.parameters(), None) is not None
 
 
 def _tell(event: str, *details: Any) -> None:
-    if torch.compiler.is_dynamo_compiling():  # a compiled step leaves its graph for this
+    if torch.compiler.is_dynamo_compiling():  # A compiled step leaves its graph for this.
         torch.compiler.disable(_tell)(event, *details)
         return
-    if torch.compiler.is_compiling():  # a backend traces backward passes of its own
+    if torch.compiler.is_compiling():  # A backend traces backward passes of its own.
         return
     if not _observers and not nesting.updates:
         _undo.close()
@@ -70,6 +70,7 @@ def _tell(event: str, *details: Any) -> None:
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until the watch ends, calls of the attribute go to `wrapper`, with the original as the first argument."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -85,8 +86,8 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _watch_modules() -> None:
-    """The wrapper is written out, because every module's call passes through it."""
-    importlib.import_module("torch._dynamo")  # which has to find torch's own method, as in `enable`
+    """This does without `_wrap`, which would add a Python call to every call of a module."""
+    importlib.import_module("torch._dynamo")  # Its import has to find torch's own method, as in `enable`.
     torch_call = nn.Module.__call__
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,16 +113,25 @@ def _watch_modules() -> None:
     _undo.callback(setattr, nn.Module, "__call__", torch_call)
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Observers hear of no call and no backward pass that this thread makes within the block."""
+    nesting.backward_passes += 1
+    try:
+        yield
+    finally:
+        nesting.backward_passes -= 1
+
+
 def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _watch_keras()
     is_outermost = not nesting.backward_passes and not nesting.modules
     if is_outermost:
         _tell("backward_begins")
-    nesting.backward_passes += 1
     try:
-        return run(*args, **kwargs)
+        with unobserved():
+            return run(*args, **kwargs)
     finally:
-        nesting.backward_passes -= 1
         if is_outermost:
             _tell("backward_ends")
 
@@ -138,7 +148,7 @@ def _begin_update(optimizer: object, *_: object) -> None:
 
 
 def _end_update(optimizer: object, *_: object) -> None:
-    nesting.updates = max(nesting.updates, 1)  # the watch may have begun within a step
+    nesting.updates = max(nesting.updates, 1)  # The watch may have begun within an update.
     if nesting.updates == 1:
         _tell("update_ends", optimizer)
     nesting.updates -= 1
@@ -153,7 +163,7 @@ def _apply_keras(apply: Callable[..., Any], optimizer: object, *args: Any, **kwa
 
 
 def _watch_keras() -> None:
-    """Its optimizers are not torch's, and it may be imported at any time."""
+    """Keras's optimizers are not torch's, and Keras may be imported at any time."""
     module = sys.modules.get("keras.src.optimizers.base_optimizer")
     if module and not hasattr(module.BaseOptimizer.apply, "is_watched"):
         _wrap(module.BaseOptimizer, "apply", _apply_keras)
@@ -164,7 +174,7 @@ def _watch_keras() -> None:
 def watching(observer: Observer) -> Iterator[None]:
     if not _observers:
         _undo.close()
-        nesting.updates = 0  # an optimizer that raises calls no hook afterwards
+        nesting.updates = 0  # An optimizer that has raised has called no hook afterwards.
         _wrap(torch.autograd, "_engine_run_backward", _run_backward)
         _watch_modules()
         _wrap(torch.optim.Optimizer, "__init__", _make_optimizer)

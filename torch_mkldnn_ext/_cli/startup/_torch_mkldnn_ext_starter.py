@@ -20,10 +20,11 @@ _ROOT = str(Path(__file__).parents[3])
 
 
 class _AfterImport:
-    """An import hook that calls `action` with a module once that is whole."""
+    """An import hook that calls `action` with a module once its import has finished."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        self.name, self.action, self.searching = name, action, False
+        self.name, self.action = name, action
+        self.searching = False
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -51,7 +52,7 @@ class _AfterImport:
 
 def _listen_for_children(address: str) -> Callable[[], bool]:
     """Returns a function that tells whether a child has announced that it runs a model."""
-    import _socket  # `socket` would import modules whose names a script may use for its own
+    import _socket  # `socket` would import modules whose names a script may use for its own.
 
     listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     listener.bind(address)
@@ -67,14 +68,14 @@ def _listen_for_children(address: str) -> Callable[[], bool]:
 
 def install() -> None:
     settings = json.loads(os.environ["_TORCH_MKLDNN_EXT_RUN"])
-    # The process that the user has started explains why there is no report, unless its children have one.
-    explains = settings.get("pid") == os.getpid() and (settings["report"] or settings["compare"])
-    children_report = _listen_for_children(settings["address"]) if explains else lambda: False
+    # The process that the user has started owes_output why there is no report, unless its children have one.
+    owes_output = settings.get("pid") == os.getpid() and (settings["report"] or settings["compare"])
+    has_working_child = _listen_for_children(settings["address"]) if owes_output else lambda: False
     _AfterImport("torch", lambda _: importlib.import_module(_PACKAGE))
     running = f"{_PACKAGE}._cli.running"
-    hook = _AfterImport(_PACKAGE, lambda _: importlib.import_module(running).start(settings, children_report))
+    hook = _AfterImport(_PACKAGE, lambda _: importlib.import_module(running).start(settings, has_working_child))
 
     @atexit.register
     def explain_silence() -> None:
-        if hook in sys.meta_path and explains and settings["pid"] == os.getpid() and not children_report():
+        if hook in sys.meta_path and owes_output and settings["pid"] == os.getpid() and not has_working_child():
             print(f"{_PACKAGE}: Nothing was accelerated: this process never imported torch.", file=sys.stderr)

@@ -1,9 +1,10 @@
-"""Runs inside the script. It cuts the script's work into steps, gives each a side, and times or judges it."""
+"""Runs inside the script. It cuts the script's work into steps, gives each step a side, and times or judges it."""
 
 import collections
 import contextlib
 import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,8 +14,7 @@ from torch import nn
 
 from ..._native import empty_cache
 from ..._routing.casts import BF16_MARK
-from ..._routing.convert import is_converted
-from ..._routing.scope import is_enabled
+from ..._routing.convert import is_converted, to_dense, to_mkldnn
 from .. import memory
 from ..report import report
 from ..report.entries import guarded_seconds
@@ -22,26 +22,21 @@ from ..stopwatch import Stopwatch
 from ..training import is_model, nesting, watching
 from .figures import UNITS, Step, figures_of
 from .judge import Judge
-from .sides import postponed_conversions, switch
 
 _CALLS, _BACKWARD_PASSES, _UPDATES = range(len(UNITS))
-_MOST_JUDGED_STEPS = 8  # a script may build a new model for each step
-# When to stop waiting for training to begin: after so many calls of one model, or if the script has made an optimizer,
-# after so many backward passes or seconds.
-_PATIENT_CALLS, _PATIENT_BACKWARD_PASSES, _PATIENT_SECONDS = 32, 256, 60
+_MAX_JUDGED_STEPS = 8  # A script may build a new model for each step.
+_MAX_WAIT_SECONDS = 60  # This and the next limit end the wait for training to begin.
+# A number of steps, by the unit of steps so far and by whether the script has made an optimizer.
+_MAX_WAIT_STEPS = {(_CALLS, False): 32, (_CALLS, True): sys.maxsize, (_BACKWARD_PASSES, True): 256}
 
 
-def _turns() -> Iterator[tuple[str, str]]:
-    """The side and the purpose of each step. A turn's first step lets caches and malloc settle, and is not timed.
-
-    Turns grow, so that steps of several kinds cannot fall into a rhythm with them.
-    """
-    yield from [("accelerated", "judge"), ("stock", "settle")]
+def _turns() -> Iterator[Step]:
+    """The sides alternate. Turns grow longer, so that they cannot fall into a rhythm with a GAN's kinds of step."""
+    yield from [Step("accelerated", "judge"), Step("stock", "warm up")]
     for turn in itertools.count():
-        yield "accelerated", "judge" if turn in (1, 2) else "report"
-        yield from [("accelerated", "time")] * min(turn + 2, 8)
-        yield "stock", "settle"
-        yield from [("stock", "time")] * min(turn + 2, 8)
+        for side, opening in (("accelerated", "judge" if turn in (1, 2) else "report"), ("stock", "warm up")):
+            yield Step(side, opening)
+            yield from (Step(side, "time") for _ in range(min(turn + 2, 8)))
 
 
 def _identity(module: nn.Module) -> object:
@@ -52,18 +47,15 @@ def _identity(module: nn.Module) -> object:
 
 
 class Recorder(Stopwatch):
-    """`publish` receives the result after each step. It says whether it is the last, or holds only a `problem`."""
+    """`switch` turns the acceleration on or off. `publish` gets the figures after each step, or a `problem`."""
 
-    def __init__(self, steps: int, fp32_precision: str | None, publish: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, steps: int, switch: Callable[[bool], None], publish: Callable[[dict[str, Any]], None]) -> None:
         super().__init__()
-        self._fp32_precision, self._publish = fp32_precision, publish
-        # malloc cannot be put back as it was, so the steps for which it keeps its pages come last.
-        self._planned, self._tuned = steps, steps // 4 if steps >= 8 else 0
-        self._whole_run, self._this_step = contextlib.ExitStack(), contextlib.ExitStack()
-        self._this_call = collections.defaultdict[int, contextlib.ExitStack](contextlib.ExitStack)
-        self._whole_run.enter_context(watching(self))
-        self._postpone = self._whole_run.enter_context(postponed_conversions(self._give_up))
+        self._planned_steps, self._switch, self._publish = steps, switch, publish
         self._is_open, self._has_optimizer = True, False
+        self._whole_run, self._this_step = contextlib.ExitStack(), contextlib.ExitStack()
+        self._whole_run.enter_context(watching(self))
+        vars(sys.modules[__name__.partition(".")[0]])["to_mkldnn"] = self._convert_later
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
 
@@ -71,102 +63,102 @@ class Recorder(Stopwatch):
         if self._is_open:
             self._this_step.close()
             self._judge, self._judged_models = Judge(), set[object]()
-            self._optimizers: dict[int, int] = {}
-            self._calls_of: collections.Counter[object] = collections.Counter()
-            self._count_in(_CALLS)
-            self._begin_step()
+            self._calls_by_model: collections.Counter[object] = collections.Counter()
+            self._restart_count(_CALLS)
+            self._begin_step(next(self._schedule))
 
-    def _count_in(self, unit: int) -> None:
-        self._unit, self._turns, self._steps = unit, _turns(), list[Step]()
-        self._judged_steps = self._skipped = 0
-        self._deadline = 0.0  # it is set while the comparison waits for training to begin, and skips steps
+    def _restart_count(self, unit: int) -> None:
+        self._unit, self._steps = unit, list[Step]()
+        self._schedule = self._plan_steps()
 
-    def _take_side(self, accelerated: bool) -> None:
-        if accelerated != is_enabled() or self._fp32_precision:  # the script may have called `enable` itself
-            switch(accelerated, self._fp32_precision)
-
-    def _begin_step(self) -> None:
-        left = self._planned - len(self._steps)
-        if left > self._tuned:
-            side, purpose = next(self._turns)
-        elif self._deadline:
-            side, purpose = "accelerated", "wait"
-        else:
-            side, purpose = "tuned_stock", "time" if left < self._tuned else "settle"
+    def _plan_steps(self) -> Iterator[Step]:
+        tuned_steps = self._planned_steps // 4 if self._planned_steps >= 8 else 0
+        yield from itertools.islice(_turns(), self._planned_steps - tuned_steps)
+        # A larger unit may still come, as after an evaluation or while gradients accumulate.
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        for count in itertools.count(len(self._steps)):
+            if count >= _MAX_WAIT_STEPS.get((self._unit, self._has_optimizer), 0) or time.monotonic() > deadline:
+                break
+            yield Step("waiting", "wait")
+        # malloc cannot be put back exactly as it was, so the steps for which it keeps its pages come last.
+        if tuned_steps:
             memory.keep_pages()
-        self._step, self._purpose = Step(side, is_settled=purpose == "time"), purpose
-        self._calls = self._backward_passes = 0
-        self._take_side(side == "accelerated")
-        # Neither side is to be charged with the memory that the other has left behind.
-        if side != "accelerated":
-            empty_cache()
-        elif purpose in ("judge", "report"):
             memory.return_free_pages()
-        # A compiled function hides its modules' calls. It stays compiled until the script has shown that it has steps.
-        if self._steps and (purpose == "judge" or (purpose == "report" and not self._judge.errors)):
+            self._whole_run.callback(memory.stop_keeping_pages)
+            yield from (Step("tuned_stock", "time" if count else "warm up") for count in range(tuned_steps))
+
+    def _begin_step(self, step: Step) -> None:
+        self._step = step
+        self._calls = self._backward_passes = 0
+        self._is_accelerated = step.side in ("accelerated", "waiting")
+        self._switch(self._is_accelerated)
+        # Memory is measured in a side's first turn, without what the other side has left behind. malloc is not trimmed
+        # again, because stock would then pay for page faults that it does not have in a run of its own.
+        if not self._is_accelerated:
+            empty_cache()
+        elif len(self._steps) == 2:
+            memory.return_free_pages()
+        # A compiled function hides its calls of modules, so it runs eagerly once the script has shown a step.
+        if self._steps and (step.purpose == "judge" or (step.purpose == "report" and not self._judge.worst)):
             self._judged_models.clear()
             self._this_step.enter_context(torch.compiler.set_stance("force_eager"))
-        self._report = self._this_step.enter_context(report()) if purpose == "report" else None
+        if step.purpose == "report":
+            self._report = self._this_step.enter_context(report())
         memory.reset_peak()
         self.take()
 
-    def _awaits_training(self) -> bool:
-        """Whether a larger unit may still come, as after an evaluation or while gradients accumulate."""
-        if self._unit == _UPDATES:
-            return False
-        self._deadline = self._deadline or time.monotonic() + _PATIENT_SECONDS
-        count = len(self._steps) + self._skipped
-        if time.monotonic() > self._deadline:
-            return False
-        if self._has_optimizer:
-            return self._unit == _CALLS or count < _PATIENT_BACKWARD_PASSES
-        return self._unit == _CALLS and count < _PATIENT_CALLS
-
-    def _end_step(self, unit: int, source: int = 0) -> None:
-        """Steps are counted in the largest unit so far, so the first event of a larger one starts the count anew."""
+    def _end_step(self, unit: int, optimizer: object = None) -> None:
+        """Steps are counted in the largest unit so far, so the first event of a larger one restarts the count."""
         step = self._step
         if unit > self._unit and step.side != "tuned_stock":
-            if len(self._steps) > 1:  # models have been judged before any training, perhaps on a dummy input
-                self._judge.weighted.clear()
+            if len(self._steps) > 1:  # Models have been judged before any training, perhaps on a dummy input.
+                self._judge.weighted_layers.clear()
                 self._judged_models.clear()
-            self._count_in(unit)
-            next(self._turns)  # what has run since the last step stands for the first
-            self._purpose, step.is_settled = "settle", False
+            self._restart_count(unit)
+            step = next(self._schedule)  # What has run since the last step counts as the first.
         elif unit != self._unit or not (self._calls or self._backward_passes):
-            return  # optimizers that follow one another share a step
+            return  # Optimizers that follow one another share a step.
         step.seconds, step.megabytes = self.take(), memory.peak_megabytes()
-        step.kind = source, self._calls, self._backward_passes
-        if self._report and not step.is_judged:
+        step.kind = id(optimizer), self._calls, self._backward_passes
+        if step.purpose == "report":
             step.guarded_seconds = guarded_seconds(self._report.rows)
         self._this_step.close()
-        self._judged_steps += step.is_judged
-        if self._purpose == "wait":
-            self._skipped += 1
-        else:
+        if step.side != "waiting":
             self._steps.append(step)
-        if len(self._steps) == self._planned - self._tuned and not self._awaits_training():
-            self._deadline = 0.0
-        is_last = len(self._steps) == self._planned and not self._deadline
-        if is_last:
+        following = next(self._schedule, None)
+        if following is None:
             self.close()
-        if is_last or self._purpose != "wait":
-            result = {"unit": UNITS[self._unit], **figures_of(self._steps), **self._judge.findings()}
-            self._publish(result | {"is_last": is_last})
-        if not is_last:
-            self._begin_step()
+        if following is None or step.side != "waiting":
+            figures = figures_of(self._steps) | self._judge.findings()
+            self._publish({"unit": UNITS[self._unit], **figures, "is_last": following is None})
+        if following is not None:
+            self._begin_step(following)
 
     def close(self) -> None:
-        """From here on the process is as under `run`."""
+        """Ends the comparison. From here on the process is as under `run`."""
         self._is_open = False
         self._this_step.close()
         self._whole_run.close()
-        switch(True, self._fp32_precision)
-        if self._step.side == "tuned_stock":
-            memory.stop_keeping_pages()
+        self._switch(True)
 
-    def _give_up(self, problem: str) -> None:
-        self.close()
-        self._publish({"problem": problem, "is_last": True})
+    def _convert_later(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> nn.Module:
+        """Stands in for `to_mkldnn`. A converted model has no stock side, so it is converted after the comparison."""
+        if self._is_open and dtype != torch.float32:
+            self.close()
+            problem = f"stock has no counterpart of to_mkldnn(model, {dtype}). Compare under autocast, or use bench"
+            self._publish({"problem": problem, "is_last": True})
+        if not self._is_open:
+            return to_mkldnn(model, dtype)
+        self._whole_run.callback(to_mkldnn, model)
+        return to_dense(model)
+
+    def _start_judging(self, model: nn.Module | None) -> None:
+        """Judges a call of the model, or without a model the loss that follows. Such a step is not timed."""
+        self._step.purpose = "judge"
+        self._switch(True)
+        self._this_step.enter_context(torch.compiler.set_stance("force_eager"))
+        self._this_step.callback(self._judge.stop)
+        self._judge.start(model)
 
     def optimizer_made(self) -> None:
         self._has_optimizer = True
@@ -175,44 +167,49 @@ class Recorder(Stopwatch):
         if torch.utils.data.get_worker_info():
             return self.close()
         super().call_begins(module)
-        model = _identity(module), torch.is_grad_enabled()
-        is_judged = model not in self._judged_models and self._judged_steps < _MOST_JUDGED_STEPS
-        is_judged &= is_model(module) or not isinstance(module, torch.fx.GraphModule)  # which a compiler has made
-        self._take_side(is_judged or self._step.side == "accelerated")
-        if is_judged:
-            for part in filter(is_converted, module.modules()):  # it was loaded from a file
-                self._postpone(part, torch.bfloat16 if BF16_MARK in vars(part) else torch.float32)
-        if is_judged and self._is_open:
-            self._judged_models.add(model)
-            self._step.is_judged, self._step.is_settled = True, False
-            undo = self._this_call[id(nesting.modules)]  # each thread has its own list
-            undo.callback(empty_cache)
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.enter_context(self._judge.watch(module))
+        self._judge.stop()
+        self._switch(self._is_accelerated)  # The script may have called `enable` itself.
+        key = _identity(module), torch.is_grad_enabled()
+        is_compiler_graph = isinstance(module, torch.fx.GraphModule) and not is_model(module)
+        judged_steps = sum(step.has_judged_call for step in self._steps)
+        if key in self._judged_models or is_compiler_graph or judged_steps >= _MAX_JUDGED_STEPS:
+            return
+        for part in filter(is_converted, module.modules()):  # It has been loaded from a file.
+            self._convert_later(part, torch.bfloat16 if BF16_MARK in vars(part) else torch.float32)
+        if self._is_open:
+            self._judged_models.add(key)
+            self._step.has_judged_call = True
+            self._start_judging(module)
 
     def call_ends(self, module: nn.Module, output: Any) -> None:
-        self._this_call[id(nesting.modules)].close()
+        self._judge.stop()
         super().call_ends(module, output)
+        judges_loss = self._step.has_judged_call and self._awaits_loss
         if is_model(module):
             self._calls += 1
-            if self._unit == _CALLS:  # of several models, the one that is called most ends the steps
-                record = max(self._calls_of.values(), default=0)
-                self._calls_of[_identity(module)] += 1
-                if self._calls_of[_identity(module)] > record:
-                    self._end_step(_CALLS)
+        if is_model(module) and self._unit == _CALLS:
+            # Of several models, the one that is called most often ends the steps.
+            most_calls = max(self._calls_by_model.values(), default=0)
+            self._calls_by_model[_identity(module)] += 1
+            if self._calls_by_model[_identity(module)] > most_calls:
+                self._end_step(_CALLS)
+        # The last step may end within `backward`, where the judge cannot leave torch's stack of modes.
+        if judges_loss and self._is_open and len(self._steps) + 1 < self._planned_steps:
+            self._start_judging(None)
 
     def backward_begins(self) -> None:
         super().backward_begins()
+        self._judge.stop()
         # A checkpoint must be recomputed by the side that ran it. One of ours returns to our kernels by itself.
-        if not self._step.is_settled:
-            self._take_side(False)
+        if self._step.purpose != "time":
+            self._switch(False)
 
     def backward_ends(self) -> None:
         super().backward_ends()
-        self._take_side(self._step.side == "accelerated")
+        self._switch(self._is_accelerated)
         self._backward_passes += 1
-        self._end_step(_UPDATES if nesting.updates else _BACKWARD_PASSES)  # each call of a closure is a step
+        self._end_step(_UPDATES if nesting.updates else _BACKWARD_PASSES)  # Each call of a closure is a step.
 
     def update_ends(self, optimizer: object) -> None:
         super().update_ends(optimizer)
-        self._end_step(_UPDATES, self._optimizers.setdefault(id(optimizer), len(self._optimizers)))
+        self._end_step(_UPDATES, optimizer)

@@ -6,33 +6,35 @@ process with threads cannot enter a user namespace. It writes what prevents the 
 output to stdout.
 """
 
+import codecs
 import contextlib
 import ctypes
+import itertools
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
-# From Linux's headers. The numbers are the same on x86-64 and on Arm.
+# These come from Linux's headers, and are the same on x86-64 and on Arm.
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
-_SCRATCH = "/sys"  # where the overlays' memory is mounted while they are made, since no script writes there
-_LARGEST_COPY = 64 << 20  # bytes
+_SCRATCH = "/sys"  # The overlays' memory is mounted here while they are made, since no script writes here.
+_MAX_COPY_BYTES = 64 << 20
+_MAX_LOOKUP_SECONDS = 1  # That is enough for about 100,000 files.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(what: str, function: str, *args: object) -> None:
-    encoded = [
-        os.fsencode(a) if isinstance(a, str | Path) else ctypes.c_long(a) if isinstance(a, int) else a for a in args
-    ]
-    if getattr(_libc, function)(*encoded) < 0:
+def _call(what: str, function: str, *args: Any) -> None:
+    args = tuple(os.fsencode(arg) if isinstance(arg, str | Path) else arg for arg in args)
+    if getattr(_libc, function)(*(ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args)) < 0:
         raise OSError(f"the kernel refuses {what} ({os.strerror(ctypes.get_errno())})")
 
 
@@ -45,63 +47,69 @@ def _change_mounts(path: str, flags: int, add: int = 0, remove: int = 0) -> None
     _call("mount_setattr, a call of Linux 5.12", "syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, path, flags, attributes, 32)
 
 
-def _overlay(source: Path, target: Path, mounts: list[Path]) -> None:
-    """Shows at `target` a writable likeness of `source`. `mounts` are those below it, relative to it."""
+def _overlay(source: Path, target: Path, mount_holders: set[Path]) -> None:
+    """Shows a writable view of `source` at `target`. `mount_holders` are the folders that have a mount below them."""
     upper = Path(tempfile.mkdtemp(dir=_SCRATCH))
     upper.chmod(source.stat().st_mode | 0o700)
-    if not mounts:
-        work = tempfile.mkdtemp(dir=_SCRATCH)
-        lower = os.open(source, os.O_PATH)  # so that the options hold no name that would need escapes
-        _mount(
-            "overlay", target, "overlay", 0, f"lowerdir=/proc/self/fd/{lower},upperdir={upper},workdir={work},userxattr"
-        )
-        os.close(lower)
-        return
+    if source.resolve() not in mount_holders:
+        lower = os.open(source, os.O_PATH)  # A name in the options would need escapes.
+        options = f"lowerdir=/proc/self/fd/{lower},upperdir={upper},workdir={tempfile.mkdtemp(dir=_SCRATCH)},userxattr"
+        _mount("overlay", target, "overlay", 0, options)
+        return os.close(lower)
     # The kernel refuses an overlay on a folder that holds mounts, so that folder is rebuilt from its entries.
     for entry in source.iterdir():
         copy = upper / entry.name
         with contextlib.suppress(OSError):
-            if entry.is_symlink() or (entry.is_file() and entry.stat().st_size <= _LARGEST_COPY):
+            if entry.is_symlink() or (entry.is_file() and entry.stat().st_size <= _MAX_COPY_BYTES):
                 shutil.copy2(entry, copy, follow_symlinks=False)
                 continue
             if entry.is_dir():
                 copy.mkdir()
-                below = [path.relative_to(entry.name) for path in mounts if Path(entry.name) in path.parents]
-                _overlay(entry, copy, below)
+                _overlay(entry, copy, mount_holders)
                 continue
-        with contextlib.suppress(OSError):  # what can have neither a copy nor an overlay stays read-only
-            if not copy.exists():
-                copy.touch()
+        with contextlib.suppress(OSError):  # What can have neither a copy nor an overlay stays read-only.
+            copy.touch()
             _mount(entry, copy, flags=_MS_BIND | _MS_REC)
     _mount(upper, target, flags=_MS_BIND | _MS_REC)
 
 
 def _make_view(folders: list[Path]) -> None:
-    working_folder = os.getcwd()
     _change_mounts("/", _AT_RECURSIVE, add=_MOUNT_ATTR_RDONLY)
-    _change_mounts("/proc", 0, remove=_MOUNT_ATTR_RDONLY)  # it holds no files, and processes set their names there
-    points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
-    mounts = [Path(os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), point))) for point in points]
-    if Path("/") in folders:  # a mount on the root would have no effect
-        folders += [path for path in Path("/").iterdir() if path.name not in ("proc", "sys", "dev")]
-    originals = {f: os.open(f, os.O_PATH) for f in sorted({f.resolve() for f in folders if f.is_dir()} - {Path("/")})}
+    _change_mounts("/proc", 0, remove=_MOUNT_ATTR_RDONLY)  # It holds no files, and processes set their names there.
+    escaped_points = [line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
+    points = [os.fsdecode(codecs.escape_decode(point)[0]) for point in escaped_points]
+    mount_holders = {folder for point in points for folder in Path(point).parents}
+    resolved = {folder.resolve() for folder in folders}
+    if Path("/") in resolved:  # A mount on the root would have no effect.
+        resolved |= {path.resolve() for path in Path("/").iterdir() if path.name not in ("proc", "sys", "dev")}
+    originals = {folder: os.open(folder, os.O_PATH) for folder in sorted(resolved - {Path("/")}) if folder.is_dir()}
     _mount("tmpfs", _SCRATCH, "tmpfs")
     for folder, original in originals.items():
         try:  # Within one overlay a rename works, so a folder gets its own only if it cannot be written to yet.
             os.utime(folder, ns=(folder.stat().st_atime_ns, folder.stat().st_mtime_ns))
         except OSError:
-            below = [path.relative_to(folder) for path in mounts if folder in path.parents]
-            _overlay(Path(f"/proc/self/fd/{original}"), folder, below)
+            _overlay(Path(f"/proc/self/fd/{original}"), folder, mount_holders)
     _call(f"to unmount {_SCRATCH}", "umount2", _SCRATCH, _MNT_DETACH)
-    os.chdir(working_folder)
+    os.chdir(os.getcwd())  # Until now the process has stayed in the folder below the overlay.
+
+
+def _look_up_files(folders: list[Path]) -> None:
+    """An overlay's first lookup of a file takes about 10 microseconds, which must not count as part of a step."""
+    deadline = time.monotonic() + _MAX_LOOKUP_SECONDS
+    for parent, subfolders, names in itertools.chain.from_iterable(map(os.walk, folders)):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "site-packages"]
+        for name in names:
+            if time.monotonic() > deadline:
+                return
+            os.access(os.path.join(parent, name), os.R_OK, follow_symlinks=False)
 
 
 def _map_users(child: int) -> None:
     """Each user keeps their number. root maps all of them, and so can still use the files of others."""
     Path(f"/proc/{child}/setgroups").write_text("deny")
-    for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
+    for name, own_id in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
         ranges = [line.split() for line in Path("/proc/self", name).read_text().splitlines()]
-        lines = [f"{own} {own} 1"] if os.geteuid() else [f"{first} {first} {count}" for first, _, count in ranges]
+        lines = [f"{own_id} {own_id} 1"] if os.geteuid() else [f"{low} {low} {count}" for low, _, count in ranges]
         Path(f"/proc/{child}", name).write_text("\n".join(lines))
 
 
@@ -123,8 +131,9 @@ def main(folders: list[Path], command: list[str]) -> int:
     _call("prctl", "prctl", _PR_SET_CHILD_SUBREAPER, 1)
     if not (child := os.fork()):
         _call("a user namespace", "unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
-        signal.raise_signal(signal.SIGSTOP)  # until the parent has mapped the users
+        signal.raise_signal(signal.SIGSTOP)  # The parent maps the users meanwhile.
         _make_view(folders)
+        _look_up_files(folders)
         os.dup2(1, 2)
         os.execv(command[0], command)
     try:

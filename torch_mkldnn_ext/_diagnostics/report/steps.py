@@ -57,7 +57,7 @@ class StepClock(Stopwatch):
         seconds, in_step = self.take(), self._is_training
         ops.place_calls(in_step)
         if in_step:
-            self.totals.seconds += sum(seconds.values())
+            self.totals.seconds += seconds["step"]
             self.totals.loss_seconds += seconds["loss"]
             self.totals.optimizer_seconds += seconds["optimizer"]
             self.totals.data_seconds += seconds["data"]
