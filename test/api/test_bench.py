@@ -22,7 +22,7 @@ def _short_turns(monkeypatch):
     monkeypatch.setattr(_bench, "_SHORTEST_TURN", 1e-9)
 
 
-def agrees(result):
+def assert_agrees(result):
     assert 0 < result.converted.output_error < 2e-5 and 0 < result.converted.gradient_error < 2e-5
     assert 1e-4 < result.bf16.output_error < 3e-2
 
@@ -37,7 +37,7 @@ def test_the_table_and_the_untouched_model():
 
     before = state()
     result = ext.bench(model, x, loss=lambda y: y.float().square().mean() + sum(p.sum() for p in model.parameters()))
-    agrees(result)
+    assert_agrees(result)
     assert all(map(torch.equal, before, state())) and not ext.is_converted(model)
     assert [line.split()[0] for line in str(result).splitlines()[2:]] == ["stock", "converted", "bf16"]
     activation = 4 * 32 * 32 * 32 * 4 / 2**20
@@ -56,7 +56,7 @@ def test_several_inputs_nested_outputs_lazy_modules_and_random_layers():
         return Output({"y": [F.dropout(y + m.embedding(tokens)[..., None, None])]}, tokens)
 
     model = Lambda(forward, conv=nn.LazyConv2d(16, 3), norm=nn.LazyBatchNorm2d(), embedding=nn.Embedding(9, 16))
-    agrees(ext.bench(model, torch.randn(2, 16, 20, 20).to_mkldnn(), torch.tensor([3, 8]), {"gain": 2}))
+    assert_agrees(ext.bench(model, torch.randn(2, 16, 20, 20).to_mkldnn(), torch.tensor([3, 8]), {"gain": 2}))
     assert model.conv.has_uninitialized_params() and model.norm.has_uninitialized_params()
 
 
@@ -66,7 +66,7 @@ def test_a_converted_model_is_compared_with_stock_under_enable():
     ext.to_mkldnn(model[0], BF16)
     ext.enable()
     try:
-        agrees(ext.bench(model, torch.randn(4, 3, 16, 16)))
+        assert_agrees(ext.bench(model, torch.randn(4, 3, 16, 16)))
         assert is_enabled()
     finally:
         ext.disable()

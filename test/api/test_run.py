@@ -37,12 +37,12 @@ def test_the_surroundings_are_python_s(options, program, tmp_path):
     (tmp_path / "folder" / "script.py").write_text(SURROUNDINGS)
     (tmp_path / "sitecustomize.py").write_text("MINE = 'mine ran'")
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path[1:]])}
-    own = [*options[:-1], "-O"] if len(options) > 1 else []
+    plain_options = [*options[:-1], "-O"] if len(options) > 1 else []
     plain, ours = (
         subprocess.run(
             [sys.executable, *words, *program], input="typed", capture_output=True, text=True, cwd=tmp_path, env=env
         )
-        for words in (own, [*options, *RUN[1:]])
+        for words in (plain_options, [*options, *RUN[1:]])
     )
     assert "typed mine ran" in plain.stdout and plain.stderr.endswith("ValueError: mine\n")
     assert (ours.returncode, ours.stdout, ours.stderr) == (1, plain.stdout, plain.stderr)
@@ -77,27 +77,6 @@ def test_the_report_follows_workers_and_an_exit(tmp_path):
     assert "Sequential.0" in result.stderr and "Sequential.0" in (tmp_path / "chart.svg").read_text()
 
 
-CHILDREN = """
-import multiprocessing, threading, torch, torch_mkldnn_ext
-
-def train(_=None):
-    with torch_mkldnn_ext.report() as report:
-        torch.nn.Conv2d(32, 32, 3)(torch.randn(2, 32, 24, 24)).sum().backward()
-    found = {row.implementation for row in report.rows if row.direction == "weight gradient"}
-    print(*found, torch.backends.mkldnn.conv.fp32_precision, torch.get_float32_matmul_precision(), flush=True)
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    train()
-    for kind in (threading.Thread, *(multiprocessing.get_context(name).Process for name in ("fork", "spawn"))):
-        worker = kind(target=train)
-        worker.start()
-        worker.join()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        pool.map(train, [0])
-"""
-
-
 LEAVING = """
 import multiprocessing, signal, sys, torch
 
@@ -121,6 +100,27 @@ multiprocessing.get_context("fork").Process(target=train).start()
 def test_a_child_that_is_terminated_while_it_reports_goes_on(tmp_path):
     (tmp_path / "train.py").write_text(LEAVING)
     assert "went to our kernels" in command_line("run", "--report", "train.py", cwd=tmp_path).stdout
+
+
+CHILDREN = """
+import multiprocessing, threading, torch, torch_mkldnn_ext
+
+def train(_=None):
+    with torch_mkldnn_ext.report() as report:
+        torch.nn.Conv2d(32, 32, 3)(torch.randn(2, 32, 24, 24)).sum().backward()
+    found = {row.implementation for row in report.rows if row.direction == "weight gradient"}
+    print(*found, torch.backends.mkldnn.conv.fp32_precision, torch.get_float32_matmul_precision(), flush=True)
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    train()
+    for kind in (threading.Thread, *(multiprocessing.get_context(name).Process for name in ("fork", "spawn"))):
+        worker = kind(target=train)
+        worker.start()
+        worker.join()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(train, [0])
+"""
 
 
 def test_settings_reach_threads_and_children_and_each_child_reports_its_own_work(tmp_path):
@@ -216,7 +216,7 @@ def test_bound_threads_get_the_cores_that_python_gives_them(name, tmp_path):
         )
         for words in ([], RUN)
     )
-    assert plain.startswith(str(cores)) and not plain.startswith(f"{cores} {cores}")  # torch's import binds
+    assert plain.startswith(str(cores)) and not plain.startswith(f"{cores} {cores}")  # The import of torch binds.
     assert ours == plain
 
 
@@ -230,12 +230,13 @@ OTHER_VERSION = "import site, sys; sys.version = '3.6.15'; site.main(); exec(sys
 
 
 @pytest.mark.parametrize(
-    ("other", "own"), [("environment", None), ("environment", "import absent"), ("version", "print('own ran')")]
+    ("other", "sitecustomize"),
+    [("environment", None), ("environment", "import absent"), ("version", "print('own ran')")],
 )
-def test_a_child_of_another_python_starts_as_under_python(other, own, tmp_path):
+def test_a_child_of_another_python_starts_as_under_python(other, sitecustomize, tmp_path):
     (tmp_path / "parent.py").write_text(PARENT)
-    if own:
-        (tmp_path / "sitecustomize.py").write_text(own)
+    if sitecustomize:
+        (tmp_path / "sitecustomize.py").write_text(sitecustomize)
     venv.create(tmp_path / "other", symlinks=True)
     child = ["other/bin/python", "-c"] if other == "environment" else [sys.executable, "-SPc", OTHER_VERSION]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
@@ -245,7 +246,7 @@ def test_a_child_of_another_python_starts_as_under_python(other, own, tmp_path):
         )
         for words in ([], RUN)
     )
-    launcher = "own ran\n" if own and "own ran" in own else ""  # The launcher is one more process that runs it.
+    launcher = "own ran\n" if other == "version" else ""  # The launcher is one more process that runs it.
     assert (plain.returncode, ours.returncode) == (0, 0) and "'site'" in plain.stdout
     assert ours.stdout.removeprefix(launcher) == plain.stdout
     assert set(ours.stderr.splitlines()) == set(plain.stderr.splitlines())

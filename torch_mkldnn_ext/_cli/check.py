@@ -12,10 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe(result: dict[str, Any]) -> str:
-    lines = [
-        f"{key:18}{' '.join(value) if key == 'features' else value}" for key, value in result["environment"].items()
-    ]
-    lines += ["", *(f"{'ok' if t['passed'] else 'FAILED':8}{t['name']:32}{t['detail']}" for t in result["tests"])]
+    lines = []
+    for key, value in result["environment"].items():
+        lines.append(f"{key:18}{' '.join(value) if key == 'features' else value}")
+    lines.append("")
+    for test in result["tests"]:
+        lines.append(f"{'ok' if test['passed'] else 'FAILED':8}{test['name']:32}{test['detail']}")
     return "\n".join([*lines, "", "The self-test passed." if result["passed"] else "The self-test FAILED."])
 
 

@@ -29,14 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _interpreter_options() -> list[str]:
-    """Those that this python was started with, such as -u."""
+    """Returns the options that this python was started with, such as -u. The last may be joined to -m, as in -um."""
     *options, last = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     switch = options.pop() if last == "torch_mkldnn_ext" else last.removesuffix("torch_mkldnn_ext")
     return options if switch == "-m" else [*options, switch.removesuffix("m")]
 
 
 def program_of(args: argparse.Namespace) -> list[str]:
-    return list(args.program[args.program[:1] == ["--"] :])
+    """Returns the script or module, and its arguments."""
+    return list(args.program[1:] if args.program[:1] == ["--"] else args.program)
 
 
 def command_of(args: argparse.Namespace, parser: argparse.ArgumentParser) -> list[str]:
@@ -54,12 +55,12 @@ def command_of(args: argparse.Namespace, parser: argparse.ArgumentParser) -> lis
 
 
 def new_address() -> str:
-    """For a socket on which the script's processes report. It is an abstract one, so it leaves no file behind."""
+    """Names a socket on which the script's processes report. It is an abstract one, so it leaves no file behind."""
     return f"\0torch_mkldnn_ext-{secrets.token_hex(8)}"
 
 
 def environment_of(args: argparse.Namespace, **settings: Any) -> dict[str, str]:
-    """Each process that inherits it hands the settings to `running.start` once it has imported torch."""
+    """Each process that inherits this environment hands the settings to `running.start` once it has imported torch."""
     flags = {name: getattr(args, name) for name in ("winograd", "fusion", "onednn")}
     settings |= {"flags": flags, "fp32_precision": args.fp32_precision, "steps": args.steps}
     return {

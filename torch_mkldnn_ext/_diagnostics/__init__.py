@@ -1,1 +1,1 @@
-"""`report`, `verify`, `bench` and the installation check."""
+"""`report`, `verify`, `bench`, `compare` and the installation check."""

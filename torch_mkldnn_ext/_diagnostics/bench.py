@@ -18,7 +18,7 @@ from .tensors import relative_distance
 from .trial import Loss, Trial, mean_squares, same_random_numbers, stock_copy
 
 _ROUNDS = 3
-_SHORTEST_TURN = 0.1  # seconds; a short step is repeated, since it needs warm caches
+_SHORTEST_TURN = 0.1  # A short step is repeated for this many seconds, since it needs warm caches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,22 +47,25 @@ class Comparison:
 
 def describe(outcomes: dict[str, Outcome], stock: Outcome) -> str:
     lines = [["", "ms", "speed", "MB", "memory", "output error", "gradient error"]]
-    for name, o in outcomes.items():
-        if not o.failure:
-            time = f"{o.seconds * 1e3:.2f}", f"{stock.seconds / o.seconds:.2f}x"
-            memory = f"{o.megabytes:.1f}", f"{o.megabytes / stock.megabytes:.2f}x"
-            errors = ("" if math.isnan(error) else f"{error:.1e}" for error in (o.output_error, o.gradient_error))
-            lines.append([name, *time, *memory, *errors])
+    failures = []
+    for name, outcome in outcomes.items():
+        if outcome.failure:
+            failures.append(f"{name} failed: {outcome.failure}")
+            continue
+        time = f"{outcome.seconds * 1e3:.2f}", f"{stock.seconds / outcome.seconds:.2f}x"
+        memory = f"{outcome.megabytes:.1f}", f"{outcome.megabytes / stock.megabytes:.2f}x"
+        errors = outcome.output_error, outcome.gradient_error
+        lines.append([name, *time, *memory, *("" if math.isnan(error) else f"{error:.1e}" for error in errors)])
     machine = environment()
     title = f"One step on {machine['cpu']} ({machine['tier']}, {machine['threads']} threads)"
-    failures = [f"{name} failed: {o.failure}" for name, o in outcomes.items() if o.failure]
     return "\n".join([title, table(lines, "<>>>>>>"), *failures])
 
 
 @contextlib.contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Makes stock stock, and keeps a loss that reads the user's own parameters from adding to their gradients."""
-    enabled, gradients = is_enabled(), [(parameter, parameter.grad) for parameter in model.parameters()]
+    """Suspends `enable`, and keeps a loss that reads the user's own parameters from adding to their gradients."""
+    was_enabled = is_enabled()
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
         disable()
         for parameter, _ in gradients:
@@ -72,12 +75,12 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter, gradient in gradients:
             parameter.grad = gradient
-        if enabled:
+        if was_enabled:
             enable()
 
 
-def materialized(model: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
-    """A stock copy whose lazy modules have their parameters."""
+def initialized_copy(model: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
+    """Returns a stock copy whose lazy modules have their parameters."""
     result = stock_copy(model)
     if any(map(nn.parameter.is_lazy, [*result.parameters(), *result.buffers()])):
         with torch.no_grad():
@@ -85,11 +88,15 @@ def materialized(model: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
     return result
 
 
-def compare(
+def run_trials(
     trials: dict[str, Trial], optional: set[str], rounds: int, progress: Callable[[str], None] = lambda text: None
 ) -> dict[str, Outcome]:
-    """The first trial is the reference. They take turns, so that noise slows all alike, and the fastest step counts."""
-    outcomes, errors, expected = {}, {}, None
+    """The trials take turns, so that noise slows all alike, and each one's fastest step counts.
+
+    The first trial is the reference for errors. Those named in `optional` may fail.
+    """
+    outcomes, errors = {}, {}
+    expected = None
     for name, trial in trials.items():
         progress(f"first step of {name}")
         try:
@@ -105,8 +112,9 @@ def compare(
     for number in range(1, rounds + 1):
         progress(f"round {number} of {rounds}")
         for name in errors:
-            trial, before = trials[name], len(trials[name].times)
-            while sum(trial.times[before:]) < _SHORTEST_TURN:
+            trial = trials[name]
+            earlier_steps = len(trial.times)
+            while sum(trial.times[earlier_steps:]) < _SHORTEST_TURN:
                 trial.step()
     progress("memory")
     for name, (output_error, gradient_error) in errors.items():
@@ -136,10 +144,10 @@ def bench(model: nn.Module, *inputs: Any, loss: Loss | None = None) -> Compariso
         raise TypeError(f"bench: loss must be a function of the model's output, got {type(loss).__name__}")
     loss = mean_squares if loss is None else loss
     with undisturbed(model):
-        model = materialized(model, inputs)
+        model = initialized_copy(model, inputs)
         trials = stock_trials(model, inputs, loss, bf16=False)
         for name in ("converted", "bf16"):
             trials[name] = Trial(to_mkldnn(stock_copy(model)), inputs, loss, bf16=name == "bf16")
-        outcomes = compare(trials, {"channels_last", "bf16"}, _ROUNDS)
+        outcomes = run_trials(trials, {"channels_last", "bf16"}, _ROUNDS)
     stock = dataclasses.replace(best_stock(outcomes), output_error=0.0, gradient_error=0.0)
     return Comparison(stock, outcomes["converted"], outcomes["bf16"])

@@ -5,7 +5,7 @@ import ctypes
 import re
 from pathlib import Path
 
-# glibc's numbers for the parameters of mallopt.
+# These are glibc's numbers for the parameters of mallopt.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
@@ -27,10 +27,10 @@ def return_free_pages() -> None:
 
 
 def peak_megabytes() -> float:
-    """Unlike getrusage's figure, it does not include the parent's peak."""
+    """The peak of resident memory. Unlike getrusage's figure, it does not include the parent's peak."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def reset_peak() -> None:
-    with contextlib.suppress(OSError):  # some containers have no such file
-        Path("/proc/self/clear_refs").write_text("5")
+    with contextlib.suppress(OSError):  # Some containers have no such file.
+        Path("/proc/self/clear_refs").write_text("5")  # See clear_refs in proc(5).

@@ -23,22 +23,25 @@ class Stopwatch(Observer):
     def __init__(self) -> None:
         self._awaits_loss = self._is_in_loss = self._awaits_update = False
         self._seconds = dict.fromkeys(PARTS, 0.0)
-        self._mark = time.perf_counter()
+        self._last_event = time.perf_counter()
 
     def take(self) -> dict[str, float]:
         """Returns the seconds of each part up to the last event, and their sum as "step". Then it begins anew."""
         seconds, self._seconds = self._seconds, dict.fromkeys(PARTS, 0.0)
-        self._mark, self._awaits_loss = time.perf_counter(), False
+        self._last_event, self._awaits_loss = time.perf_counter(), False
         return seconds | {"step": sum(seconds.values())}
 
     def _lap(self, part: str) -> None:
+        """Adds the time since the last event to that part."""
         now = time.perf_counter()
-        self._seconds[part] += now - self._mark
-        self._mark = now
+        self._seconds[part] += now - self._last_event
+        self._last_event = now
 
     def call_begins(self, module: nn.Module) -> None:
-        if is_model(module):
-            self._lap("model" if self._awaits_loss else "optimizer" if nesting.updates else "data")
+        if is_model(module) and self._awaits_loss:  # What lies between two models counts as theirs.
+            self._lap("model")
+        elif is_model(module):
+            self._lap("optimizer" if nesting.updates else "data")
 
     def call_ends(self, module: nn.Module, output: Any) -> None:
         if is_model(module):
@@ -54,7 +57,7 @@ class Stopwatch(Observer):
             self._lap("loss")
 
     def backward_begins(self) -> None:
-        self._lap("loss" if self._awaits_loss else "model")  # a compiled function calls its model unseen
+        self._lap("loss" if self._awaits_loss else "model")  # A compiled function calls its model unseen.
         self._is_in_loss = True
 
     def backward_ends(self) -> None:
@@ -63,7 +66,7 @@ class Stopwatch(Observer):
         self._awaits_update = True
 
     def update_begins(self, optimizer: object) -> None:
-        self._lap("optimizer" if self._awaits_update else "data")  # an update with a closure comes first in its step
+        self._lap("optimizer" if self._awaits_update else "data")  # An update with a closure opens its step.
 
     def update_ends(self, optimizer: object) -> None:
         self._lap("optimizer")

@@ -29,16 +29,17 @@ def mean_squares(output: Any) -> Tensor:
 @contextlib.contextmanager
 def same_random_numbers() -> Iterator[None]:
     """Puts back the generators of torch, Python and NumPy, so that every such block draws the same."""
-    states = random.getstate(), np.random.get_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def stock_copy(model: nn.Module) -> nn.Module:
+    """Returns a deep copy that is not converted."""
     # deepcopy refuses a tensor with a history, such as weight_norm's weight, and a lazy buffer.
     held = itertools.chain.from_iterable((*vars(m).values(), *m._buffers.values()) for m in model.modules())
     memo: dict[int, Any] = {}
@@ -56,7 +57,8 @@ class Trial:
     def __init__(
         self, model: nn.Module, inputs: tuple[Any, ...], loss: Loss, bf16: bool = False, channels_last: bool = False
     ) -> None:
-        self.model, self.inputs, self.loss, self.bf16, self.channels_last = model, inputs, loss, bf16, channels_last
+        self.model, self.inputs, self.loss = model, inputs, loss
+        self.bf16, self.channels_last = bf16, channels_last
         for parameter in model.parameters():
             parameter.data = self._ordered(parameter.data)
         self.optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0, momentum=0.9)
@@ -67,10 +69,11 @@ class Trial:
         return tensor if order is None else tensor.contiguous(memory_format=order)
 
     def fresh_inputs(self) -> tuple[Any, ...]:
-        """Copies, since a model may write to its input."""
+        """Returns copies, since a model may write to its input."""
 
         def fresh(tensor: Tensor) -> Tensor:
-            return self._ordered(tensor.detach().to_dense()).detach().requires_grad_(tensor.requires_grad).clone()
+            ordered = self._ordered(tensor.detach().to_dense())
+            return ordered.detach().requires_grad_(tensor.requires_grad).clone()
 
         inputs: tuple[Any, ...] = tree_map_only(Tensor, fresh, self.inputs)
         return inputs
@@ -97,19 +100,22 @@ class Trial:
         return output
 
     def results(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the parameters' gradients of one step."""
+        """Returns the outputs and the parameters' gradients of one step."""
         outputs = [tensor.detach().to_dense() for tensor in float_tensors(self.step())]
         gradients = [p.grad.to_dense() for p in self.model.parameters() if p.grad is not None]
         return outputs, gradients
 
     def megabytes(self) -> float:
-        """The most memory that one step's tensors take at once."""
+        """Returns the most memory that one step's tensors take at once."""
         inputs = self.fresh_inputs()
         self.optimizer.zero_grad()
         # The newer profiler writes to stderr.
         profiler: Any = torch.autograd
-        settings = profiler.ProfilerState.CPU, False, True, False, False, False, torch.profiler._ExperimentalConfig()
-        profiler._enable_profiler_legacy(profiler.ProfilerConfig(*settings))
+        records = {"shapes": False, "memory": True, "stacks": False, "flops": False, "modules": False}
+        config = profiler.ProfilerConfig(
+            profiler.ProfilerState.CPU, *records.values(), torch.profiler._ExperimentalConfig()
+        )
+        profiler._enable_profiler_legacy(config)
         try:
             with same_random_numbers():
                 self._step(inputs)

@@ -1,4 +1,4 @@
-"""A program that runs the code cells of a notebook in order, as one script: `THIS notebook.ipynb [ARGS ...]`.
+"""A program that runs the code cells of a notebook in order, as one script. Its first argument is the notebook.
 
 It lies outside the package's imports, so that a cell can still set up what must come before the import of torch.
 """
@@ -31,7 +31,7 @@ class _Shell(InteractiveShell):
 
 
 def _code_cells(path: Path) -> dict[int, str]:
-    """The source of each, by its position among all cells."""
+    """Returns the source of each code cell, by its position among all cells."""
     notebook = json.loads(path.read_bytes())
     if not isinstance(notebook, dict) or not isinstance(notebook.get("cells"), list):
         raise ValueError("it has no list of cells, as notebooks of format 4 have")
@@ -53,7 +53,7 @@ def main() -> None:
         print(f"torch_mkldnn_ext: cannot read the notebook {path}: {type(error).__name__}: {error}", file=sys.stderr)
         sys.exit(2)
     sys.path.insert(0, str(path.resolve().parent))
-    os.environ.setdefault("MPLBACKEND", "agg")  # so that no window waits to be closed
+    os.environ.setdefault("MPLBACKEND", "agg")  # No window is to wait for the user to close it.
     shell = _Shell.instance(config=Config(HistoryManager={"enabled": False}), ast_node_interactivity="none")
     for number, source in cells.items():
         outcome = shell.run_cell(source)

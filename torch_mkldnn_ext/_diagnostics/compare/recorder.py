@@ -1,12 +1,12 @@
 """Runs inside the script. It cuts the script's work into steps, gives each step a side, and times or judges it."""
 
 import collections
-import contextlib
 import itertools
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -53,15 +53,18 @@ class Recorder(Stopwatch):
         super().__init__()
         self._planned_steps, self._switch, self._publish = steps, switch, publish
         self._is_open, self._has_optimizer = True, False
-        self._whole_run, self._this_step = contextlib.ExitStack(), contextlib.ExitStack()
+        self._whole_run, self._this_step, self._eager_mode = ExitStack(), ExitStack(), ExitStack()
+        self._whole_run.callback(self._stop_judging)
         self._whole_run.enter_context(watching(self))
         vars(sys.modules[__name__.partition(".")[0]])["to_mkldnn"] = self._convert_later
+        self._judge = Judge()
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
 
     def _begin_process(self) -> None:
         if self._is_open:
             self._this_step.close()
+            self._stop_judging()
             self._judge, self._judged_models = Judge(), set[object]()
             self._calls_by_model: collections.Counter[object] = collections.Counter()
             self._restart_count(_CALLS)
@@ -101,7 +104,7 @@ class Recorder(Stopwatch):
         # A compiled function hides its calls of modules, so it runs eagerly once the script has shown a step.
         if self._steps and (step.purpose == "judge" or (step.purpose == "report" and not self._judge.worst)):
             self._judged_models.clear()
-            self._this_step.enter_context(torch.compiler.set_stance("force_eager"))
+            self._eager_mode.enter_context(torch.compiler.set_stance("force_eager"))
         if step.purpose == "report":
             self._report = self._this_step.enter_context(report())
         memory.reset_peak()
@@ -123,6 +126,8 @@ class Recorder(Stopwatch):
         if step.purpose == "report":
             step.guarded_seconds = guarded_seconds(self._report.rows)
         self._this_step.close()
+        if optimizer is not None:
+            self._stop_judging()
         if step.side != "waiting":
             self._steps.append(step)
         following = next(self._schedule, None)
@@ -156,9 +161,13 @@ class Recorder(Stopwatch):
         """Judges a call of the model, or without a model the loss that follows. Such a step is not timed."""
         self._step.purpose = "judge"
         self._switch(True)
-        self._this_step.enter_context(torch.compiler.set_stance("force_eager"))
-        self._this_step.callback(self._judge.stop)
+        self._eager_mode.enter_context(torch.compiler.set_stance("force_eager"))
         self._judge.start(model)
+
+    def _stop_judging(self) -> None:
+        """The judge cannot leave within `backward`, so a step that ends there leaves this to the next call."""
+        self._judge.stop()
+        self._eager_mode.close()
 
     def optimizer_made(self) -> None:
         self._has_optimizer = True
@@ -167,7 +176,7 @@ class Recorder(Stopwatch):
         if torch.utils.data.get_worker_info():
             return self.close()
         super().call_begins(module)
-        self._judge.stop()
+        self._stop_judging()
         self._switch(self._is_accelerated)  # The script may have called `enable` itself.
         key = _identity(module), torch.is_grad_enabled()
         is_compiler_graph = isinstance(module, torch.fx.GraphModule) and not is_model(module)
@@ -193,7 +202,7 @@ class Recorder(Stopwatch):
             self._calls_by_model[_identity(module)] += 1
             if self._calls_by_model[_identity(module)] > most_calls:
                 self._end_step(_CALLS)
-        # The last step may end within `backward`, where the judge cannot leave torch's stack of modes.
+        # After the last step, no call would come to remove the judge.
         if judges_loss and self._is_open and len(self._steps) + 1 < self._planned_steps:
             self._start_judging(None)
 

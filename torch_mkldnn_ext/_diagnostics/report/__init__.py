@@ -18,7 +18,7 @@ from .steps import Steps, clock
 from .summary import summarize
 
 _lock = threading.Lock()
-_watch = contextlib.ExitStack()
+_clock_hooks = contextlib.ExitStack()
 
 
 class _Report:
@@ -29,15 +29,16 @@ class _Report:
 
     def _restart(self) -> None:
         self._recorded: dict[tuple[object, ...], Entry] = {}
-        self._first_call = 0.0  # of a module
+        self._first_call = 0.0  # This is the time when a module was first called.
         self._start, self._end = time.perf_counter(), 0.0
-        self._steps_before, self._steps_after = dataclasses.replace(clock.totals), clock.totals
+        self._steps_before = dataclasses.replace(clock.totals)
+        self._steps_after = clock.totals  # It follows the clock until the report ends.
 
     def _steps(self) -> Steps:
         return self._steps_after.since(self._steps_before)
 
     def _entries(self, of_steps: bool = False) -> list[Entry]:
-        """With `of_steps`, those of the training steps if there were any."""
+        """With `of_steps`, it returns only the entries of the training steps, if there were any steps."""
         with _lock:
             _collect(keep_reporting=bool(open_reports))
             entries = [dataclasses.replace(entry) for entry in self._recorded.values()]
@@ -57,8 +58,8 @@ class _Report:
         """Each module's own time, forward and backward. Those below `depth` count towards their ancestor there."""
         if depth is not None and (not isinstance(depth, int) or depth < 0):
             raise ValueError(f"by_module: depth must be None or an integer from 0 up, got {depth!r}")
-        parts = None if depth is None else depth + 1
-        return ModuleTable(splits(self._entries(), lambda entry: ".".join(entry.module.split(".")[:parts])))
+        levels = None if depth is None else depth + 1
+        return ModuleTable(splits(self._entries(), lambda entry: ".".join(entry.module.split(".")[:levels])))
 
     def chart(self, path: str | os.PathLike[str]) -> None:
         """Draw the slowest operators and modules into an image file. This needs matplotlib."""
@@ -73,12 +74,11 @@ open_reports: list[_Report] = []
 
 
 def _collect(keep_reporting: bool) -> None:
+    """Adds what the extension has recorded to each open report. A record is five labels and six numbers."""
     labels, numbers = ops.drain_report(keep_reporting)
     for i in range(len(labels) // 5):
-        key, (module, in_step, calls, nanoseconds, copied, copy_nanoseconds) = (
-            labels[5 * i : 5 * i + 5],
-            numbers[6 * i : 6 * i + 6],
-        )
+        key = labels[5 * i : 5 * i + 5]
+        module, in_step, calls, nanoseconds, copied, copy_nanoseconds = numbers[6 * i : 6 * i + 6]
         for open_report in open_reports:
             entry = open_report._recorded.setdefault((module, in_step, *key), Entry(*key))
             entry.module, entry.in_step = modules.names[module], bool(in_step)
@@ -105,18 +105,19 @@ def report() -> Iterator[_Report]:
         _collect(keep_reporting=True)
         if not open_reports:
             clock.restart()
-            _watch.enter_context(watching(clock))
+            _clock_hooks.enter_context(watching(clock))
         open_reports.append(result)
     try:
         yield result
     finally:
-        result._end, result._steps_after = time.perf_counter(), dataclasses.replace(clock.totals)
+        result._end = time.perf_counter()
+        result._steps_after = dataclasses.replace(clock.totals)
         with _lock:
             _collect(keep_reporting=len(open_reports) > 1)
             open_reports.remove(result)
             if not open_reports:
                 modules.forget_modules()
-                _watch.close()
+                _clock_hooks.close()
 
 
 def _after_fork() -> None:

@@ -1,4 +1,4 @@
-"""Tables and the chart."""
+"""A report's tables and its chart."""
 
 import os
 from collections.abc import Sequence
@@ -11,28 +11,31 @@ _PARTS = {
     "fallback_seconds": ("fallbacks", "#e0a458"),
     "order_seconds": ("changes of order", "#b5443c"),
 }
-_BARS = 15
-_SHAPES = 3  # rows under each operator
+_MAX_BARS = 15
+_SHAPES_PER_OPERATOR = 3
 
 
 def table(lines: Sequence[Sequence[str]], alignments: str) -> str:
+    """`alignments` has a "<" or a ">" for each column."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     line = "  ".join(f"{{:{align}{width}}}" for align, width in zip(alignments, widths, strict=True))
     return "\n".join(line.format(*cells).rstrip() for cells in lines)
 
 
-def operator_table(entries: Sequence[Entry], most: int | None = None) -> str:
+def operator_table(entries: Sequence[Entry], max_operators: int | None = None) -> str:
     """A total for each operator and direction, and under it the slowest of its shapes."""
 
     def figures(rows: Sequence[Row]) -> list[str]:
-        milliseconds, copied = sum(r.seconds for r in rows) * 1e3, sum(r.bytes_copied for r in rows)
-        return [str(sum(r.calls for r in rows)), f"{milliseconds:.2f}", str(copied)]
+        calls = sum(row.calls for row in rows)
+        seconds = sum(row.seconds for row in rows)
+        copied = sum(row.bytes_copied for row in rows)
+        return [str(calls), f"{seconds * 1e3:.2f}", str(copied)]
 
     lines = [["operator", "implementation", "calls", "ms", "bytes copied", "why not faster"]]
-    for name, group in list(grouped(entries, lambda e: f"{e.operator} {e.direction}").items())[:most]:
+    for name, group in list(grouped(entries, lambda e: f"{e.operator} {e.direction}").items())[:max_operators]:
         rows = rows_of(group)
         lines.append([name, ", ".join(grouped(group, lambda e: e.implementation)), *figures(rows), ""])
-        shown = rows if len(rows) <= _SHAPES + 1 else rows[:_SHAPES]
+        shown = rows if len(rows) <= _SHAPES_PER_OPERATOR + 1 else rows[:_SHAPES_PER_OPERATOR]
         lines += [[f"  {row.shapes}", row.implementation, *figures([row]), row.reason] for row in shown]
         if rest := rows[len(shown) :]:
             lines.append([f"  {len(rest)} more", "", *figures(rest), ""])
@@ -60,7 +63,7 @@ def new_figure() -> Any:
 def draw(title: str, panels: dict[str, dict[str, Split]], path: str | os.PathLike[str]) -> None:
     figure = new_figure()
     for axes, (caption, times) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-        names = list(times)[:_BARS]
+        names = list(times)[:_MAX_BARS]
         starts = [0.0] * len(names)
         for part, (label, colour) in _PARTS.items():
             lengths = [getattr(times[name], part) * 1e3 for name in names]

@@ -31,30 +31,33 @@ class Steps:
 
 
 class StepClock(Stopwatch):
+    """Adds up the time of training steps, and tells the extension which of its records lie in one."""
+
     def __init__(self) -> None:
         super().__init__()
         self.totals = Steps()
-        self._trained = WeakIdKeyDictionary()
+        self._trained_modules = WeakIdKeyDictionary()
         self._is_training = False
 
     def restart(self) -> None:
         self._is_training = False
 
     def module_called(self, module: nn.Module) -> None:
-        """For outermost calls of converted modules."""
+        """Hears of the outermost calls of converted modules, which tell when training begins and when it pauses."""
         if nesting.backward_passes or not is_model(module):
             return
         if torch.is_grad_enabled():
-            if module not in self._trained:
-                self._trained.update(dict.fromkeys(module.modules()))
+            if module not in self._trained_modules:
+                self._trained_modules.update(dict.fromkeys(module.modules()))
             if not self._is_training:
                 self._count()
-        elif not module.training and any(part in self._trained for part in module.modules()):
+        elif not module.training and any(part in self._trained_modules for part in module.modules()):
             self._is_training = False
 
     def _count(self) -> bool:
         """Adds the time since the last count to the totals if it lay in a step, and tells whether it did."""
-        seconds, in_step = self.take(), self._is_training
+        seconds = self.take()
+        in_step = self._is_training
         ops.place_calls(in_step)
         if in_step:
             self.totals.seconds += seconds["step"]

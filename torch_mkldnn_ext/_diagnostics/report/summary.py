@@ -4,7 +4,7 @@ from ..._routing.scope import is_enabled
 from .entries import FALLBACKS, Entry, guarded_seconds, split, splits
 from .steps import Steps
 
-# By the start of a reason that the extension gives.
+# Each key is the start of a reason that the extension gives.
 _ADVICE = {
     "the dtype is not": "Keep the model and its input in float32 or bfloat16.",
     "autocast is not": "Use torch.autocast with bfloat16.",
@@ -15,12 +15,14 @@ _ADVICE = {
     "chosen by flags": "Remove flags(onednn=True), or --onednn.",
     "no kernel of ours": "It runs as on stock; docs/operators.md lists the operators that have kernels.",
 }
-_OTHERWISE = "It runs as on stock, so only a change to the model would help."
-_NEGLIGIBLE, _LONG_WAIT = 0.03, 0.2  # of the time
+_DEFAULT_ADVICE = "It runs as on stock, so only a change to the model would help."
+_LOSS_ADVICE = "Only `run` and enable() accelerate a loss that is not a converted module."
+_OPTIMIZER_ADVICE = "SGD, Adam, AdamW and Adagrad have fused kernels, which `run` and enable() use."
+_NEGLIGIBLE, _LONG_WAIT = 0.03, 0.2  # These are shares of the time.
 
 
 def _advice(reason: str) -> str:
-    return next((advice for start, advice in _ADVICE.items() if reason.startswith(start)), _OTHERWISE)
+    return next((advice for start, advice in _ADVICE.items() if reason.startswith(start)), _DEFAULT_ADVICE)
 
 
 def _why_nothing(entries: list[Entry], modules_ran: bool) -> str:
@@ -40,8 +42,8 @@ def _why_nothing(entries: list[Entry], modules_ran: bool) -> str:
     )
 
 
-def _largest_rest(entries: list[Entry], steps: Steps, total: float) -> str:
-    """An operator that was left to torch because that is as fast has nothing to gain."""
+def _largest_gain(entries: list[Entry], steps: Steps, total: float) -> str:
+    """Names the largest part that could be faster. That is never a fallback that is as fast as our kernels."""
     slower = [entry for entry in entries if not entry.is_as_fast]
     candidates = {
         (f"{operator}, a fallback ({reason})", _advice(reason)): time.fallback_seconds
@@ -50,12 +52,8 @@ def _largest_rest(entries: list[Entry], steps: Steps, total: float) -> str:
     advice = "Something there needs stock's order, such as a reshape, a hook, or a return from the outermost module."
     for module, time in splits(entries, lambda entry: entry.module).items():
         candidates[f"a change of order in {module}", advice] = time.order_seconds
-    candidates["the loss", "Only `run` and enable() accelerate a loss that is not a converted module."] = (
-        steps.loss_seconds
-    )
-    candidates["the optimizer", "SGD, Adam, AdamW and Adagrad have fused kernels, which `run` and enable() use."] = (
-        steps.optimizer_seconds
-    )
+    candidates["the loss", _LOSS_ADVICE] = steps.loss_seconds
+    candidates["the optimizer", _OPTIMIZER_ADVICE] = steps.optimizer_seconds
     candidates["the data", "That includes all else that happens between two steps."] = steps.data_seconds
     (what, advice), seconds = max(candidates.items(), key=lambda item: item[1])
     if seconds < _NEGLIGIBLE * total:
@@ -68,17 +66,18 @@ def summarize(entries: list[Entry], steps: Steps, seconds: float, modules_ran: b
     time = split(entries)
     if not time.kernel_seconds:
         return f"Nothing was accelerated: {_why_nothing(entries, modules_ran)}"
-    total = max(steps.seconds or seconds, time.seconds)  # threads can record more than has passed
+    total = max(steps.seconds or seconds, time.seconds)  # Threads can record more time than has passed.
     count = steps.updates or steps.backward_passes
     span = f"{total:.3g} s" + (f" in {count} training step{'s' * (count > 1)}" if count else "")
-    elsewhere, waiting = 1 - time.seconds / total, steps.data_seconds / total
+    elsewhere = 1 - time.seconds / total
+    waiting = steps.data_seconds / total
     as_fast = split(entry for entry in entries if entry.is_as_fast).fallback_seconds / total
     lines = [
         f"Of {span}, {time.kernel_seconds / total:.0%} went to our kernels, {time.fallback_seconds / total:.0%} to "
         f"fallbacks, {time.order_seconds / total:.0%} to changes of order, and {elsewhere:.0%} elsewhere."
     ]
     explained = f"Fallbacks that are as fast as our kernels take {as_fast:.0%}. " if as_fast >= 0.005 else ""
-    lines.append(explained + _largest_rest(entries, steps, total))
+    lines.append(explained + _largest_gain(entries, steps, total))
     if steps.seconds:
         lines.append(
             f"The loss takes {steps.loss_seconds / total:.0%} of a step, the optimizer "
