@@ -124,6 +124,12 @@ def test_a_fault_in_a_loss_outside_modules_is_found(has_optimizer, bf16, compare
     assert [(row["layer"], row["result"]) for row in result["differences"]] == [("the loss", "output")]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_loss_is_no_evidence_on_a_model_that_cannot_be_judged(compare):
+    result = compare(training(torch.jit.script(nn.Conv2d(8, 8, 3))))
+    assert result["judged_results"] > 0 and result["verdict"] == "undecided"
+
+
 @contextlib.contextmanager
 def default_device():
     torch.set_default_device("cpu")

@@ -33,8 +33,9 @@ def _side_figures(steps: list[Step], frequencies: dict[tuple[int, ...], int]) ->
         medians.append(alike[(len(alike) - 1) // 2])
         deviations += [abs(seconds["step"] / medians[-1]["step"] - 1) for seconds in alike]
     weights = list(frequencies.values())
-    return {
-        **{f"{part}_seconds": statistics.fmean([m[part] for m in medians], weights) for part in ("step", *PARTS)},
+    means = {f"{part}_seconds": statistics.fmean([m[part] for m in medians], weights) for part in ("step", *PARTS)}
+    return means | {
+        "outside_share": 1 - means["model_seconds"] / means["step_seconds"],
         "peak_megabytes": max(step.megabytes for step in steps[:2]),
         "timed_steps": sum(step.purpose == "time" for step in steps),
         "deviation": statistics.median(deviations),

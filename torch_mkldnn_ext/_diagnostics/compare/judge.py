@@ -30,6 +30,7 @@ _MAX_EQUAL_CALLS = 2  # Of equal calls by one module, as in a loop over time, on
 # These are the starts of the names of functions that compute nothing, leave a result undefined or have side effects.
 _SKIPPED = re.compile("__get|__set|__deepcopy|detach|re(quires|size|tain|gister)|empty|new|set_|share_|grad|backward")
 _ROUTING = torch._C.DispatchKeySet(KEYS[0])
+_LOSS = "the loss"  # This is the name of the layer for all that runs outside modules.
 _OUTPUT = -1  # This is the output's key among an operator's results. A gradient's key is its operand's position.
 
 
@@ -169,7 +170,7 @@ class Judge(torch.overrides.TorchFunctionMode):
 
     def _judge(self, function: Any, name: str, arguments: Any) -> None:
         operands = pytree.tree_leaves(arguments)
-        layer = next((self._names[m] for m in reversed(nesting.modules) if m in self._names), "the loss")
+        layer = next((self._names[m] for m in reversed(nesting.modules) if m in self._names), _LOSS)
         # A reentrant checkpoint turns gradients off for the part of a model that it will train later.
         with torch._C.DisableTorchFunction(), torch.set_grad_enabled(self._is_grad_enabled):
             if not _is_repeatable(function, operands):
@@ -186,7 +187,7 @@ class Judge(torch.overrides.TorchFunctionMode):
             result = "output" if key == _OUTPUT else labels.get(key, f"operand {key}") + " gradient"
             row = {"layer": layer, "operator": name, "result": result, "difference": distance, "limit": limit}
             self.worst[layer, name, result] = max(self.worst.get((layer, name, result), row), row, key=_share_of_limit)
-            if has_weight or parameters:
+            if (has_weight or parameters) and layer != _LOSS:
                 self.weighted_layers.add((layer, name))
 
     def findings(self) -> dict[str, Any]:
@@ -194,7 +195,8 @@ class Judge(torch.overrides.TorchFunctionMode):
         rows = [row for row in self.worst.values() if row["difference"] is not None]
         rows.sort(key=_share_of_limit, reverse=True)
         wrong = [row for row in rows if row["difference"] > row["limit"]]
-        layers = self.weighted_layers or {key[:2] for key in self.worst}
+        # A loss can disagree, but it is no evidence that the model agrees.
+        layers = self.weighted_layers or {key[:2] for key in self.worst if key[0] != _LOSS}
         unjudged = layers & {key[:2] for key, row in self.worst.items() if row["difference"] is None}
         return {
             "verdict": "disagree" if wrong else "agree" if 2 * len(unjudged) < len(layers) else "undecided",
