@@ -38,7 +38,7 @@ def compiler_for(machine: str) -> Path:
 
 
 def torch_for(machine: str, minor: str) -> Path:
-    """Its headers, and the libraries that we link to."""
+    """Return a folder with that torch's headers, and the libraries that we link to."""
     folder = WORK / f"torch-{minor}-{machine}"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=WORK) as download:
@@ -54,7 +54,8 @@ def torch_for(machine: str, minor: str) -> Path:
 def link_flags(compiler: Path, machine: str) -> list[str]:
     """Adds old_libstdcxx.cpp, whose functions are not exported."""
     source, exports = ROOT / "compat" / "old_libstdcxx.cpp", WORK / "exports.map"
-    missing = WORK / f"{source.stem}-{machine}-{zlib.crc32(source.read_bytes())}.o"  # a change is to link anew
+    # The checksum in the name changes the flags whenever the source changes, which makes ninja link again.
+    missing = WORK / f"{source.stem}-{machine}-{zlib.crc32(source.read_bytes())}.o"
     subprocess.run([compiler, "-std=c++20", "-O2", "-fPIC", "-c", source, "-o", missing], check=True)
     names = subprocess.check_output(
         [str(compiler).replace("g++", "nm"), "--extern-only", "--defined-only", "-j", missing], text=True
@@ -66,7 +67,7 @@ def link_flags(compiler: Path, machine: str) -> list[str]:
 def tagged(wheel: Path, machine: str) -> Path:
     """auditwheel finds the oldest glibc that will do. It accepts no other architecture's tag, so we set ours."""
     repaired, python = wheel.with_name("repaired"), [sys.executable, "-m"]
-    excluded = [f"--exclude={name}" for name in TORCH_LIBRARIES]  # they are there at the import
+    excluded = [f"--exclude={name}" for name in TORCH_LIBRARIES]  # The user's torch has loaded them by the import.
     subprocess.run([*python, "auditwheel", "repair", "--plat=auto", *excluded, "-w", repaired, wheel], check=True)
     wheel = next(repaired.glob("*.whl"))
     if min(map(int, re.findall(r"manylinux_2_(\d+)_", wheel.name)), default=math.inf) > 28:
@@ -84,7 +85,8 @@ def main() -> None:
     if not shutil.which("micromamba"):
         parser.error("micromamba is not on the path")
     WORK.mkdir(parents=True, exist_ok=True)
-    compiler, torches = compiler_for(machine), [torch_for(machine, minor) for minor in MINORS]
+    compiler = compiler_for(machine)
+    torches = [torch_for(machine, minor) for minor in MINORS]
     settings = {
         "CXX": str(compiler),
         "LDFLAGS": shlex.join(link_flags(compiler, machine)),

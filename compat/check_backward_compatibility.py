@@ -91,13 +91,15 @@ def _live_schemas(baseline: Collection[str]) -> dict[str, _Schema]:
         if _is_ours(schema) or _operator(schema) in watched
     }
     # One that the baseline has is reported as removed; any other would go unwatched in silence.
-    if unknown := watched.difference(schemas, baseline):
+    unknown = watched.difference(schemas, baseline)
+    if unknown:
         raise _InputError(f"live registry: torch has no operator {', '.join(sorted(unknown))}, which is watched")
     return schemas
 
 
 def _read_entry(table: dict[str, Any], where: str) -> _Entry:
-    if unknown := table.keys() - _ENTRY_TYPES.keys():
+    unknown = table.keys() - _ENTRY_TYPES.keys()
+    if unknown:
         raise _InputError(f"{where}: unknown key {min(unknown)!r}; an entry has {', '.join(_ENTRY_TYPES)}")
     for key, kind in _ENTRY_TYPES.items():
         if key not in table:

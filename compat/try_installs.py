@@ -23,7 +23,8 @@ model = nn.Sequential(nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Co
 optimizer, x, losses = torch.optim.Adam(model.parameters()), torch.randn(4, 16, 32, 32), []
 for _ in range(20):
     optimizer.zero_grad()
-    (loss := model(x).square().mean()).backward()
+    loss = model(x).square().mean()
+    loss.backward()
     optimizer.step()
     losses.append(loss.item())
 assert losses[-1] < losses[0] / 2, losses
@@ -60,7 +61,8 @@ def try_install(folder: Path, package: Path, has_compiler: bool) -> float:
     if "Collecting torch" in log:
         sys.exit(f"pip fetched another torch:\n{log}")
     (folder / "train.py").write_text(TRAINING)
-    if "went to our kernels" not in (report := python(folder, "-m", "torch_mkldnn_ext", "run", "--report", "train.py")):
+    report = python(folder, "-m", "torch_mkldnn_ext", "run", "--report", "train.py")
+    if "went to our kernels" not in report:
         sys.exit(f"nothing was accelerated:\n{report}")
     python(folder, "-m", "pip", "uninstall", "--yes", "torch_mkldnn_ext")
     return seconds
@@ -74,7 +76,8 @@ def main() -> None:
     wheel = max(ROOT.glob(f"dist/*{platform.machine()}.whl"), key=os.path.getmtime)
     for version in args.torches:
         with tempfile.TemporaryDirectory() as name:
-            venv.create(folder := Path(name), with_pip=True)
+            folder = Path(name)
+            venv.create(folder, with_pip=True)
             python(folder, "-m", "pip", "install", f"torch=={version}")
             print(f"torch {version}, the wheel: {try_install(folder, wheel, has_compiler=False):.0f} s", flush=True)
             if version == args.torches[0] and not args.wheel_only:

@@ -1,7 +1,7 @@
-"""What a converted module holds: a RoutedForward, which marks it for `_routing/entry.py`, and a `forward` of its own.
+"""What a converted module holds: a RoutedForward, which marks it for `_routing/entry.py`, and a `forward` attribute.
 
-That `forward` serves whoever calls it directly. It is bound to the RoutedForward, which refers to the module weakly,
-since a cycle would keep a dropped model's weights until the collector runs.
+That attribute serves code that calls `forward` directly. It is bound to the RoutedForward, which refers to the module
+weakly, since a cycle would keep a dropped model's weights until the collector runs.
 """
 
 import functools
@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._compile import is_traced_within_model
 from ._native import native
-from ._routing.call import call_converted
+from ._routing.call import Forward, routed
 from ._routing.casts import BF16_MARK
 from ._routing.entry import MARK, watch_calls
 
-_FORMAT = 2
+_FORMAT = 2  # the version of a pickled RoutedForward
 
 
 class _Remains:
@@ -29,12 +28,14 @@ class _Remains:
     def __init__(self, module: nn.Module) -> None:
         self.address = id(module)
 
-    def collect(self, _: object, remains_of: Callable[[int], Any] = native.remains_of, mark: str = MARK) -> None:
-        self.type, attributes = remains_of(self.address)
+    def collect(self, _: object, read: Callable[[int], Any] = native.type_and_dict_at, mark: str = MARK) -> None:
+        """The weak reference's callback. The defaults hold on to two globals, which may be gone when Python exits."""
+        self.type, attributes = read(self.address)
         self.attributes = {name: value for name, value in attributes.items() if name not in ("forward", mark)}
 
     @functools.cached_property
     def module(self) -> nn.Module:
+        """A new module with the dead one's attributes."""
         module: nn.Module = object.__new__(self.type)
         vars(module).update(self.attributes)
         return module
@@ -48,8 +49,8 @@ class RoutedForward:
     def __init__(self, module: nn.Module, replaced: Callable[..., Any] | None) -> None:
         self._remains = _Remains(module)
         self._owner = weakref.ref(module, self._remains.collect)
-        self.replaced = replaced  # a `forward` that the instance had of its own
-        self.original_dtypes: dict[str, torch.dtype] = {}  # of the module's own tensors that were cast
+        self.replaced = replaced  # the instance's `forward` attribute before the conversion, if it had one
+        self.original_dtypes: dict[str, torch.dtype] = {}  # by name, for the module's tensors that were cast
         watch_calls()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +64,7 @@ class RoutedForward:
         self.original_dtypes = fields["original_dtypes"]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _call_forward(self.module, self.__wrapped__, args, kwargs)
+        return _routed_if_needed(self.module, self.__wrapped__)(*args, **kwargs)
 
     @property
     def module(self) -> nn.Module:
@@ -81,67 +82,76 @@ class RoutedForward:
         return self
 
     def is_forward_of(self, module: nn.Module) -> bool:
-        """Whether no other library has put something else in its place."""
+        """Whether the module's `forward` attribute is still ours, and no other library has replaced it."""
         forward = vars(module).get("forward")
         return forward is self or getattr(forward, "__self__", None) is self
 
     def attach(self, module: nn.Module) -> None:
-        """Mark a module, or give a shallow copy of this one's a mark and a `forward` of its own."""
-        own = self
+        """Mark `module` and set its `forward`. A shallow copy of this object's module gets a new RoutedForward."""
+        mark = self
         if self.module is not module:
-            own = RoutedForward(module, self.replaced)
-            own.original_dtypes = dict(self.original_dtypes)
+            mark = RoutedForward(module, self.replaced)
+            mark.original_dtypes = dict(self.original_dtypes)
         if self.is_forward_of(module):
-            vars(module)["forward"] = own._as_method()
-        vars(module)[MARK] = own
+            vars(module)["forward"] = mark._as_method()
+        vars(module)[MARK] = mark
 
     def _as_method(self) -> Callable[..., Any]:
-        """A trainer wraps a method's function and binds that to the module, so the function takes the module too."""
+        """Return the module's `forward` attribute: a method that is bound to this object.
+
+        A trainer may take the method's function, wrap it and bind the result to the module. So the function accepts
+        either object as its first argument.
+        """
         user = self.__wrapped__
         if not isinstance(user, types.MethodType) or user.__self__ is not self.module:
             return self
-        of_instance = user.__func__ if self.replaced else None
+        instance_function = user.__func__ if self.replaced else None
 
         @functools.wraps(user.__func__)
         def forward(owner: RoutedForward | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             module = owner.module if isinstance(owner, RoutedForward) else owner
-            function = of_instance or type(module).forward
-            if is_traced_within_model(module):
-                return function(module, *args, **kwargs)
-            return _call_forward(module, functools.partial(function, module), args, kwargs)
+            function = instance_function or type(module).forward
+            return _routed_if_needed(module, functools.partial(function, module))(*args, **kwargs)
 
         forward.__name__ = "forward"
         return types.MethodType(forward, self)
 
 
-def _call_forward(module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _routed_if_needed(module: nn.Module, forward: Forward) -> Forward:
+    """An eager call inside a converted model is routed already, and needs more only if the weights are bf16."""
     if torch.compiler.is_compiling() or BF16_MARK in module.__dict__ or not native.is_routing():
-        return call_converted(module, forward, args, kwargs)
-    return forward(*args, **kwargs)
+        return routed(module, forward)
+    return forward
 
 
 def routed_forward(module: nn.Module) -> RoutedForward | None:
-    """The module's own RoutedForward. A module that was copied or loaded gets its mark and its method here."""
-    found = vars(module).get(MARK)
-    if found is None:  # format 1 has no mark
-        found = inspect.unwrap(vars(module).get("forward", convert), stop=lambda f: isinstance(f, RoutedForward))
-    if not isinstance(found, RoutedForward) or not hasattr(found, "replaced"):  # pickle may not have filled it yet
+    """Return the module's RoutedForward, if it is converted. A module that was copied or loaded is attached here."""
+    attributes = vars(module)
+    is_marked = MARK in attributes
+    found = attributes.get(MARK)
+    if found is None and "forward" in attributes:  # Format 1 has no mark.
+        found = inspect.unwrap(attributes["forward"], stop=lambda f: isinstance(f, RoutedForward))
+    if not isinstance(found, RoutedForward) or not hasattr(found, "replaced"):  # pickle may not have filled it yet.
         return None
-    if MARK not in vars(module) and found.module is not module:
+    is_another_modules = found.module is not module
+    if is_another_modules and not is_marked:  # This module merely calls that one's `forward`.
         return None
-    if found.module is not module or MARK not in vars(module) or vars(module).get("forward") is found:
+    if is_another_modules or not is_marked or attributes.get("forward") is found:
         found.attach(module)
-    own: RoutedForward = vars(module)[MARK]
-    return own
+    mark: RoutedForward = attributes[MARK]
+    return mark
 
 
 def convert(module: nn.Module) -> RoutedForward:
-    if (own := routed_forward(module)) is None:
-        vars(module)["forward"] = own = RoutedForward(module, vars(module).get("forward"))
-        own.attach(module)
-    return own
+    mark = routed_forward(module)
+    if mark is None:
+        mark = RoutedForward(module, replaced=vars(module).get("forward"))
+        vars(module)["forward"] = mark
+        mark.attach(module)
+    return mark
 
 
+# A module that is loaded, copied or replicated shares its `__dict__` entries with the original, and has to be attached.
 _torch_setstate, _torch_replicate = nn.Module.__setstate__, nn.Module._replicate_for_data_parallel
 
 

@@ -21,7 +21,7 @@ from ._optim.float32 import LOW_PRECISION, dense, follow, same, widen
 
 _KEY = "master_weights"
 _FORMAT_VERSION = 1
-_STATE_KEY = "master_weight"  # in a parameter's own state, for distributed checkpoints
+_STATE_KEY = "master_weight"  # where a distributed checkpoint has the master, in its parameter's state
 
 
 def _shared(name: str) -> Any:
@@ -34,15 +34,14 @@ def _shared(name: str) -> Any:
 
 
 def _checkpoint_function() -> str | None:
-    """The function of torch.distributed.checkpoint that called our caller, if one did.
+    """Return the name of the function of torch.distributed.checkpoint that called our caller, if one did.
 
-    It drops all but the state and the groups from a state dict, and has no hook to say that it is asking. For it alone
-    each master travels in its parameter's state.
+    That library drops all but the state and the groups from a state dict, so for it each master has to travel in its
+    parameter's state. It has no hook to say that it is the one asking, which leaves only the call stack.
     """
     frame = sys._getframe(2)
-    return (
-        frame.f_code.co_name if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" else None
-    )
+    is_checkpoint = frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+    return frame.f_code.co_name if is_checkpoint else None
 
 
 class _MasterWeights(Optimizer):
@@ -54,7 +53,7 @@ class _MasterWeights(Optimizer):
 
     _inner: Optimizer
     _masters: dict[Tensor, Tensor]
-    _nodes: list[object]  # held for `accumulate_in_float32`
+    _nodes: list[object]  # what `accumulate_in_float32` returns, which has to be kept alive
 
     def __init__(self, inner: Optimizer) -> None:
         # Optimizer.__init__ would replace the groups and the state that this object shares.
@@ -74,10 +73,10 @@ class _MasterWeights(Optimizer):
 
     @property
     def state(self) -> Any:
-        if _checkpoint_function() != "_unflatten_optim_state_dict":  # It takes the keys to look for from here.
+        # That function learns from the live state which keys to load, so it has to find the masters' key there.
+        if _checkpoint_function() != "_unflatten_optim_state_dict":
             return self._inner.state
-        masters = {param: {**self._inner.state.get(param, {}), _STATE_KEY: m} for param, m in self._masters.items()}
-        return defaultdict(dict, {**self._inner.state, **masters})
+        return defaultdict(dict, _state_with_masters(self._inner.state, self._masters))
 
     @state.setter
     def state(self, value: Any) -> None:
@@ -121,7 +120,7 @@ class _MasterWeights(Optimizer):
             self.state[param] = tree_map_only(Tensor, widen, self.state[param])
 
     def _substitute(self, replacements: dict[Tensor, Tensor]) -> None:
-        """Rename tensors in the groups and the state; in place, because LBFGS keeps a reference to its list."""
+        """Replace tensors in the groups and in the state's keys. It works in place, since LBFGS keeps its list."""
         for group in self.param_groups:
             group["params"][:] = [replacements.get(param, param) for param in group["params"]]
         state = {replacements.get(key, key): value for key, value in self.state.items()}
@@ -193,8 +192,7 @@ class _MasterWeights(Optimizer):
         weights = {i: self._masters[p].detach() for i, p in enumerate(self._parameters()) if p in self._masters}
         state_dict = {**self._inner.state_dict(), _KEY: {"version": _FORMAT_VERSION, "weights": weights}}
         if _checkpoint_function():
-            state = state_dict["state"]
-            state_dict["state"] = {**state, **{i: {**state.get(i, {}), _STATE_KEY: w} for i, w in weights.items()}}
+            state_dict["state"] = _state_with_masters(state_dict["state"], weights)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -207,8 +205,9 @@ class _MasterWeights(Optimizer):
         for key in ("state", "param_groups"):
             if key not in state_dict:
                 raise ValueError(f"master_weights: state_dict has no {key!r}; expected an optimizer's state dict")
-        entry = _take_masters_from_state(state_dict)
-        saved = _saved_masters(state_dict.pop(_KEY, entry), self._parameters())
+        entry_from_state = _take_masters_from_state(state_dict)
+        entry = state_dict.pop(_KEY, entry_from_state)
+        saved = _saved_masters(entry, self._parameters())
         self._track_parameters()
 
         self._substitute(self._masters)  # torch casts loaded state to the dtype of the tensors in the groups.
@@ -216,7 +215,7 @@ class _MasterWeights(Optimizer):
         try:
             self._inner.load_state_dict(state_dict)
         except BaseException:
-            self.state, self.param_groups = before  # torch installs them before an optimizer looks inside.
+            self.state, self.param_groups = before  # torch installs the new ones before they are checked.
             raise
         finally:
             self._show_parameters()
@@ -227,14 +226,25 @@ class _MasterWeights(Optimizer):
             post_hook(self)
 
 
+def _state_with_masters(state: dict[Any, Any], masters: dict[Any, Tensor]) -> dict[Any, Any]:
+    """Return a copy of an optimizer's state in which each master stands in its parameter's entry."""
+    return {**state, **{key: {**state.get(key, {}), _STATE_KEY: master} for key, master in masters.items()}}
+
+
 def _take_masters_from_state(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Remove the masters that a distributed checkpoint keeps in each parameter's state, and return their entry."""
-    state = state_dict["state"]
-    carriers = {key for key, own in state.items() if isinstance(own, dict) and _STATE_KEY in own}
-    keys = [key for group in state_dict["param_groups"] for key in group["params"]] if carriers else []
-    rest = {key: {name: value for name, value in state[key].items() if name != _STATE_KEY} for key in carriers}
-    state_dict["state"] = {key: rest.get(key, own) for key, own in state.items() if rest.get(key, True)}
-    weights = {i: state[key][_STATE_KEY] for i, key in enumerate(keys) if key in carriers}
+    """Undo `_state_with_masters`, and return the masters in the form in which `state_dict` stores them."""
+    masters, state = {}, {}
+    for key, entry in state_dict["state"].items():
+        if not isinstance(entry, dict) or _STATE_KEY not in entry:
+            state[key] = entry
+            continue
+        masters[key] = entry[_STATE_KEY]
+        rest = {name: value for name, value in entry.items() if name != _STATE_KEY}
+        if rest:  # Otherwise the entry was made only to hold the master.
+            state[key] = rest
+    state_dict["state"] = state
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]] if masters else []
+    weights = {index: masters[key] for index, key in enumerate(keys) if key in masters}
     return {"version": _FORMAT_VERSION, "weights": weights}
 
 
@@ -264,7 +274,7 @@ def _saved_masters(entry: Any, params: list[Tensor]) -> dict[Tensor, Tensor]:
     return {params[index]: weight for index, weight in weights.items()}
 
 
-# By the id of the wrapped optimizer, which lives as long as its wrapper does.
+# Each wrapper, by the id of its wrapped optimizer. That id stays valid, since the wrapper keeps the optimizer alive.
 _wrappers: WeakValueDictionary[int, _MasterWeights] = WeakValueDictionary()
 
 

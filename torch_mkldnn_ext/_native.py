@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from . import _prices
-from ._routing.operator_table import TABLE, native_lines
+from ._routing.operator_table import TABLE, Kind, complete_lines
 from ._versions import library_name, why_unsupported
 
 _MODULE = f"{__package__}.{library_name(torch.__version__)}"
 _KEY_NAMES = ("DeferredInit", "FPGA")  # see csrc/lazy/keys.h
 KEYS: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
+# The operators that the extension calls or replaces, beside those in the table.
 _CALLED_BY_NAME = (
     *("aten::convolution_backward", "aten::empty.memory_format", "aten::mkldnn_convolution", "aten::reshape"),
     *("aten::reshape_as", "aten::ravel", "aten::flatten.using_ints"),
@@ -23,7 +24,8 @@ _CALLED_BY_NAME = (
 
 
 def _check_environment() -> None:
-    if problem := why_unsupported(torch.__version__):
+    problem = why_unsupported(torch.__version__)
+    if problem:
         raise ImportError(problem)
     if not torch.backends.mkldnn.is_available():
         raise ImportError(
@@ -56,8 +58,7 @@ if _MODULE not in sys.modules:
     _check_environment()
 native = importlib.import_module(_MODULE)
 ops = torch.ops._mkldnn_ext
-for _name, _fields in native_lines():
-    ops.define_operator(_name, _fields)
+native.define_operators(complete_lines())
 _prices.load()
 _tag_existing_tensors()
 
@@ -67,7 +68,7 @@ def has_route_key(tensor: torch.Tensor) -> bool:
 
 
 def untag(tensors: list[torch.Tensor]) -> None:
-    """For what a model returns: it leaves as stock's tensor."""
+    """Take our dispatch keys off the tensors that a model returns, so that they are ordinary outside it."""
     for tensor in tensors:
         if has_route_key(tensor):
             with torch._C.DisableTorchFunction():
@@ -89,11 +90,15 @@ def watched_operators() -> list[str]:
     """The torch operators whose schemas the extension depends on."""
     names = set(_CALLED_BY_NAME)
     for name, line in TABLE.items():
-        if name.startswith("aten::") and (line.routes or line.capture or line.kind not in ("", "identity", "refused")):
-            for schema in (s for n in (name, f"{name}_") for s in torch._C._jit_get_schemas_for_operator(n)):
+        reads_arguments = line.kind not in (Kind.DEFAULT, Kind.IDENTITY, Kind.SHALLOW_COPY_CHECK, Kind.REFUSED)
+        if not name.startswith("aten::") or not (line.routes or line.capture or reads_arguments):
+            continue
+        covers_all_overloads = line.capture or line.kind != Kind.DEFAULT
+        for variant in (name, f"{name}_"):
+            for schema in torch._C._jit_get_schemas_for_operator(variant):
                 full_name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
-                is_ours = line.capture or line.kind or schema.overload_name in line.overloads
-                is_usual = not any(argument.is_out for argument in schema.arguments)
-                if is_ours and is_usual and torch._C._dispatch_has_kernel(full_name):
+                is_handled = covers_all_overloads or schema.overload_name in line.overloads
+                fills_out = any(argument.is_out for argument in schema.arguments)
+                if is_handled and not fills_out and torch._C._dispatch_has_kernel(full_name):
                     names.add(full_name)
     return sorted(names)

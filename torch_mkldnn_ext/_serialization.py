@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-_FORMAT = 1
+_FORMAT = 1  # the version of a pickled MKLDNN tensor
 _torch_reduce_ex, _torch_deepcopy = Tensor.__reduce_ex__, Tensor.__deepcopy__
 
 
@@ -22,7 +22,8 @@ def _rebuild_mkldnn_tensor(version: int, values: Tensor, requires_grad: bool, at
     if version > _FORMAT:
         raise RuntimeError(f"this MKLDNN tensor was saved in format {version} by a newer torch_mkldnn_ext")
     # The meta device, where map_location may have put the values, has no MKLDNN layout.
-    tensor = (values.to_mkldnn() if values.is_cpu else values).requires_grad_(requires_grad)
+    tensor = values.to_mkldnn() if values.is_cpu else values
+    tensor.requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor
 
@@ -45,7 +46,8 @@ def _reduce_ex(self: Tensor, protocol: int) -> Any:
 def _deepcopy(self: Tensor, memo: dict[int, Any]) -> Any:
     if not _is_mkldnn(self) or not self.is_leaf:  # torch raises for a non-leaf
         return _torch_deepcopy(self, memo)
-    result = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+    result = self.detach().clone().requires_grad_(self.requires_grad)
+    memo[id(self)] = result
     result.grad = copy.deepcopy(self.grad, memo)
     vars(result).update(copy.deepcopy(vars(self), memo))
     return result

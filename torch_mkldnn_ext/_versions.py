@@ -13,11 +13,15 @@ def minor_of(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in minor_of(version).split(".")]
+
+
 def why_unsupported(version: str) -> str:
-    """An empty string if the version is supported."""
+    """Return the message for a version of torch that is not supported, and otherwise an empty string."""
     if minor_of(version) in MINORS:
         return ""
-    is_newer = [*map(int, minor_of(version).split("."))] > [*map(int, MINORS[-1].split("."))]
+    is_newer = _numbers(version) > _numbers(MINORS[-1])
     return (
         f"This release of torch_mkldnn_ext works with torch {MINORS[0]} to {MINORS[-1]}, and this is torch {version}. "
         f"{'Upgrade torch_mkldnn_ext, or run' if is_newer else 'Run'}: pip install 'torch=={MINORS[-1]}.*'"
@@ -33,13 +37,13 @@ def trace_item_assignment_through(mode: type) -> None:
     """Newer versions of Dynamo hide `tensor[index] = value` from function modes. This shows it while `mode` is on."""
     variable = importlib.import_module("torch._dynamo.variables").TensorVariable
     assign = vars(variable).get("mp_ass_subscript_impl")
-    if assign is None or assign.__module__ == __name__:
+    if assign is None or assign.__module__ == __name__:  # This Dynamo needs no wrapper, or has it already.
         return
 
     def assign_through_modes(self: Any, tx: Any, key: Any, value: Any) -> Any:
-        if value is not None and any(
-            issubclass(m.python_type(), mode) for m in tx.symbolic_torch_function_state.mode_stack
-        ):
+        active_modes = tx.symbolic_torch_function_state.mode_stack
+        is_deletion = value is None
+        if not is_deletion and any(issubclass(active.python_type(), mode) for active in active_modes):
             return self.call_method(tx, "__setitem__", [key, value], {})
         return assign(self, tx, key, value)
 

@@ -9,34 +9,31 @@
 namespace mkldnn_ext {
 namespace {
 
-std::atomic<bool> enabled{false};
-ForkSafeMutex mutex;
-std::vector<std::string> excluded;
-std::string faulty;
+// The limits on the relative root-mean-square error, as docs/numerics.md states them.
+constexpr double kF32Tolerance = 2e-5;
+constexpr double kBf16Tolerance = 1e-2;
+
+// f32's unit roundoff. The error of a sum of n terms grows like this times the square root of n.
+constexpr double kRoundoff = 6e-8;
+
+constexpr double kSmallestScale = 1e-30;  // avoids 0 / 0 for a result of zeros
+
+std::atomic<bool> is_enabled{false};
+ForkSafeMutex excluded_mutex;
+std::vector<std::string> excluded_names;
 
 void set_verify(bool on, std::vector<std::string> exclude) {
-  const std::lock_guard lock(mutex);
-  enabled = on;
-  excluded = std::move(exclude);
-}
-
-// For tests of the check itself: the result called "<operator> <what>" is damaged before it is compared.
-void inject_fault(std::string result) {
-  const std::lock_guard lock(mutex);
-  faulty = std::move(result);
-}
-
-bool is_faulty(const std::string& result) {
-  const std::lock_guard lock(mutex);
-  return result == faulty;
+  const std::lock_guard lock(excluded_mutex);
+  is_enabled = on;
+  excluded_names = std::move(exclude);
 }
 
 }  // namespace
 
 bool verifying(const char* name) {
-  if (!enabled.load(std::memory_order_relaxed)) return false;
-  const std::lock_guard lock(mutex);
-  return std::ranges::find(excluded, name) == excluded.end();
+  if (!is_enabled.load(std::memory_order_relaxed)) return false;
+  const std::lock_guard lock(excluded_mutex);
+  return std::ranges::find(excluded_names, name) == excluded_names.end();
 }
 
 double root_mean_square(const at::Tensor& tensor) {
@@ -47,9 +44,10 @@ void verify(const char* name, const std::string& what, const Shapes& operands, c
             const at::Tensor& expected, Terms terms) {
   if (got.numel() == 0) return;
   const at::NoGradGuard no_grad;
-  const std::string result = c10::str(name, " ", what);
-  const at::Tensor values = got.to(at::kDouble) * (is_faulty(result) ? 1.05 : 1.0);
-  const auto prefix = [&] { return c10::str("verify: ", result, " on ", describe(operands), " differs from dense: "); };
+  const at::Tensor values = got.to(at::kDouble);
+  const auto prefix = [&] {
+    return c10::str("verify: ", name, " ", what, " on ", describe(operands), " differs from dense: ");
+  };
 
   const at::Tensor finite = expected.to(got.scalar_type()).isfinite();
   const int64_t misplaced = values.isfinite().ne(finite).sum().item<int64_t>();
@@ -57,16 +55,13 @@ void verify(const char* name, const std::string& what, const Shapes& operands, c
               " values, which are NaN or infinite on one side only");
 
   const bool has_bf16 = got.scalar_type() == at::kBFloat16 || describe(operands).find("bf16") != std::string::npos;
-  const double precision = std::max(has_bf16 ? 1e-2 : 2e-5, terms.tolerance);
-  const double limit = precision + 6e-8 * std::sqrt(terms.count);
-  const double scale = std::max({root_mean_square(expected), terms.magnitude * std::sqrt(terms.count), 1e-30});
+  const double precision = std::max(has_bf16 ? kBf16Tolerance : kF32Tolerance, terms.tolerance);
+  const double limit = precision + kRoundoff * std::sqrt(terms.count);
+  const double scale = std::max({root_mean_square(expected), terms.magnitude * std::sqrt(terms.count), kSmallestScale});
   const double error = root_mean_square((values - expected).where(finite, 0)) / scale;
   TORCH_CHECK(error <= limit, prefix(), "relative error ", error, ", limit ", limit);
 }
 
-TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
-  m.def("set_verify", set_verify);
-  m.def("inject_fault", inject_fault);
-}
+TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) { m.def("set_verify", set_verify); }
 
 }  // namespace mkldnn_ext

@@ -1,5 +1,5 @@
 // A capture takes a call below autograd, and answers it with an expression or by evaluating one. torch's derivatives
-// are made of the same operators, so backward passes of any order are captured too, and none is written here.
+// consist of the same operators, so backward passes of any order are captured too, and a capture needs no derivative.
 #pragma once
 
 #include <map>
@@ -19,18 +19,19 @@ struct Rule;
 
 struct CapturedCall {
   const Rule& rule;
-  Arguments a;
-  at::ArrayRef<Tensor> tensors;  // among those. They are ordinary and not empty, and one of them is lazy
+  Arguments a;                   // the arguments
+  at::ArrayRef<Tensor> tensors;  // the tensors among them. All are ordinary and not empty, and at least one is lazy
 };
 
-// Whether the dtype, layout, device and pinning, which begin at argument `first`, ask for no more than this dtype.
+// Whether a factory's options ask for plain CPU memory of this dtype. They are `dtype`, `layout`, `device` and
+// `pin_memory`, and begin at argument `first`.
 bool has_plain_options(const CapturedCall& call, size_t first, at::ScalarType dtype);
 
 // Returns the operator's results, or none if stock's kernel has to run.
 using Results = c10::SmallVector<Tensor, 2>;
 using Capture = std::function<Results(const CapturedCall&)>;
 
-// By the names that the operator table gives.
+// All captures, under the names by which the operator table refers to them.
 inline std::map<std::string, Capture>& captures() {
   static std::map<std::string, Capture> by_name;
   return by_name;
@@ -40,7 +41,8 @@ struct RegisterCaptures {
   RegisterCaptures(std::initializer_list<std::pair<const std::string, Capture>> entries) { captures().insert(entries); }
 };
 
-// Runs, traces and verifies the operator's capture. If that accepts the call, its results replace the arguments.
+// Runs, traces and verifies the operator's capture. Returns whether the capture accepted the call, in which case its
+// results have replaced the arguments on the stack.
 bool try_capture(const c10::OperatorHandle& op, const Rule& rule, at::ArrayRef<Tensor> tensors, Stack& stack);
 
 // How many calls this thread has captured.

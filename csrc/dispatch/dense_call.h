@@ -10,8 +10,9 @@ struct DenseCall {
   const c10::OperatorHandle& op;
   const Rule& rule;
   bool mkldnn_input;  // the first argument was an MKLDNN tensor
-  bool accelerate;    // inside a converted model, or on MKLDNN tensors
-  // The keys left to run, unless arguments have been replaced by tensors of another kind.
+  bool accelerate;    // the call is inside a converted model, or had MKLDNN arguments
+  // The dispatch keys that have yet to run. It is empty if arguments have been replaced by tensors of another layout,
+  // in which case the dispatch starts afresh.
   std::optional<c10::DispatchKeySet> remaining;
 };
 

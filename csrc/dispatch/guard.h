@@ -1,7 +1,7 @@
 // The kernel of kGuardKey, which runs between autograd and torch's CPU kernels. Autograd has by then recorded the
 // operator on the user's tensors, exactly as in stock. An operator is captured (capture.h) if possible. Otherwise, if
 // the table says how it reads, it runs on the buffers behind its lazy operands, and its results are lazy in turn. Any
-// other has its operands materialized, and runs as stock does.
+// other operator has its operands materialized, and runs as stock does.
 #pragma once
 
 #include "dispatch/values.h"

@@ -2,166 +2,217 @@
 
 #include <ATen/ExpandUtils.h>
 
-#include <sstream>
-
 namespace mkldnn_ext {
 namespace {
 
-using Fields = std::map<std::string, std::string>;
+std::map<std::string, Line> operator_lines;
 
-std::map<std::string, Fields> operator_lines;
+// torch's own libraries, and ours. Their collectives write after they return, so a copy of an operand would lose the
+// values.
+constexpr auto kTorchNamespaces = std::to_array<std::string_view>({"_c10d_functional",
+                                                                   "_c10d_functional_autograd",
+                                                                   "_dtensor",
+                                                                   "_mkldnn_ext",
+                                                                   "_quantized",
+                                                                   "aten",
+                                                                   "c10d",
+                                                                   "c10d_functional",
+                                                                   "debugprims",
+                                                                   "export",
+                                                                   "fsdp",
+                                                                   "inductor",
+                                                                   "mkl",
+                                                                   "mkldnn",
+                                                                   "mkldnn_ext",
+                                                                   "mkldnn_prepacked",
+                                                                   "onednn",
+                                                                   "prim",
+                                                                   "prims",
+                                                                   "quantized",
+                                                                   "quantized_decomposed",
+                                                                   "rngprims",
+                                                                   "symm_mem"});
 
-class Line {
- public:
-  explicit Line(const std::string& name) {
-    if (const auto found = operator_lines.find(name); found != operator_lines.end()) fields_ = found->second;
-  }
+// The names of the operators that torch has made for MKLDNN tensors begin with one of these.
+constexpr auto kMkldnnPrefixes = std::to_array<std::string_view>(
+    {"aten::mkldnn_", "aten::_mkldnn_", "mkldnn::", "mkldnn_prepacked::", "mkl::", "onednn::"});
 
-  bool has(const char* field) const { return fields_.contains(field); }
-  std::string text(const std::string& field) const { return fields_.contains(field) ? fields_.at(field) : ""; }
+// Arguments with these names belong to a layer. They do not make its result an MKLDNN tensor.
+constexpr auto kParameterNames = std::to_array<std::string_view>({"weight", "bias", "running_mean", "running_var"});
 
-  std::vector<std::string> words(const std::string& field) const {
-    std::istringstream stream(text(field));
-    return {std::istream_iterator<std::string>(stream), {}};
-  }
+std::string_view namespace_of(std::string_view name) { return name.substr(0, name.find("::")); }
 
-  // `names` are those of the enumerators, in their order.
-  template <class E>
-  void choose(const char* field, std::initializer_list<std::string_view> names, E& value) const {
-    if (!has(field)) return;
-    const auto found = std::ranges::find(names, text(field));
-    TORCH_INTERNAL_ASSERT(found != names.end(), "the operator table has an unknown ", field, ": ", text(field));
-    value = static_cast<E>(found - names.begin());
-  }
+bool is_listed(const auto& names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
 
- private:
-  Fields fields_;
-};
-
-// For the operators of other namespaces than ATen's, and those that torch has made for MKLDNN tensors.
-Rule::Kind default_kind(std::string_view name) {
-  for (const char* prefix :
-       {"aten::mkldnn_", "aten::_mkldnn_", "mkldnn::", "mkldnn_prepacked::", "mkl::", "onednn::"}) {
-    if (name.starts_with(prefix)) return Rule::stock;
-  }
-  return name.starts_with("_mkldnn_ext::") ? Rule::identity : Rule::dense;
+void set_name(const c10::OperatorHandle& op, Rule& rule) {
+  rule.name = op.operator_name();
+  const std::string& name = rule.name.name;
+  const std::string_view library = namespace_of(name);
+  rule.short_name = name.substr(name.find("::") + 2);
+  rule.is_aten = library == "aten";
+  rule.is_ours = library == "mkldnn_ext" || library == "_mkldnn_ext";
+  rule.is_backward = name.ends_with("_backward");
 }
 
-// A reading hands torch's kernel buffers that other tensors may share, so it must not reach a kernel that writes to
-// them.
-bool reads_safely(const c10::OperatorHandle& op, const Rule& rule) {
+// Clears the fields of the line that are meant for other overloads.
+void select_overload(const std::string& overload, Rule& rule) {
+  if (!is_listed(rule.overloads, overload)) rule.routes.clear();
+  if (!rule.captured_overloads.empty() && !is_listed(rule.captured_overloads, overload)) rule.capture = nullptr;
+  if (overload.find("out") != std::string::npos) rule.updates = false;
+  if (overload == "dtype" || overload == "out") {  // `view.dtype`, for example, is no view of another shape
+    rule.kind = MkldnnKind::by_default;
+    rule.substitute.reset();
+  }
+}
+
+MkldnnKind default_kind(std::string_view name) {
+  const auto is_prefix = [&](std::string_view prefix) { return name.starts_with(prefix); };
+  if (std::ranges::any_of(kMkldnnPrefixes, is_prefix)) return MkldnnKind::stock;
+  return namespace_of(name) == "_mkldnn_ext" ? MkldnnKind::identity : MkldnnKind::dense;
+}
+
+bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* const alias = argument.alias_info();
+  return alias && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+}
+
+void set_arguments(const c10::FunctionSchema& schema, Rule& rule) {
+  const bool returns_alias = !schema.returns().empty() && schema.returns()[0].alias_info() && !schema.is_mutable();
+  rule.returns_view |= returns_alias || rule.substitute.has_value();
+  uint64_t operands = 0;
+  for (size_t i = 0; i < std::min(schema.arguments().size(), kArgumentBits); i++) {
+    const c10::Argument& argument = schema.arguments()[i];
+    if (is_written(argument)) {
+      rule.written |= argument_bit(i);
+    } else if (argument.name().starts_with("running_")) {
+      rule.statistics |= argument_bit(i);
+    }
+    if (argument.name() == "layout") rule.layout_argument = i;
+    // A view takes its layout from the first argument alone.
+    if (i == 0 || (!rule.returns_view && !is_listed(kParameterNames, argument.name()))) operands |= argument_bit(i);
+  }
+  const std::vector<int>& follows = rule.layout_follows;
+  for (size_t i = 0; i < rule.layout_sources.size(); i++)
+    rule.layout_sources[i] = follows.empty() ? operands : argument_bit(follows[std::min(i, follows.size() - 1)]);
+}
+
+// A reading hands torch's kernel buffers that other tensors may share. So it is safe for an operator that writes only
+// if something else protects those buffers.
+bool is_reading_safe(const c10::OperatorHandle& op, const Rule& rule) {
   if (!rule.written && !rule.statistics) return true;
   switch (rule.reading) {
-    case Rule::captured:  // no kernel of torch's runs on a buffer
+    case Reading::capture_only:  // no kernel of torch's runs on a buffer
       return true;
-    case Rule::pointwise:  // the first operand gets memory of its own, in write_in_place
-      return rule.written == 1;
-    case Rule::passes:  // it changes only sizes and strides, or it is one of our own operators
-      return op.hasTag(at::Tag::inplace_view) || !op.schema().name().starts_with("aten::");
+    case Reading::pointwise:  // write_in_place gives the first operand private memory
+      return rule.written == argument_bit(0);
+    case Reading::pass_through:  // it changes only sizes and strides, or it is one of our own operators
+      return op.hasTag(at::Tag::inplace_view) || !rule.is_aten;
     default:
       return false;
   }
 }
 
-void set_reading(const c10::OperatorHandle& op, const Line& line, Rule& rule) {
+void set_reading(const c10::OperatorHandle& op, Rule& rule) {
   using Key = c10::DispatchKey;
   const c10::FunctionSchema& schema = op.schema();
-  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return;
-  if (schema.name().starts_with("aten::") && op.hasTag(at::Tag::pointwise) &&
-      !op.hasTag(at::Tag::nondeterministic_seeded))
-    rule.reading = Rule::pointwise;
-  line.choose("reading", {"materializes", "passes", "captured", "pointwise", "copies", "reduces", "rows", "image"},
-              rule.reading);
+  if (std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) {
+    rule.reading = Reading::materialized;
+    rule.capture = nullptr;
+    return;
+  }
+  if (rule.reading == Reading::by_default) {
+    const bool is_pointwise =
+        rule.is_aten && op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded);
+    rule.reading = is_pointwise ? Reading::pointwise : Reading::materialized;
+  }
   const bool is_composite =
       op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(Key::CPU);
-  if (!is_composite && !reads_safely(op, rule)) rule.reading = Rule::materializes;
-  if (rule.reading != Rule::materializes && is_composite) rule.reading = Rule::passes;
-  if (rule.reading == Rule::image && schema.name().ends_with("_backward"))
-    rule.shape_only = schema.argumentIndexWithName("self").value_or(-1);
-  if (line.has("capture") && !is_composite) rule.capture = &captures().at(line.text("capture"));
+  if (is_composite) {  // the operators that it calls reach the guard one by one
+    if (rule.reading != Reading::materialized) rule.reading = Reading::pass_through;
+    rule.capture = nullptr;
+  } else if (!is_reading_safe(op, rule)) {
+    rule.reading = Reading::materialized;
+  }
+  if (rule.reading == Reading::image && rule.is_backward)
+    rule.shape_only_argument = schema.argumentIndexWithName("self").value_or(-1);
 }
 
-void set_arguments(const c10::FunctionSchema& schema, const Line& line, Rule& rule) {
-  constexpr std::array<std::string_view, 4> kParameters{"weight", "bias", "running_mean", "running_var"};
-  uint64_t operands = 0;
-  for (size_t i = 0; i < std::min<size_t>(schema.arguments().size(), 64); i++) {
-    const c10::Argument& argument = schema.arguments()[i];
-    const c10::AliasInfo* alias = argument.alias_info();
-    const bool writes =
-        alias && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
-    if (writes) rule.written |= uint64_t{1} << i;
-    if (!writes && argument.name().starts_with("running_")) rule.statistics |= uint64_t{1} << i;
-    if (argument.name() == "layout") rule.layout_argument = i;
-    if (i == 0 || (!std::ranges::count(kParameters, argument.name()) && !rule.returns_view))
-      operands |= uint64_t{1} << i;
-  }
-  const auto owners = line.words("layout_follows");
-  for (size_t i = 0; i < 3; i++)
-    rule.sets_layout[i] = owners.empty() ? operands : uint64_t{1} << std::stoi(owners[std::min(i, owners.size() - 1)]);
+void set_cast(const c10::FunctionSchema& schema, Rule& rule) {
+  using Policy = CastRule::Policy;
+  CastRule& cast = rule.cast;
+  const bool fills_out = !schema.arguments().empty() && schema.arguments().back().is_out();
+  if (cast.policy == Policy::none && is_castable_foreign(schema)) cast.policy = Policy::foreign;
+  // Most kernels refuse an `out=` tensor whose dtype is not the result's. A `dtype_out` overload is told that dtype.
+  if (fills_out && rule.is_aten && schema.overload_name() != "dtype_out" && cast.policy != Policy::f32)
+    cast.policy = Policy::promote;
+  cast.is_layer &= !schema.is_mutable();
+  cast.is_loss = schema.name().find("loss") != std::string::npos;
+  cast.in_place = schema.name().ends_with('_') && !fills_out;
+  cast.per_element = schema.name().starts_with("aten::_foreach_");
+  cast.written = rule.written;
+  // Many extensions write to an argument without declaring it.
+  cast.maybe_written = cast.policy == Policy::foreign ? ~uint64_t{0} : rule.statistics;
+  if (rule.is_aten) cast.dtype_argument = schema.argumentIndexWithName("dtype").value_or(-1);
 }
 
 Rule make_rule(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  const std::string& overload = schema.overload_name();
-  const Line line(schema.name());
   Rule rule;
-  rule.name = op.operator_name(), rule.kind = default_kind(schema.name());
-  if (overload != "dtype" && overload != "out") {
-    line.choose("kind",
-                {"dense", "stock", "identity", "refused", "detach", "detach_in_place", "to_dense", "to_mkldnn", "view"},
-                rule.kind);
-    if (line.has("substitute"))
-      rule.substitute = c10::Dispatcher::singleton().findSchemaOrThrow(line.text("substitute").c_str(), "");
-  }
-  line.choose("order", {"unknown", "declared", "swapped", "like_first", "like_second", "contiguous"}, rule.order);
-  rule.rank = line.has("rank") ? std::stoi(line.text("rank")) : 0;
-  rule.reported = line.text("reported");
-  for (const std::string& route : line.words("routes." + overload)) rule.routes.push_back(routes().at(route));
-  rule.promotes = line.has("promotes"), rule.needs_mkldnn_input = line.has("needs_mkldnn_input");
-  rule.updates = line.has("updates") && overload.find("out") == std::string::npos;
-  rule.densifies = line.has("densifies"), rule.needs_contiguous = line.has("needs_contiguous");
-  rule.routes_inside = line.has("routes_inside"), rule.uninitialized = line.has("uninitialized");
-  rule.returns_view = (!schema.returns().empty() && schema.returns()[0].alias_info() && !schema.is_mutable()) ||
-                      rule.substitute || line.has("returns_view");
-  set_arguments(schema, line, rule);
-  set_reading(op, line, rule);
-  CastRule casts{.keeps_dtype = line.has("keeps_dtype"), .is_layer = line.has("is_layer")};
-  line.choose("cast", {"none", "promote", "norm", "f32"}, casts.policy);
-  rule.casts = cast_rule(schema, casts, rule.written, rule.statistics);
+  const auto line = operator_lines.find(schema.name());
+  if (line != operator_lines.end()) static_cast<Line&>(rule) = line->second;
+  set_name(op, rule);
+  select_overload(schema.overload_name(), rule);
+  if (rule.kind == MkldnnKind::by_default) rule.kind = default_kind(schema.name());
+  set_arguments(schema, rule);
+  set_reading(op, rule);
+  set_cast(schema, rule);
   return rule;
 }
 
 }  // namespace
 
-std::optional<Strides> result_strides(const Rule& rule, at::ArrayRef<Tensor> operands) {
-  if (rule.order == Rule::like_first || rule.order == Rule::like_second) {
-    const Tensor& model = operands[rule.order == Rule::like_second];
-    const auto fits = [&](const Tensor& t) { return at::is_expandable_to(t.sizes(), model.sizes()); };
-    return std::ranges::all_of(operands, fits) ? std::optional(preserved_strides(model)) : std::nullopt;
-  }
-  if (rule.order == Rule::contiguous) {
-    at::DimVector sizes;
-    for (const Tensor& t : operands) sizes = at::infer_size_dimvector(sizes, t.sizes());
-    return contiguous_strides(sizes);
-  }
-  c10::SmallVector<Tensor, 4> ordered(operands.begin(), operands.end());
-  if (rule.order == Rule::swapped) std::ranges::rotate(ordered, ordered.begin() + 1);
-  const Strides strides = pointwise_strides(ordered);
-  std::ranges::reverse(ordered);
-  const bool is_known = rule.order != Rule::unknown || ordered.size() == 1 || pointwise_strides(ordered) == strides;
-  return is_known ? std::optional(strides) : std::nullopt;
-}
-
-void define_operator(std::string name, c10::Dict<std::string, std::string> fields) {
-  Fields& line = operator_lines[std::move(name)];
-  for (const auto& field : fields) line[field.key()] = field.value();
-}
+void define_operator(std::string name, Line line) { operator_lines[std::move(name)] = std::move(line); }
 
 const Rule& rule_for(const c10::OperatorHandle& op) {
   thread_local std::unordered_map<c10::OperatorHandle, Rule> rules;
   Rule& rule = rules[op];
   if (rule.name != op.operator_name()) rule = make_rule(op);  // a deleted operator's handle can be reused
   return rule;
+}
+
+bool is_castable_foreign(const c10::FunctionSchema& schema) {
+  if (is_listed(kTorchNamespaces, namespace_of(schema.name()))) return false;
+  // An operator that neither returns nor declares a write is called for an effect that the schema does not show.
+  if (schema.returns().empty() && !schema.is_mutable()) return false;
+  const auto is_object_or_view = [](const c10::Argument& value) {
+    const bool is_view = value.alias_info() && !value.alias_info()->isWrite();
+    return is_view || value.type()->kind() == c10::TypeKind::ClassType;
+  };
+  return std::ranges::none_of(schema.arguments(), is_object_or_view) &&
+         std::ranges::none_of(schema.returns(), is_object_or_view);
+}
+
+std::optional<Strides> result_strides(const Rule& rule, at::ArrayRef<Tensor> operands) {
+  if (rule.order == ResultOrder::like_first || rule.order == ResultOrder::like_second) {
+    const Tensor& model = operands[rule.order == ResultOrder::like_first ? 0 : 1];
+    const auto fits = [&](const Tensor& t) { return at::is_expandable_to(t.sizes(), model.sizes()); };
+    if (!std::ranges::all_of(operands, fits)) return std::nullopt;
+    return preserved_strides(model);
+  }
+  if (rule.order == ResultOrder::contiguous) {
+    at::DimVector sizes;
+    for (const Tensor& t : operands) sizes = at::infer_size_dimvector(sizes, t.sizes());
+    return contiguous_strides(sizes);
+  }
+  c10::SmallVector<Tensor, 4> ordered(operands.begin(), operands.end());
+  if (rule.order == ResultOrder::swapped) std::ranges::rotate(ordered, ordered.begin() + 1);
+  Strides strides = pointwise_strides(ordered);
+  if (rule.order == ResultOrder::unknown && ordered.size() > 1) {
+    // The strides are known after all if it makes no difference which operand wins.
+    std::ranges::reverse(ordered);
+    if (pointwise_strides(ordered) != strides) return std::nullopt;
+  }
+  return strides;
 }
 
 }  // namespace mkldnn_ext

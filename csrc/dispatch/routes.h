@@ -13,11 +13,13 @@ namespace mkldnn_ext {
 
 struct RouteCall {
   const c10::OperatorHandle& op;
-  Arguments a;   // tensors are ordinary dense CPU tensors, which may be lazy
-  int64_t rank;  // spatial, if the table gives one
+  Arguments a;                 // the arguments. Their tensors are ordinary dense CPU tensors, which may be lazy
+  int64_t rank;                // the number of spatial dimensions, or 0 if the table gives none
+  bool is_transposed = false;  // the table says that the operator is a transposed convolution
 };
 
-// A call of torch's own operator that a node may repeat on other tensors, which are its first arguments.
+// A call of torch's own operator that a node can repeat later on other tensors. It keeps all arguments but the first
+// `tensors`, which each repetition supplies.
 class RepeatableCall {
  public:
   RepeatableCall(const RouteCall& call, size_t tensors) : op_(call.op), arguments_(call.a.begin(), call.a.end()) {
@@ -38,7 +40,8 @@ class RepeatableCall {
   Stack arguments_;
 };
 
-// Yes, or why not. An empty reason leaves it to the operator's other routes to give one.
+// A route's answer to a call: null accepts it, and a string declines it and gives the reason for the report. An empty
+// string leaves it to the operator's other routes to give a reason.
 struct Acceptance {
   Acceptance(const char* why_not = nullptr) : refusal(why_not) {}
   explicit operator bool() const { return !refusal; }
@@ -48,6 +51,7 @@ struct Acceptance {
 // One call of an operator that has any number of results. Most have one, and their routes derive from Route.
 class MultiOutputRoute : protected RouteCall {
  public:
+  // Whether the route saves for backward the tensors that stock would save, or different ones.
   enum class Saves { as_stock, own };
 
   // `name` is the operator's in report() and verify(). It is null if the kernels trace and verify each of their passes.
@@ -61,15 +65,18 @@ class MultiOutputRoute : protected RouteCall {
   std::vector<Tensor> drive();
 
  protected:
-  // The results have the strides that stock's would have.
+  // Computes the results, with the strides that stock's would have.
   virtual std::vector<Tensor> run_all() = 0;
 
-  // The results in float64, by default from torch's own operator. It is called before `run_all`.
+  // Returns the results that verify() expects, in float64. It is called before `run_all`.
   virtual std::vector<Tensor> references() { return in_float64(op, a); }
+
+  // Tells verify() of the terms that each element of a result sums.
   virtual Terms terms() const { return {}; }
 
-  // Whether `accepts` may go by where the values lie. A checkpoint has to save the same tensors when it recomputes,
-  // whatever is lazy by then. So under saved-tensor hooks, a route that saves its own goes by sizes and dtypes alone.
+  // Whether `accepts` may depend on which operands are lazy, and on their order in memory. A checkpoint has to save the
+  // same tensors when it recomputes, whatever is lazy by then. So under saved-tensor hooks, a route that saves other
+  // tensors than stock must decide by sizes and dtypes alone.
   bool may_choose() const;
 
   const char* const name_;
@@ -95,6 +102,7 @@ class Route : public MultiOutputRoute {
 
 using MakeRoute = std::unique_ptr<MultiOutputRoute> (*)(const RouteCall&);
 
+// All routes, under the names by which the operator table refers to them.
 inline std::map<std::string, MakeRoute>& routes() {
   static std::map<std::string, MakeRoute> by_name;
   return by_name;
@@ -109,16 +117,17 @@ struct RegisterRoute {
   }
 };
 
+// What routes need to know about their caller.
 struct RouteState {
-  bool autocast = false;                // to bf16, for the call being routed; torch's own flag is off inside a route
+  bool autocast = false;                // the call is under bf16 autocast, whose own flag is off inside a route
   bool stock_nodes = false;             // a hook will look at torch's own autograd nodes, so no route may run
-  size_t outer_saved_tensor_hooks = 0;  // installed before the model was entered
+  size_t outer_saved_tensor_hooks = 0;  // how many such hooks were installed before the model was entered
 };
 inline thread_local RouteState route_state;
 
 bool has_saved_tensor_hooks();
 
-// Undoes NoRoutingGuard, and the fallback's own guard, for the operators that a composite calls.
+// Turns routing back on for the operators that a composite calls. Both NoRoutingGuard and the fallback turn it off.
 class RoutingGuard {
   const Override<RouteState> same_state_{route_state, route_state};
   const c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();

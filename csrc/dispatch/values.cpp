@@ -19,7 +19,8 @@ std::vector<Tensor> in_float64(const c10::OperatorHandle& op, Arguments argument
     const auto dtype = t.is_floating_point() ? at::kDouble : t.scalar_type();
     return pooled(t.sizes(), preserved_strides(t), dtype).copy_(values);
   });
-  if (const auto dtype = op.schema().argumentIndexWithName("dtype")) stack[*dtype] = c10::IValue();
+  // A `dtype` argument would take the computation out of float64.
+  if (const auto index = op.schema().argumentIndexWithName("dtype")) stack[*index] = c10::IValue();
   op.callBoxed(stack);
   std::vector<Tensor> results;
   visit_all(stack, [&](const Tensor& t) { results.push_back(t); });

@@ -9,22 +9,26 @@
 namespace mkldnn_ext {
 namespace {
 
-// A checkpoint has to save the same tensors when it recomputes, and by then other tensors are lazy.
-bool may_route_outside() { return follows_whole_steps && !in_model() && !in_backward() && !has_saved_tensor_hooks(); }
+// Saved-tensor hooks rule it out: a checkpoint has to save the same tensors when it recomputes, and by then other
+// tensors would be lazy.
+bool may_route_outside_modules() {
+  return follows_whole_steps && !in_model() && !in_backward() && !has_saved_tensor_hooks();
+}
 
+// Whether a convolution or a warp of plain tensors, outside any module, is to run on our kernels.
 bool starts_step(Values arguments) {
   const Tensor& input = arguments[0].toTensor();
-  return !c10::impl::tls_is_dispatch_key_excluded(kRouteKey) && may_route_outside() && !is_observed() &&
+  return !c10::impl::tls_is_dispatch_key_excluded(kRouteKey) && may_route_outside_modules() && !is_observed() &&
          all_ordinary(arguments) && input.defined() && is_f32_or_bf16(input) && input.numel() >= kSmallestActivation;
 }
 
-// Runs the operator that the user called, as a module would.
+// Runs the composite operator that the user called, with routing on as it would be inside a module.
 void call_routed(const std::string& name, const char* overload, Stack& stack) {
   {
     const c10::impl::IncludeDispatchKeyGuard routing(kRouteKey);
     c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload).callBoxed(stack);
   }
-  // Without history it may be preprocessing, or a call from compiled code, which takes the result's memory.
+  // A call without history may be preprocessing, or may come from compiled code, which takes the result's memory.
   const Tensor& result = stack.back().toTensor();
   if (result.requires_grad()) {
     pool::serves_torch = true;
@@ -33,7 +37,9 @@ void call_routed(const std::string& name, const char* overload, Stack& stack) {
   }
 }
 
+// Turns `convolution` back into the conv1d, conv_transpose2d or the like that has called it, since those have routes.
 void enter_convolution(const c10::OperatorHandle& op, Stack* stack) {
+  // The positions of the arguments that matter here, and the number of all.
   enum { kWeight = 1, kDilation = 5, kTransposed, kOutputPadding, kGroups, kCount };
   const Values arguments = last(*stack, kCount);
   const Tensor& weight = arguments[kWeight].toTensor();
@@ -51,22 +57,22 @@ void enter_convolution(const c10::OperatorHandle& op, Stack* stack) {
   }
 }
 
+template <int kRank>
 void enter_grid_sampler(const c10::OperatorHandle& op, Stack* stack) {
   const Values arguments = last(*stack, op.schema().arguments().size());
-  const int64_t dimensions = op.schema().name().ends_with("2d") ? 4 : 5;
-  if (!starts_step(arguments) || arguments[0].toTensor().dim() != dimensions)
+  if (!starts_step(arguments) || arguments[0].toTensor().dim() != kRank + 2)
     return op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
   call_routed("aten::grid_sampler", "", *stack);
 }
 
-// Plain tensors have no key of ours, and one on the thread would slow down every small operator. So these few kernels
+// Plain tensors have no key of ours, and a key on the thread would slow down every small operator. So these few kernels
 // stand in front of torch's autograd kernels. They are not on the composite operators that users call, because
 // torch.export decides by their kernels whether to decompose those.
 bool register_entries() {
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::AutogradCPU, __FILE__, __LINE__);
   library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&enter_convolution>());
-  for (const char* name : {"grid_sampler_2d", "grid_sampler_3d"})
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&enter_grid_sampler>());
+  library.impl("grid_sampler_2d", torch::CppFunction::makeFromBoxedFunction<&enter_grid_sampler<2>>());
+  library.impl("grid_sampler_3d", torch::CppFunction::makeFromBoxedFunction<&enter_grid_sampler<3>>());
   return true;
 }
 
@@ -83,7 +89,7 @@ void follow_whole_steps(bool on) {
 
 bool continues_step(Values arguments) {
   const auto is_lazy_dense = [](const Tensor& t) { return is_guarded(t) && is_lazy(t); };
-  return may_route_outside() && any_tensor(arguments, is_lazy_dense) && all_ordinary(arguments);
+  return may_route_outside_modules() && any_tensor(arguments, is_lazy_dense) && all_ordinary(arguments);
 }
 
 }  // namespace mkldnn_ext

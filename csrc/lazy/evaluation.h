@@ -1,50 +1,53 @@
-// When and how expressions are computed. Whoever reads one evaluates it on the way, and so it is seldom written out.
+// When and how expressions are computed. A kernel evaluates one as it reads it, so most are never written out.
 //
-// An evaluation also writes out any node that a live tensor or another expression still names, if computing it again
-// would cost more than a write and a read. A caller's own handle does not count, so pass one that is held just once.
+// An evaluation also writes out any node that a live tensor or another expression still holds, if computing it again
+// would cost more than a write and a read. Holders are found by counting references. One handle of the caller's is
+// expected, so do not pass an expression of which the caller keeps a second copy.
 #pragma once
 
 #include "lazy/lowering.h"
 
 namespace mkldnn_ext {
 
-// The node's memory, which is written first if it has none.
+// Returns the node's memory, and first writes its values out if it has none.
 Tensor materialized(const Expression& expression);
 
 // Gives the node memory that holds its values and nothing else.
 void compact(const Expression& expression);
 
-// The node's memory if it has some, and otherwise an undefined tensor.
+// Returns the node's memory if it has some, and otherwise an undefined tensor.
 Tensor memory_if_any(const Expression& expression);
 
 bool is_pending(const Expression& expression);
 bool is_borrowed(const Expression& expression);
 
-// The parts of a concatenation that has not been written out; otherwise just the expression.
+// Returns the parts of a concatenation that has not been written out. Any other expression is its only part.
 c10::SmallVector<Expression, 4> parts_of(const Expression& expression);
 
-// The values in another dtype, or in memory that the node does not keep.
+// Returns the values in `dtype`. Unlike `materialized`, it leaves a formula unwritten. The result of a buffer that has
+// that dtype already is the buffer itself.
 Tensor evaluated(const Expression& expression, at::ScalarType dtype);
 
-// The order in which the values lie, or would be written. Empty if kernels have no such order.
+// Returns the order in which the values lie, or would be written. It is empty if kernels can walk them in neither.
 std::optional<Order> order_of(const Expression& expression);
 
-// The same values as an operand of a step on that grid, to which they are broadcast. Null if kernels cannot read them.
+// Returns the same values as an operand for a step on `grid`, to whose sizes they are broadcast. It copies them if
+// their order does not suit. The result is null if kernels cannot read such a broadcast.
 Expression fitted(Expression expression, const Grid& grid);
 
-// The same on the expression's own channels-last grid, with all of its sizes.
+// Returns the same values on a channels-last grid of the expression's sizes, with no dimension left to broadcast.
 Expression as_image(Expression expression);
 
 // Writes out some of a new step's operands, if the step would otherwise be too long or hold too much memory.
 void make_room(at::ArrayRef<Expression> operands);
 
-// A view of some channels, if that needs nothing to be written; otherwise null.
+// Returns a slice of the channels of a channels-last formula, without computing it. Any other expression gives null.
 Expression channels_of(const Expression& expression, kernels::Range channels);
 
-// The same values as a channels-last kernel can read them.
+// Returns the same values in a form that a channels-last kernel can read. It writes them out or copies them if need be.
 Expression readable(Expression expression);
 
-// What a kernel needs to read such an expression.
+// Lowers a readable expression for a kernel, and keeps alive all that the kernel will read.
 class Reader {
  public:
   explicit Reader(const Expression& expression);
@@ -58,26 +61,30 @@ class Reader {
   kernels::Input input_;
 };
 
-// Of reading such an expression, for the planner.
+// What it costs a kernel to read one element of a readable expression. The planner prices it.
 struct ReadCost {
-  int64_t terms = 0, effort = 0;
-  bool is_fast = true;        // plain memory or a fast case
+  int64_t terms = 0;          // the arrays that a formula reads; 0 for plain memory
+  int64_t effort = 0;         // its arithmetic, in units of one addition
+  bool is_fast = true;        // it is plain memory or a fast case
   bool is_rectified = false;  // most channels come from a ReLU
 };
 ReadCost read_cost(const Expression& expression);
 
-// Sums over the pixels of each sample, or of the batch, as [set][channel]. The expression is fitted to the grid.
+// Returns the sums over the pixels of each sample, or of the batch, as [set][channel]. The expression must have been
+// fitted to the grid.
 std::vector<double> channel_sums(const Expression& expression, const Grid& grid, bool per_sample);
 
-// Sums over the channels, as f32 with a channel dimension of size 1.
+// Returns the sums over the channels, as f32 with a channel dimension of size 1.
 Tensor pixel_sums(const Expression& expression, const Grid& grid);
 
-// The sums of a gradient that is about to be read again, for a norm with input x and these means; or with a null x
-// for a bias. Both are channels-last. With `writes` the gradient is written out in any case.
+// Returns the sums of a gradient that is about to be read again. A norm passes its input as `x` and its means as
+// `centre`, and a bias passes neither. Both images are channels-last. With `writes`, a pass that computes the sums also
+// writes the gradient out, however cheap its formula is.
 std::shared_ptr<const GradientSums> gradient_sums(const Expression& grad, const Expression& x = nullptr,
                                                   at::ArrayRef<float> centre = {}, bool writes = false);
 
-// Of a readable expression, for each sample, or for the batch if that is enough.
+// Returns the mean and variance of each channel of a readable expression. With `per_sample` there is a set for each
+// sample. Without it there may be one for the batch, or one for each sample if those are known already.
 std::shared_ptr<const kernels::Moments> moments_of(const Expression& expression, bool per_sample);
 
 Facts facts_of(const Expression& expression);

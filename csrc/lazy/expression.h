@@ -13,7 +13,8 @@ using Expression = std::shared_ptr<ExpressionNode>;
 // Which dimension is innermost when an expression is evaluated: dimension 1, or the last.
 enum class Order { channels_last, rows };
 
-// The sizes of an expression, of two dimensions or more, as samples x pixels x channels.
+// The sizes of an expression, which has two dimensions or more. Kernels see them as samples x pixels x channels, where
+// the channels are the innermost dimension of `order`, and the pixels are all the others but the first.
 struct Grid {
   at::DimVector sizes;
   Order order = Order::channels_last;
@@ -25,13 +26,16 @@ struct Grid {
   Strides strides() const { return order == Order::rows ? contiguous_strides(sizes) : channels_last_strides(sizes); }
 
   // Whether a kernel that takes the samples one by one would spend most of its time between them.
+  // That is so with fewer than 64 elements in a sample, which are four of the widest vectors.
   bool has_tiny_samples() const { return sizes[0] > 1 && pixels() > 1 && numel() < 64 * sizes[0]; }
 
-  // How kernels walk memory of the same rank, which is broadcast to these sizes. Empty if they cannot.
+  // Describes for the kernels how to walk `memory`, which has as many dimensions and is broadcast to these sizes.
+  // Returns nothing if its pixels are not evenly spaced, or if its channels have gaps.
   std::optional<kernels::Array> array_of(const Tensor& memory) const;
 };
 
-// Per-channel sums of a gradient g, gathered by whoever wrote it: of g, and of g * (x - centre) if x is given.
+// Per-channel sums that the kernel which wrote a gradient g has gathered: the sums of g, and if x is given those of
+// g * (x - centre). There is one set of sums for the batch, or one for each sample.
 struct GradientSums {
   std::vector<double> values;  // [set][kernels::kSums][channel]
   std::weak_ptr<ExpressionNode> x = {};
@@ -44,44 +48,49 @@ struct Facts {
   std::shared_ptr<const GradientSums> sums = nullptr;
 };
 
+// What a kernel has produced.
 struct Computed {
   Tensor memory;
   Facts facts = {};
 };
 
-// Runs a convolution. Given an activation, it may multiply by that one's derivative, and then returns sums.
-struct FastForm;
+struct FastForm;  // lowering.h defines it; this file only passes the pointer on
+
+// A convolution that has not run yet. If it is given an activation, it may multiply its result by that activation's
+// derivative in its epilogue. The result has `facts.sums` exactly if it did so.
 using Pending = std::function<Computed(const FastForm* activation)>;
 
-// All that is not const belongs to whoever holds a Graph (graph.h), once the node is shared.
+// Once a node is shared, only a thread that holds a Graph (graph.h) may change it, or read the fields that can change.
 struct ExpressionNode {
   enum Kind { buffer, constant, bits, pending, step, concatenation };
 
   Kind kind;
-  Grid grid;  // empty for a constant. A step's operands have its grid, but buffers may be broadcast
+  Grid grid;  // empty for a constant. A step's operands have its grid, except that buffers may be broadcast
   at::ScalarType dtype;
-  c10::SmallVector<Expression, 4> operands = {};
-  kernels::Op op = kernels::Op::copy;
-  kernels::Act act = kernels::Act::none;
-  float value = 0;
-  Tensor memory = {};
-  int64_t first_bit = 0, bit_pitch = 0;
-  Pending convolution = nullptr;
+  c10::SmallVector<Expression, 4> operands = {};  // for a step or a concatenation
+  kernels::Op op = kernels::Op::copy;             // for a step
+  kernels::Act act = kernels::Act::none;          // for a step that applies or differentiates an activation
+  float value = 0;                                // for a constant
+  Tensor memory = {};                             // for a buffer or bits
+  int64_t first_bit = 0, bit_pitch = 0;           // for bits
+  Pending convolution = nullptr;                  // for a pending node
   Facts facts = {};
-  double held_bytes = 0;                // of the storages that it reads, each counted once for each path to it
+  double held_bytes = 0;                // the size of the storages that it reads, each counted once for each path to it
   bool borrowed = false;                // it reads a user's memory, which may change once the current operator returns
   bool busy = false;                    // some thread is computing it
-  std::atomic<int> recorded_reads = 0;  // by operators that autograd records, each of which will send it a gradient
+  std::atomic<int> recorded_reads = 0;  // how many recorded operators have read it; each will send it a gradient
 
   at::IntArrayRef sizes() const { return grid.sizes; }
-  double bytes() const { return grid.numel() * c10::elementSize(dtype); }  // once it is written out
+
+  // The size of its values once they are written out.
+  double bytes() const { return grid.numel() * c10::elementSize(dtype); }
 };
 
 Expression buffer(Tensor memory, bool borrowed = false);
 Expression buffer(Computed computed);
 Expression constant(float value);
 
-// Values of 0 and 1. Each pixel begins `pitch` bits after the one before.
+// A mask with one bit for each element. Each pixel begins `pitch` bits after the one before.
 Expression bit_mask(Tensor memory, const Grid& grid, int64_t pitch);
 
 Expression pending(Pending convolution, at::IntArrayRef sizes, at::ScalarType dtype);
@@ -89,10 +98,10 @@ Expression pending(Pending convolution, at::IntArrayRef sizes, at::ScalarType dt
 Expression step(const Grid& grid, at::ScalarType dtype, kernels::Op op, at::ArrayRef<Expression> operands,
                 kernels::Act act = kernels::Act::none);
 
-// Channels-last parts, side by side along the channels.
+// Joins channels-last parts along the channels.
 Expression concatenation(at::ArrayRef<Expression> parts, at::ScalarType dtype);
 
-// f32 values for each channel, or for each channel of each sample, as an operand on a channels-last grid.
+// Makes an operand for a channels-last grid out of one value for each channel, or for each channel of each sample.
 Expression per_channel(at::ArrayRef<float> values, const Grid& grid);
 
 }  // namespace mkldnn_ext

@@ -1,4 +1,4 @@
-// The structure of expressions. One lock guards all nodes; it is held for walks, and never while a kernel runs.
+// Walks over expressions. One lock guards all nodes. It is held during a walk, and never while a kernel runs.
 #pragma once
 
 #include <mutex>
@@ -7,18 +7,19 @@
 
 namespace mkldnn_ext {
 
-// The nodes that some roots reach, locked, and with none of them busy.
+// Holds that lock, and lists the nodes that some roots reach. The constructor waits until no other thread is computing
+// any of them. Null roots are ignored, and a Graph without roots is just the lock.
 class Graph {
  public:
   struct Entry {
     const Expression* handle;
-    int uses;       // references from within the graph, and the caller's to a root
-    bool in_parts;  // of a concatenation
+    int uses;               // the references from within the graph, and for a root also the caller's
+    bool in_concatenation;  // it is read by a part of a concatenation, or is such a part
 
     ExpressionNode* operator->() const { return handle->get(); }
 
-    // Whether a tensor or another expression holds the node, and so may read it again.
-    bool is_named() const { return handle->use_count() > uses; }
+    // Whether a tensor or an expression outside the graph holds the node, and so may read it again.
+    bool is_held_outside() const { return handle->use_count() > uses; }
   };
 
   explicit Graph(std::initializer_list<const Expression*> roots = {});
@@ -26,34 +27,37 @@ class Graph {
 
   // Operands come before their users.
   const c10::SmallVector<Entry, 16>& entries() const { return entries_; }
-  const Entry& operator[](const Expression& node) const;
 
   // Runs a kernel without the lock. Other threads wait for the `busy` nodes. Afterwards the entries are out of date.
   void compute(at::ArrayRef<Expression> busy, const std::function<void()>& kernel);
 
  private:
-  void visit(const Expression& node, bool in_parts);
+  void visit(const Expression& node, bool in_concatenation);
 
   std::unique_lock<std::mutex> lock_;
   c10::SmallVector<Entry, 16> entries_;
 };
 
-// These need a Graph that holds the nodes.
+// The caller of any function below must hold a Graph that lists the nodes.
 
-// Of computing each element.
-struct Cost {
-  double streams = 0;  // arrays of the same size that are read
-  double effort = 0;   // in additions
-  int values = 0;      // in the longest of its programs
+// The effort of a step, in units of one addition. These are about the instructions that each takes on AVX-512.
+constexpr int kDivisionEffort = 8;
+constexpr int kExponentialEffort = 24;
+
+// What it costs to compute one element of an expression.
+struct ElementCost {
+  double arrays_read = 0;  // in f32 or bf16 arrays of the expression's size; a broadcast operand counts as a fraction
+  double effort = 0;       // the arithmetic, in units of one addition
+  int values = 0;          // the number of values in the longest of its programs
 };
 
 // The nodes in `written` count as buffers.
-Cost cost_of(at::ArrayRef<const ExpressionNode*> roots, at::ArrayRef<const ExpressionNode*> written = {});
+ElementCost cost_of(at::ArrayRef<const ExpressionNode*> roots, at::ArrayRef<const ExpressionNode*> written = {});
 
-// The same channels of several channels-last expressions, which have no pending node.
-c10::SmallVector<Expression, 4> narrowed(at::ArrayRef<Expression> roots, kernels::Range channels);
+// Returns the same slice of channels of each root. The roots are channels-last, and reach no pending node.
+c10::SmallVector<Expression, 4> slice_channels(at::ArrayRef<Expression> roots, kernels::Range channels);
 
-// Makes the node a buffer.
-void become(ExpressionNode& node, Computed computed);
+// Turns the node into a buffer with its computed values. It lets go of its operands.
+void become_buffer(ExpressionNode& node, Computed computed);
 
 }  // namespace mkldnn_ext

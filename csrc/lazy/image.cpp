@@ -9,7 +9,7 @@
 namespace mkldnn_ext {
 namespace {
 
-// `from` as the matrices whose transposes make up `to`, if it is such.
+// If copying `from` to `to` amounts to transposing a batch of matrices, describes those matrices of `from`.
 std::optional<kernels::Matrices> transposed_matrices(const Tensor& from, const Tensor& to) {
   if (!is_f32_or_bf16(from) || from.dtype() != to.dtype() || !to.is_non_overlapping_and_dense() || to.numel() == 0)
     return std::nullopt;
@@ -28,10 +28,12 @@ std::optional<kernels::Matrices> transposed_matrices(const Tensor& from, const T
       joined.push_back(next);
     }
   }
+  // From the innermost in `to`, the dimensions must be the rows, the columns and perhaps a batch.
   if (joined.size() == 2) joined.push_back({1, 0, 0});
   if (joined.size() != 3 || joined[1].stride != 1) return std::nullopt;
-  return kernels::Matrices{from.const_data_ptr(), dtype_of(from),   joined[2].size,  joined[0].size,
-                           joined[1].size,        joined[2].stride, joined[0].stride};
+  const Dimension rows = joined[0], columns = joined[1], batch = joined[2];
+  return kernels::Matrices{from.const_data_ptr(), dtype_of(from), batch.size, rows.size,
+                           columns.size,          batch.stride,   rows.stride};
 }
 
 }  // namespace
@@ -47,7 +49,7 @@ int64_t pixel_pitch(const Tensor& tensor) {
   if (sizes[1] > 1 && strides[1] != 1) return 0;
   int64_t pitch = 0, pixels = 1;
   for (int64_t i = tensor.dim() - 1; i >= 1; i--) {
-    const int64_t d = i == 1 ? 0 : i;
+    const int64_t d = i == 1 ? 0 : i;  // the spatial dimensions from the innermost out, and then the batch
     if (sizes[d] == 1) continue;
     if (pixels == 1) pitch = strides[d];
     if (pitch < sizes[1] || strides[d] != pitch * pixels) return 0;
@@ -58,8 +60,8 @@ int64_t pixel_pitch(const Tensor& tensor) {
 
 bool is_channels_last(const Tensor& tensor) { return tensor.dim() >= 2 && pixel_pitch(tensor) == tensor.size(1); }
 
-bool is_sole_owner(const Tensor& memory, size_t others) {
-  return memory.use_count() == 1 + others && memory.storage().use_count() == 1 &&
+bool is_sole_owner(const Tensor& memory, size_t other_handles) {
+  return memory.use_count() == 1 + other_handles && memory.storage().use_count() == 1 &&
          memory.is_non_overlapping_and_dense() && memory.nbytes() == memory.storage().nbytes();
 }
 

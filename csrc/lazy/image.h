@@ -7,27 +7,26 @@
 
 namespace mkldnn_ext {
 
+// The tensor must be f32, bf16 or bool.
 inline kernels::Dtype dtype_of(const Tensor& tensor) {
-  const auto dtype = tensor.scalar_type();
-  return dtype == at::kFloat  ? kernels::Dtype::f32
-         : dtype == at::kBool ? kernels::Dtype::boolean
-                              : kernels::Dtype::bf16;
+  if (tensor.scalar_type() == at::kFloat) return kernels::Dtype::f32;
+  return tensor.scalar_type() == at::kBool ? kernels::Dtype::boolean : kernels::Dtype::bf16;
 }
 
-// The last up to three values, with `missing` in front.
+// Pads up to three values to (depth, height, width), with `missing` in front.
 kernels::Extent extent_of(at::IntArrayRef values, int64_t missing = 1);
 
-// The distance between pixels if the tensor is channels-last or a slice of such a tensor's channels; otherwise 0.
-// Dimensions of size 1 may have any stride.
+// Returns the distance between pixels if the tensor is channels-last or a slice of such a tensor's channels; otherwise
+// 0. Dimensions of size 1 may have any stride.
 int64_t pixel_pitch(const Tensor& tensor);
 
-// Channels-last without gaps.
+// Whether the tensor is channels-last without gaps.
 bool is_channels_last(const Tensor& tensor);
 
-// Whether the tensor fills its storage, and nobody holds either but the caller and `others` that it knows of.
-bool is_sole_owner(const Tensor& memory, size_t others = 0);
+// Whether the tensor fills its storage, and is held only by the caller and by `other_handles` known references.
+bool is_sole_owner(const Tensor& memory, size_t other_handles = 0);
 
-// Uninitialised tensors. The strides leave no gaps.
+// These return uninitialised tensors from the buffer pool. The strides must leave no gaps.
 Tensor pooled(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
 Tensor pooled(at::IntArrayRef sizes, at::ScalarType dtype);
 Tensor pooled_channels_last(at::IntArrayRef sizes, at::ScalarType dtype);
@@ -35,7 +34,7 @@ Tensor pooled_channels_last(at::IntArrayRef sizes, at::ScalarType dtype);
 // Copies to a tensor of the same sizes, without history.
 void copy_values(const Tensor& from, const Tensor& to);
 
-// A copy at strides that leave no gaps.
+// Returns a copy at these strides, which must leave no gaps.
 Tensor reordered(const Tensor& tensor, at::IntArrayRef strides);
 
 // These copy only if they must.
@@ -45,7 +44,7 @@ Tensor as_contiguous(const Tensor& tensor);
 // The tensor must have a pixel pitch; an undefined one gives an image without data.
 kernels::Image image_of(const Tensor& tensor);
 
-// A pooled 1-D tensor of the values.
+// Returns the values as a 1-D tensor.
 Tensor channel_tensor(at::ArrayRef<double> values, at::ScalarType dtype);
 
 }  // namespace mkldnn_ext

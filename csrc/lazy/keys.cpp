@@ -3,6 +3,8 @@
 namespace mkldnn_ext {
 namespace {
 
+// TensorImpl has no public way to change its keys. A pointer to the protected member, taken in a subclass, reaches
+// them.
 struct KeyAccess : c10::TensorImpl {
   static c10::DispatchKeySet& of(const Tensor& tensor) { return tensor.unsafeGetTensorImpl()->*&KeyAccess::key_set_; }
 };

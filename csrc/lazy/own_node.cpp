@@ -17,7 +17,8 @@ namespace compiled = torch::dynamo::autograd;
 
 using OptionalTensors = c10::List<std::optional<Tensor>>;
 
-// What a handle's storage owns. The reference is weak, since the node keeps its handle.
+// A handle is a tensor of one element, whose storage owns this struct. The reference to the node is weak, since the
+// node keeps its handle.
 struct NodeHandle {
   c10::weak_intrusive_ptr<torch::autograd::Node> node;
   int64_t element = 0;
@@ -50,51 +51,56 @@ variable_list apply_node(const Tensor& handle, variable_list grads, variable_lis
 }
 
 // A compiler counts on an operator's results to be laid out as its meta kernel says, and to share no memory.
-Tensor as_promised(Tensor gradient, const Tensor& model) {
-  if (!gradient.defined()) return at::zeros(model.sizes(), model.options());
-  gradient = at::sum_to(std::move(gradient), model.sizes()).to(model.scalar_type());
+Tensor laid_out_as_promised(Tensor gradient, const Tensor& like) {
+  if (!gradient.defined()) return at::zeros(like.sizes(), like.options());
+  gradient = at::sum_to(std::move(gradient), like.sizes()).to(like.scalar_type());
   const bool fits = gradient.use_count() == 1 && storage_of(gradient).use_count() == 1 && gradient.is_contiguous() &&
                     gradient.storage_offset() == 0;
   return fits ? gradient : gradient.clone(at::MemoryFormat::Contiguous);
 }
 
-// `models` has a tensor for each of the node's gradients that is wanted. The results are those gradients.
+// The opaque operator. `templates` has the template of each wanted gradient, and the results are those gradients.
 variable_list run_node(const Tensor& handle, const OptionalTensors& grads, const OptionalTensors& saved,
-                       const OptionalTensors& models) {
+                       const OptionalTensors& templates) {
   variable_list gradients = apply_node(handle, as_variables(grads), as_variables(saved));
   variable_list results;
-  for (size_t i = 0; i < models.size(); i++) {
-    if (const std::optional<Tensor> model = models[i]) results.push_back(as_promised(std::move(gradients[i]), *model));
+  for (size_t i = 0; i < templates.size(); i++) {
+    const std::optional<Tensor> like = templates[i];
+    if (like) results.push_back(laid_out_as_promised(std::move(gradients[i]), *like));
   }
   return results;
 }
 
 variable_list run_node_meta(const Tensor&, const OptionalTensors&, const OptionalTensors&,
-                            const OptionalTensors& models) {
+                            const OptionalTensors& templates) {
   variable_list results;
-  for (const std::optional<Tensor> model : models) {
-    if (model) results.push_back(at::empty_symint(model->sym_sizes(), model->options()));
+  for (const std::optional<Tensor> like : templates) {
+    if (like) results.push_back(at::empty_symint(like->sym_sizes(), like->options()));
   }
   return results;
 }
 
-// What the captured graph calls for a node with `count` gradients. `args` has the handle, the models and the saved
-// tensors.
-variable_list call_node(const variable_list& grads, c10::ArrayRef<c10::IValue> args, size_t count, bool direct) {
+// The captured graph calls this for a node with `count` gradients. `args` has the handle, the templates and the saved
+// tensors. With `breaks_graph` the node runs directly, and otherwise through the opaque operator.
+variable_list call_node(const variable_list& grads, c10::ArrayRef<c10::IValue> args, size_t count, bool breaks_graph) {
   variable_list results(count), saved;
   if (!first_defined(grads).defined()) return results;
   // torch calls this with the GIL, under which a node may not start the engine for its dense gradients.
   const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> no_gil(PyEval_SaveThread(), &PyEval_RestoreThread);
   for (const c10::IValue& value : args.slice(1 + count)) saved.push_back(value.toTensor());
-  if (direct) return apply_node(args[0].toTensor(), grads, std::move(saved));
+  if (breaks_graph) return apply_node(args[0].toTensor(), grads, std::move(saved));
 
-  variable_list models;
-  for (const c10::IValue& value : args.slice(1, count)) models.push_back(value.toTensor());
+  variable_list templates;
+  for (const c10::IValue& value : args.slice(1, count)) templates.push_back(value.toTensor());
   static const auto op =
       c10::Dispatcher::singleton().findSchemaOrThrow("_mkldnn_ext::run_node", "").typed<decltype(run_node)>();
-  const variable_list found = op.call(args[0].toTensor(), as_optional(grads), as_optional(saved), as_optional(models));
-  for (size_t i = 0, next = 0; i < count; i++) {
-    if (models[i].defined()) results[i] = found[next++];
+  const variable_list found =
+      op.call(args[0].toTensor(), as_optional(grads), as_optional(saved), as_optional(templates));
+  auto next = found.begin();
+  for (size_t i = 0; i < count; i++) {
+    if (!templates[i].defined()) continue;
+    results[i] = *next;
+    ++next;
   }
   return results;
 }
@@ -116,13 +122,13 @@ void expect_dense_gradient(const torch::autograd::Edge& edge) {
 void OwnNode::compiled_args(compiled::CompiledNodeArgs& args) const {
   graph_inputs_ = {handle_for(const_cast<OwnNode*>(this)->getptr())};
   for (size_t i = 0; i < num_outputs(); i++) {
-    Tensor& model = graph_inputs_.emplace_back();
+    Tensor& like = graph_inputs_.emplace_back();
     if (!task_should_compute_output(i)) continue;
     expect_dense_gradient(next_edge(i));
     const auto& wanted = next_edge(i).function->input_metadata(next_edge(i).input_nr);
     const auto dtype = wanted.grad_dtype().value_or(c10::typeMetaToScalarType(wanted.dtype()));
     const at::DimVector sizes(C10_AS_INTARRAYREF_SLOW(wanted.shape_as_dim_vector()));
-    model = restrided(at::empty({1}, dtype), sizes, at::DimVector(sizes.size(), 0), 0);
+    like = restrided(at::empty({1}, dtype), sizes, at::DimVector(sizes.size(), 0), 0);
   }
   args.collect(breaks_graph());
   args.collect(graph_inputs_);
@@ -137,14 +143,15 @@ variable_list OwnNode::apply_with_saved(const variable_list& grads, compiled::Sw
   swap.after(saved_);
   swap.after(graph_inputs_);
 
-  const bool direct = breaks_graph();
-  const auto call = [count = num_outputs(), direct](const variable_list& given, const std::vector<c10::IValue>& rest) {
-    return call_node(given, rest, count, direct);
+  const bool is_untraceable = breaks_graph();
+  const auto call = [count = num_outputs(), is_untraceable](const variable_list& given,
+                                                            const std::vector<c10::IValue>& rest) {
+    return call_node(given, rest, count, is_untraceable);
   };
   const auto& compiler = compiled::getPyCompilerInterface();
   const std::string function =
       compiler->bind_function(swap.get_py_compiler(), "MkldnnExt", call, {args.size(), at::TensorType::get()},
-                              /*is_custom_function=*/true, /*is_traceable=*/!direct);
+                              /*is_custom_function=*/true, /*is_traceable=*/!is_untraceable);
   using Metadata = std::vector<std::optional<torch::autograd::InputMetadata>>;
   return compiler->call_function(swap.get_py_compiler(), "apply_functional", function, grads, args,
                                  compiled::IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges())));
@@ -157,7 +164,7 @@ void OwnNode::release_resources() {
 }
 
 TORCH_LIBRARY_FRAGMENT(_mkldnn_ext, m) {
-  m.def("run_node(Tensor handle, Tensor?[] grads, Tensor?[] saved, Tensor?[] models) -> Tensor[]");
+  m.def("run_node(Tensor handle, Tensor?[] grads, Tensor?[] saved, Tensor?[] templates) -> Tensor[]");
   m.impl("run_node", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(run_node));
   m.impl("run_node", c10::DispatchKey::Meta, TORCH_FN(run_node_meta));
 }

@@ -12,16 +12,17 @@ namespace mkldnn_ext {
 
 using torch::autograd::variable_list;
 
-// The first of the tensors that is defined, or else an undefined one.
+// Returns the first tensor that is defined, or an undefined one if none is.
 inline Tensor first_defined(const variable_list& tensors) {
   const auto found = std::ranges::find_if(tensors, &Tensor::defined);
   return found == tensors.end() ? Tensor() : *found;
 }
 
-// A node receives a gradient for each output of the forward pass. That of an unused output is undefined.
+// A node receives a gradient for each output of the forward pass. The gradient of an unused output is undefined.
 class OwnNode : public torch::autograd::Node {
  public:
-  // The same as `apply`, with the saved tensors given: compiled autograd releases a node's own before it runs the node.
+  // Does what `apply` does, on saved tensors that the caller supplies. Compiled autograd releases those that the node
+  // holds before it runs the node.
   virtual variable_list apply_to(variable_list&& grads, variable_list /*saved*/) { return apply(std::move(grads)); }
 
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const final;
@@ -35,7 +36,8 @@ class OwnNode : public torch::autograd::Node {
   std::vector<torch::autograd::SavedVariable> saved_;
 
  private:
-  // The handle, and for each wanted gradient a tensor with its sizes and dtype.
+  // The node's handle, followed by a template for each gradient. A template has the gradient's sizes and dtype, and is
+  // undefined if that gradient is not wanted.
   mutable variable_list graph_inputs_;
 };
 

@@ -1,6 +1,5 @@
-// When tensors may be lazy, and when that ends: inside a converted model's forward, in a backward pass, and behind
-// an MKLDNN tensor, which only the bridge can open. Under enable(), those with history stay lazy after the forward
-// pass.
+// Where the calling thread is, and so whether a new tensor may be lazy. It may inside a converted model's forward pass,
+// in a backward pass, and behind an MKLDNN tensor, which only the bridge can open. lifetime.h says when that ends.
 #pragma once
 
 #include <atomic>
@@ -14,22 +13,12 @@ inline bool in_model() { return c10::impl::tls_is_dispatch_key_included(kRouteKe
 
 bool in_backward();
 
-// Whether enable() is in force, so that all of a training step is ours: the loss, and the memory of the update.
+// Whether enable() is in force. The loss then runs on our kernels too, and the optimizer's memory comes from the pool.
 inline std::atomic<bool> follows_whole_steps = false;
 
 // Set while the bridge runs an operator on MKLDNN tensors.
 inline thread_local bool in_bridge = false;
 
 bool may_be_lazy();
-
-// Remembers a guarded tensor until the current pass ends. A backward pass then materializes it.
-void watch(const Tensor& tensor);
-
-void begin_forward();
-
-// Materializes the tensors that Python holds, unless a loss may go on from them. Those that only the graph holds stay
-// lazy. One that is not contiguous keeps kRouteKey, so that a feature which a hook has kept can still be given any
-// view.
-void end_forward();
 
 }  // namespace mkldnn_ext

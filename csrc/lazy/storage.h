@@ -4,64 +4,48 @@
 //
 // The invariants:
 //  1. The storage owns the expression, so views, `.data`, saved tensors and other threads all see one state.
-//  2. Whoever does not know of expressions materializes the tensor first, which gives the storage real memory in
-//     stock's order. Operators are stopped by kGuardKey, and requests for the pointer by the tensor (guarded_tensor.h).
-//     A request that goes round both raises an error. A materialized storage is ordinary for good.
-//  3. No user can reach the memory that an expression reads, and it is never written while two hold it. So a write to a
-//     tensor cannot change an expression that has read it: the tensor gets other memory, or another expression.
+//  2. Code that does not know of expressions finds the tensor materialized: its storage then has real memory, in
+//     stock's order, and is ordinary for good. kGuardKey intercepts operators, and guarded_tensor.h intercepts requests
+//     for the pointer. A request that avoids both raises an error.
+//  3. No user can reach the memory that an expression reads, and that memory is never written while it has two holders.
+//     So a write to a tensor cannot change an expression that has read it. The tensor gets other memory, or another
+//     expression.
 //  4. Backward saves the user's tensor, not its expression, and reads whatever the storage holds by then.
-//  5. What Python still holds is materialized when the forward or backward pass ends, but see scope.h.
-//  6. An expression that is all that keeps more memory alive than its values would take is written out (retention.h).
+//  5. Tensors that Python still holds are materialized when the forward or backward pass ends (lifetime.h).
+//  6. An expression is written out if it alone keeps more memory alive than its values would take (retention.h).
+//
+// Each file in this folder uses only those that stand before it here: keys, scope, strides, image, expression, graph,
+// lowering, evaluation, retention, guarded_storage, lifetime, guarded_tensor, storage, own_node.
 #pragma once
 
 #include "lazy/evaluation.h"
+#include "lazy/guarded_storage.h"
 
 namespace mkldnn_ext {
 
-// A storage whose memory does not always hold its values. Its tensors carry kOurKeys.
-class GuardedStorage : public c10::StorageImpl {
- public:
-  using c10::StorageImpl::StorageImpl;
-
-  // Puts the values in the memory. Returns whether they stay there, so that the storage needs no more guarding.
-  virtual bool materialize() = 0;
-
-  // Whether the memory is known to hold the values.
-  virtual bool is_current() = 0;
-
-  // While the result lives, a request for missing memory gives null and no error. `is_alias_of` makes such a request.
-  virtual std::shared_ptr<void> inspection() { return nullptr; }
-
-  // Follows an operator that has used the memory, and has kept no pointer to it if `released`.
-  virtual void used(bool /*released*/) {}
-};
-
-GuardedStorage* guarded_storage(const c10::Storage& storage);
-inline GuardedStorage* guarded_storage(const Tensor& tensor) { return guarded_storage(storage_of(tensor)); }
-
-// Throws if the storage is too small. FSDP and reversible networks free it while the tensor lives on.
+// Throws if the tensor's storage is too small for it. FSDP and reversible networks free a storage while its tensor
+// lives.
 void check_allocated(const Tensor& tensor);
 
-// Makes the tensor's own memory hold its values.
-void materialize(const Tensor& tensor);
-
-// A tensor with these strides, which leave no gaps, and the expression's values. Where nothing may be lazy, or the
-// expression reads borrowed memory, the values are written at once.
+// Returns a tensor with the expression's values and these strides, which must leave no gaps. The values are written at
+// once where nothing may be lazy, or if the expression reads borrowed memory.
 Tensor lazy(Expression expression, at::IntArrayRef strides);
 inline Tensor lazy(Tensor memory, at::IntArrayRef strides) { return lazy(buffer(std::move(memory)), strides); }
 
-// The same for new memory that holds the values already. If it is contiguous as asked, it is the result.
+// Like `lazy`, for new memory that holds the values already. If that memory is contiguous and so are the strides, the
+// result is an ordinary tensor on it.
 Tensor presented(Tensor values, at::IntArrayRef strides);
 
 bool is_lazy(const Tensor& tensor);
 
-// Whether the tensor is lazy, and is no view that changes or leaves out something.
+// Whether the tensor is lazy, and is its storage's whole expression with nothing left out or permuted.
 bool is_whole(const Tensor& tensor);
 
-// Whether its storage holds more than a buffer, so that stock's kernels would need a pass to get the values.
+// Whether the tensor is lazy and its expression is more than a buffer, so that stock's kernels would need a pass to get
+// the values.
 bool is_unevaluated(const Tensor& tensor);
 
-// Whether each byte of the storage belongs to just one element.
+// Whether each byte of the storage belongs to exactly one of the tensor's elements.
 inline bool fills_storage(const Tensor& t) {
   return t.nbytes() == storage_of(t).nbytes() && t.is_non_overlapping_and_dense();
 }
@@ -69,10 +53,10 @@ inline bool fills_storage(const Tensor& t) {
 // Gives new values to a lazy tensor that fills its storage.
 void rewrite(const Tensor& tensor, Expression expression);
 
-// Any ordinary tensor's values, with as little as possible written out.
+// Returns the values of any ordinary tensor, lazy or not, and writes out as little as possible to do so.
 Expression expression_of(const Tensor& tensor);
 
-// Plain memory that holds them, in whatever order they lie.
+// Returns plain memory that holds the tensor's values, in whatever order they lie.
 inline Tensor values_of(const Tensor& tensor) { return materialized(expression_of(tensor)); }
 
 // Runs `write` on plain memory that holds the values of `tensor` and of nothing else, in whatever order. Returns false,
@@ -82,10 +66,11 @@ bool write_in_place(const Tensor& tensor, const std::function<void(const Tensor&
 // Whether `values_of` would give channels-last memory, or with `sliced` a slice of such memory's channels.
 bool lies_channels_last(const Tensor& tensor, bool sliced = false);
 
-// A tensor's elements as floats, with the slack that kernels need; or `missing` in each channel if it is undefined.
+// Returns a tensor's elements as floats, followed by the slack that kernels need. An undefined tensor gives `missing`
+// for each channel.
 std::vector<float> channel_values(const Tensor& tensor, int64_t channels, float missing = 0);
 
-// A tensor's values as contiguous rows of that width.
+// Returns a tensor's values as a contiguous matrix with rows of that width.
 Tensor matrix_of(const Tensor& tensor, int64_t width);
 
 }  // namespace mkldnn_ext

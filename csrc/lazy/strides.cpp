@@ -5,6 +5,49 @@
 #include <ATen/TensorIterator.h>
 
 namespace mkldnn_ext {
+namespace {
+
+// A dimension of a storage, or several that follow each other both in the user's order and in the actual one.
+struct StorageDimension {
+  int64_t size;
+  int64_t stride;             // as the user sees it
+  int64_t actual_stride;      // in the memory that holds the values
+  int64_t highest_index = 0;  // that a view reaches
+};
+
+// Returns the dimensions from the innermost in the user's order to the outermost.
+c10::SmallVector<StorageDimension, 5> storage_dimensions(const Tensor& values, at::IntArrayRef strides) {
+  c10::SmallVector<StorageDimension, 5> sorted, joined;
+  for (int64_t d = 0; d < values.dim(); d++) {
+    if (values.size(d) > 1) sorted.push_back({values.size(d), strides[d], values.stride(d)});
+  }
+  std::ranges::sort(sorted, {}, &StorageDimension::stride);
+  for (const StorageDimension& next : sorted) {
+    if (!joined.empty() && next.actual_stride == joined.back().actual_stride * joined.back().size) {
+      joined.back().size *= next.size;
+    } else {
+      joined.push_back(next);
+    }
+  }
+  return joined;
+}
+
+// Gives each dimension of size 1 the stride that it would have in a tensor of the same order. A stride of 0 there would
+// be taken for an expansion.
+void fill_unit_strides(const Tensor& view, Strides& strides) {
+  const Strides channels_last = view.dim() > 2 ? channels_last_strides(view.sizes()) : Strides(view.strides());
+  const bool is_channels_last = same_order(view.sizes(), strides, channels_last);
+  for (int64_t d = view.dim() - 1; d >= 0; d--) {
+    if (view.size(d) != 1) continue;
+    if (is_channels_last) {
+      strides[d] = channels_last[d];
+    } else {
+      strides[d] = d + 1 < view.dim() ? strides[d + 1] * view.size(d + 1) : 1;
+    }
+  }
+}
+
+}  // namespace
 
 Strides channels_last_strides(at::IntArrayRef sizes) {
   Strides strides(sizes.size(), 1);
@@ -36,10 +79,12 @@ Strides pointwise_strides(at::ArrayRef<Tensor> operands) {
   // torch's iterator lays out a result on the meta device, which costs no memory.
   const BelowAutogradGuard below_autograd;
   at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).check_all_same_device(false).declare_static_dtype_and_device(at::kFloat,
-                                                                                                  at::kMeta);
+  config.check_all_same_dtype(false);
+  config.check_all_same_device(false);
+  config.declare_static_dtype_and_device(at::kFloat, at::kMeta);
   config.add_owned_output(Tensor());
-  // The iterator asks for each operand's pointer, which would materialize a lazy tensor. It reads through none.
+  // The iterator asks for each operand's pointer, which would materialize a lazy tensor. It never reads through
+  // those pointers, so a stand-in will do.
   for (const Tensor& operand : operands)
     config.add_owned_const_input(is_guarded(operand) ? stand_in(operand) : operand);
   return Strides(config.build().output().strides());
@@ -60,10 +105,11 @@ bool same_order(at::IntArrayRef sizes, at::IntArrayRef a, at::IntArrayRef b) {
 }
 
 bool is_row_major(const Tensor& tensor) {
-  int64_t before = INT64_MAX;
+  int64_t outer_stride = INT64_MAX;
   for (int64_t d = 0; d < tensor.dim(); d++) {
     if (tensor.size(d) == 1 || tensor.stride(d) == 0) continue;
-    if (std::exchange(before, tensor.stride(d)) < tensor.stride(d)) return false;
+    if (tensor.stride(d) > outer_stride) return false;
+    outer_stride = tensor.stride(d);
   }
   return tensor.suggest_memory_format() == at::MemoryFormat::Contiguous;
 }
@@ -88,49 +134,28 @@ Tensor stand_in(const Tensor& model) {
 }
 
 Tensor mapped_view(const Tensor& view, at::IntArrayRef strides, const Tensor& values) {
-  if (view.dtype() != values.dtype() || view.numel() == 0) return {};
-  // The storage's dimensions from the innermost out, joined where they follow each other in both orders.
-  struct Dimension {
-    int64_t size, stride, actual_stride;
-    int64_t last = 0;  // the highest index that the view reaches
-  };
-  c10::SmallVector<Dimension, 5> sorted, joined;
-  for (int64_t d = 0; d < values.dim(); d++) {
-    if (values.size(d) > 1) sorted.push_back({values.size(d), strides[d], values.stride(d)});
-  }
-  std::ranges::sort(sorted, {}, &Dimension::stride);
-  for (const Dimension& next : sorted) {
-    if (!joined.empty() && next.actual_stride == joined.back().actual_stride * joined.back().size) {
-      joined.back().size *= next.size;
-    } else {
-      joined.push_back(next);
-    }
-  }
-
-  if (view.storage_offset() >= values.numel()) return {};
+  if (view.dtype() != values.dtype() || view.numel() == 0 || view.storage_offset() >= values.numel()) return {};
+  auto dimensions = storage_dimensions(values, strides);
   int64_t offset = values.storage_offset();
-  for (Dimension& dimension : joined) {
-    dimension.last = view.storage_offset() / dimension.stride % dimension.size;
-    offset += dimension.last * dimension.actual_stride;
+  for (StorageDimension& dimension : dimensions) {
+    dimension.highest_index = view.storage_offset() / dimension.stride % dimension.size;
+    offset += dimension.highest_index * dimension.actual_stride;
   }
-  Strides actual(view.dim(), 0);
+  // Each dimension of the view has to step along one dimension of the storage, and must not run over its end.
+  Strides actual_strides(view.dim(), 0);
   for (int64_t d = 0; d < view.dim(); d++) {
     const int64_t stride = view.stride(d);
     if (view.size(d) == 1 || stride == 0) continue;
-    const auto along = std::ranges::find_if(joined, [&](const Dimension& j) { return stride < j.stride * j.size; });
-    if (along == joined.end() || stride % along->stride) return {};
-    along->last += stride / along->stride * (view.size(d) - 1);
-    if (along->last >= along->size) return {};
-    actual[d] = stride / along->stride * along->actual_stride;
+    const auto along =
+        std::ranges::find_if(dimensions, [&](const auto& each) { return stride < each.stride * each.size; });
+    if (along == dimensions.end() || stride % along->stride != 0) return {};
+    const int64_t step = stride / along->stride;
+    along->highest_index += step * (view.size(d) - 1);
+    if (along->highest_index >= along->size) return {};
+    actual_strides[d] = step * along->actual_stride;
   }
-  // A stride of 0 would read as an expansion, so dimensions of size 1 get that of a tensor in the same order.
-  const Strides last = view.dim() > 2 ? channels_last_strides(view.sizes()) : Strides(view.strides());
-  const bool channels_last = same_order(view.sizes(), actual, last);
-  for (int64_t d = view.dim() - 1; d >= 0; d--) {
-    if (view.size(d) != 1) continue;
-    actual[d] = channels_last ? last[d] : d + 1 < view.dim() ? actual[d + 1] * view.size(d + 1) : 1;
-  }
-  return restrided(values, view.sizes(), actual, offset);
+  fill_unit_strides(view, actual_strides);
+  return restrided(values, view.sizes(), actual_strides, offset);
 }
 
 }  // namespace mkldnn_ext

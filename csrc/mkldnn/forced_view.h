@@ -7,13 +7,14 @@
 
 namespace mkldnn_ext {
 
-// `sizes` has as many elements as `source`, which is ordinary.
+// `source` must be an ordinary tensor, and `sizes` must give as many elements as it has.
 Tensor forced_view(const Tensor& source, at::IntArrayRef sizes);
 
-// The tensor whose elements the storage of a forced view stands for; undefined for any other tensor.
+// For a tensor on a forced view's storage, returns that view's source. For any other it returns an undefined tensor.
 Tensor forced_source(const Tensor& tensor);
 
-// Copies back what has been written through pointers to forced views, of which nothing tells us.
-void pass_on_raw_writes();
+// Copies back whatever has been written through raw pointers to forced views. Nothing tells us of such a write, so the
+// fallback calls this before each operator.
+void flush_raw_writes();
 
 }  // namespace mkldnn_ext

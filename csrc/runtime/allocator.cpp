@@ -14,7 +14,7 @@ class StepAllocator final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     try {
       if (bytes >= kSmallestServed && serves_torch) return pool::allocate(bytes);
-    } catch (const c10::OutOfMemoryError&) {  // trainers know torch's own error by its text
+    } catch (const c10::OutOfMemoryError&) {  // let torch's allocator fail too: trainers recognise its error text
     }
     return c10::GetDefaultCPUAllocator()->allocate(bytes);
   }
@@ -28,7 +28,7 @@ class StepAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
-// An allocator that another library has set stays.
+// If another library has installed an allocator, that one stays.
 const bool installed = [] {
   if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) c10::SetCPUAllocator(new StepAllocator);
   return true;

@@ -10,32 +10,33 @@
 namespace mkldnn_ext {
 namespace {
 
-// At import, since it reads files and no descriptor may be free later.
-const bool kIsKnown = cpuinfo_initialize();
+// cpuinfo reads files, so it is initialised at import: later the process may have no file descriptor to spare.
+const bool kHasCpuinfo = cpuinfo_initialize();
 
-int64_t bytes_of(const cpuinfo_cache* (*level)(uint32_t), int64_t unknown) {
-  const cpuinfo_cache* const cache = kIsKnown ? level(0) : nullptr;
-  return cache ? cache->size : unknown;
+int64_t cache_bytes(const cpuinfo_cache* (*get_cache)(uint32_t), int64_t if_unknown) {
+  const cpuinfo_cache* const cache = kHasCpuinfo ? get_cache(0) : nullptr;
+  return cache ? cache->size : if_unknown;
 }
 
 }  // namespace
 
 bool has_amx() {
-  static const bool granted = kIsKnown && cpuinfo_has_x86_amx_bf16() && at::cpu::init_amx();
+  static const bool granted = kHasCpuinfo && cpuinfo_has_x86_amx_bf16() && at::cpu::init_amx();
   return granted;
 }
 
-// The planner's prices were fitted within this range.
+// The size is clamped to the range of caches on which the planner's prices were fitted.
 int64_t cache_floats() {
-  static const int64_t bytes = bytes_of(cpuinfo_get_l2_cache, 0);
+  static const int64_t bytes = cache_bytes(cpuinfo_get_l2_cache, 0);
   return std::clamp<int64_t>(bytes, 512 << 10, 2 << 20) / 4;
 }
 
-// A result has to share that cache with its operands. And a virtual machine reports its host's, of which a few cores
-// get only a part.
+// Only three eighths count, because a result shares the cache with its operands. The limit of 12 MB is for virtual
+// machines, which report their host's whole cache although a few cores get only a part. Many threads get 2 MB each.
 int64_t shared_cache_floats() {
-  static const int64_t bytes = bytes_of(cpuinfo_get_l3_cache, 32 << 20);
-  return std::max(std::min<int64_t>(bytes * 3 / 8, 12 << 20), (2 << 20) * thread_count()) / 4;
+  static const int64_t bytes = cache_bytes(cpuinfo_get_l3_cache, 32 << 20);
+  const int64_t usable_bytes = std::min<int64_t>(bytes * 3 / 8, 12 << 20);
+  return std::max(usable_bytes, (2 << 20) * thread_count()) / 4;
 }
 
 }  // namespace mkldnn_ext

@@ -5,13 +5,13 @@
 
 namespace mkldnn_ext {
 
-// The floats that fit in one core's own cache.
+// Returns how many floats fit in one core's L2 cache.
 std::int64_t cache_floats();
 
-// The floats that the current threads can count on keeping in the cache that they share.
+// Returns how many floats the current threads can expect to keep in the L3 cache, which they share.
 std::int64_t shared_cache_floats();
 
-// Linux lets a process use it only on request, which this makes.
+// Whether AMX may be used. Linux requires a process to ask for permission, and the first call does so.
 bool has_amx();
 
 }  // namespace mkldnn_ext

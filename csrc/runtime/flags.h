@@ -1,4 +1,4 @@
-// What flags() has chosen for this thread.
+// The switches that Python's flags() sets for each thread, and a guard that changes a variable for one block.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,7 @@ struct Flags {
   bool fusion = true;
   bool onednn = false;
 };
-inline Flags default_flags;  // of new threads; `run` sets them before there are any
+inline Flags default_flags;  // new threads copy these; the `run` command sets them before any thread starts
 inline thread_local Flags flags = default_flags;
 
 // Gives a variable another value until the end of the block.

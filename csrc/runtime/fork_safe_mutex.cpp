@@ -13,7 +13,8 @@ std::vector<std::mutex*>& all_mutexes() {
   return all;
 }
 
-// A thread may hold one while it waits for another. So this waits for one only while it holds no other.
+// Another thread may hold one mutex while it waits for a second. To avoid a deadlock, this blocks only while it holds
+// none. If a later mutex is busy, it releases them all and starts again with that one.
 void lock_all() {
   std::vector<std::mutex*> order = all_mutexes();
   while (true) {

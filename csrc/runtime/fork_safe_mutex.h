@@ -1,12 +1,12 @@
-// A mutex for state that the whole process shares. fork() waits until it can take all of these, so a child never finds
-// one locked by a thread that it does not have, or the state half changed.
+// A mutex for state that the whole process shares. fork() first locks all such mutexes. So a child never inherits one
+// that is held by a thread of the parent, and never sees the state half changed.
 #pragma once
 
 #include <mutex>
 
 namespace mkldnn_ext {
 
-// It has to have static storage, and to be made when the library is loaded.
+// An instance must live as long as the process, and must be constructed while the library is loaded.
 class ForkSafeMutex : public std::mutex {
  public:
   ForkSafeMutex();

@@ -10,21 +10,23 @@ namespace mkldnn_ext::pool {
 // Returns 64-byte aligned memory, or throws torch's out-of-memory error.
 c10::DataPtr allocate(std::size_t bytes);
 
-// For memory that has lost its DataPtr, and may be another allocator's.
+// Frees memory that is known only by its address. Returns false, and does nothing, if another allocator made it.
 bool release_if_ours(void* data);
 
-// Whether torch's allocator uses the pool (allocator.cpp): from the start of a converted model's forward pass to the
-// end of the backward pass that follows it, if it has history. Under enable() it goes on, for the update.
+// Whether torch's allocator draws on the pool (allocator.cpp). It is set when a converted model's forward pass begins.
+// It is cleared after the backward pass, or after the forward pass if that records no history. Under enable() it stays
+// set for the optimizer's update.
 inline thread_local bool serves_torch = false;
 
-// Counts a forward pass, and returns the pages that recent passes have not needed.
+// Counts a forward pass, and gives the pages that recent passes have not needed back to the operating system.
 void end_pass();
 
-// Returns all unused memory to the operating system.
+// Gives all unused memory back to the operating system.
 void empty_cache();
 
 struct Usage {
-  std::size_t live, held;
+  std::size_t live;  // bytes in allocated buffers
+  std::size_t held;  // bytes that the pool keeps resident, whether allocated or free
 };
 Usage usage();
 

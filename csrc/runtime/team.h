@@ -1,5 +1,7 @@
-// Some threads of one parallel region, whose leader hands them the work that would otherwise open regions of its own.
-// OpenMP's nested regions would start new threads each time.
+// A team is a subset of the threads of one parallel region: a leader and its helpers. Where the leader would open a
+// nested parallel region, it hands the work to the team instead, because OpenMP would start new threads each time.
+//
+// A job is cut into numbered slots, one for each thread that it asks for. Any member may claim any slot.
 #pragma once
 
 #include <atomic>
@@ -17,62 +19,71 @@ class Team {
 
   const std::int64_t size;
 
-  // For the leader: calls work(seat) for each of `seats`. It takes those that no helper does, so it needs no helper.
-  void run(std::int64_t seats, const std::function<void(std::int64_t)>& work) {
-    work_ = &work, unfinished_ = seats;
-    open_ = seats - 1;
-    open_.notify_all();
-    sit(0);
-    while (take_seat()) {
+  // The leader calls this to run job(slot) for each slot in [0, slots). It runs every slot that no helper claims, so
+  // the job finishes even without helpers.
+  void run(std::int64_t slots, const std::function<void(std::int64_t)>& job) {
+    job_ = &job;
+    unfinished_slots_ = slots;
+    unclaimed_slots_ = slots - 1;
+    unclaimed_slots_.notify_all();
+    run_slot(0);
+    while (try_run_slot()) {
     }
-    for (int left; (left = unfinished_) > 0;) wait(unfinished_, left);
+    for (int unfinished = unfinished_slots_; unfinished > 0; unfinished = unfinished_slots_)
+      wait_for_change(unfinished_slots_, unfinished);
     if (failure_) std::rethrow_exception(std::exchange(failure_, {}));
   }
 
-  void dismiss() {
-    open_ = kDismissed;
-    open_.notify_all();
+  // The helpers call this. It runs slots of the leader's jobs, and returns once the team is dismissed.
+  void help() {
+    while (unclaimed_slots_ != kDismissed) {
+      if (!try_run_slot()) wait_for_change(unclaimed_slots_, 0);
+    }
   }
 
-  // For the others, until they are dismissed.
-  void help() {
-    while (open_ != kDismissed) {
-      if (!take_seat()) wait(open_, 0);
-    }
+  void dismiss() {
+    unclaimed_slots_ = kDismissed;
+    unclaimed_slots_.notify_all();
   }
 
  private:
   static constexpr int kDismissed = -1;
 
-  // The next region usually comes within microseconds, sooner than a sleeping thread could be woken.
-  static void wait(const std::atomic<int>& value, int old) {
-    for (int spin = 0; spin < 20000 && value.load(std::memory_order_relaxed) == old; spin++) {
+  // The next job usually comes within microseconds, sooner than a sleeping thread could be woken. So a thread first
+  // spins this many times, at about a cycle each.
+  static constexpr int kSpins = 20000;
+
+  static void wait_for_change(const std::atomic<int>& value, int old) {
+    for (int spin = 0; spin < kSpins && value.load(std::memory_order_relaxed) == old; spin++) {
     }
     value.wait(old);
   }
 
-  bool take_seat() {
-    int seat = open_;
-    while (seat > 0 && !open_.compare_exchange_weak(seat, seat - 1)) {
+  // Claims the highest free slot and runs it. Returns false if there is none.
+  bool try_run_slot() {
+    int slot = unclaimed_slots_;
+    while (slot > 0) {
+      if (!unclaimed_slots_.compare_exchange_weak(slot, slot - 1)) continue;
+      run_slot(slot);
+      return true;
     }
-    if (seat > 0) sit(seat);
-    return seat > 0;
+    return false;
   }
 
-  void sit(int seat) {
+  void run_slot(int slot) {
     try {
-      (*work_)(seat);
+      (*job_)(slot);
     } catch (...) {
-      const std::lock_guard lock(mutex_);
+      const std::lock_guard lock(failure_mutex_);
       failure_ = std::current_exception();
     }
-    if (--unfinished_ == 0) unfinished_.notify_one();
+    if (unfinished_slots_.fetch_sub(1) == 1) unfinished_slots_.notify_one();
   }
 
-  const std::function<void(std::int64_t)>* work_ = nullptr;
-  alignas(64) std::atomic<int> open_{0};  // the highest seat that nobody has taken
-  alignas(64) std::atomic<int> unfinished_{0};
-  std::mutex mutex_;
+  const std::function<void(std::int64_t)>* job_ = nullptr;
+  alignas(64) std::atomic<int> unclaimed_slots_{0};  // slots 1 to this one are free; slot 0 is the leader's
+  alignas(64) std::atomic<int> unfinished_slots_{0};
+  std::mutex failure_mutex_;
   std::exception_ptr failure_;
 };
 

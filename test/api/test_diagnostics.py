@@ -1,21 +1,22 @@
 """report(), verify() and the profiler."""
 
+import contextlib
 import re
 import time
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IMAGE, Lambda, mkldnn, routed, run_python
+from helpers import IMAGE, ROOT, Lambda, mkldnn, routed, run_python
 from PIL import Image
 from torch import nn
+from wrong_kernels import wrong_kernel
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._diagnostics import stopwatch
 from torch_mkldnn_ext._diagnostics.report import steps
 from torch_mkldnn_ext._diagnostics.report.entries import Entry
 from torch_mkldnn_ext._diagnostics.report.summary import summarize
-from torch_mkldnn_ext._native import ops
 
 
 def everything(x, weight, gain):
@@ -33,12 +34,6 @@ def everything(x, weight, gain):
 def train():
     inputs = [torch.randn(size, requires_grad=True) for size in ((2, 32, 24, 24), (32, 32, 3, 3), (32,))]
     routed(everything)(*inputs).sum().backward()
-
-
-@pytest.fixture
-def fault():
-    yield ops.inject_fault
-    ops.inject_fault("")
 
 
 def test_report_says_what_ran_and_why():
@@ -217,28 +212,116 @@ def test_the_profiler_shows_kernels_by_name():
     assert {"mkldnn_ext::convolution_weight_gradient_winograd", "mkldnn_ext::batch_norm_backward_fused"} <= names
 
 
-ROUTED = "batch_norm instance_norm group_norm layer_norm max_pool avg_pool upsample pad"
-CAPTURED = "relu hardtanh leaky_relu prelu silu hardswish gelu elu mish mul"
-RESULTS = [f"{name} forward" for name in f"{ROUTED} {CAPTURED} add mean cat dropout".split()]
-RESULTS += [f"{name} gradient 0" for name in f"{ROUTED} mean".split()]
-RESULTS += [f"{name} backward" for name in f"{CAPTURED} sum".split()]
-RESULTS += [f"convolution {what}" for what in ("forward", "input gradient", "weight gradient", "bias gradient")]
+# For each name in verify(): a function of a convolution's result and of a vector, and the operators from which verify()
+# takes its references in the forward and the backward pass.
+ROUTED = {
+    "batch_norm": (
+        lambda y, v: F.batch_norm(y, None, None, v, training=True),
+        "native_batch_norm",
+        "native_batch_norm_backward",
+    ),
+    "instance_norm": (lambda y, _: F.instance_norm(y), "native_batch_norm", "native_batch_norm_backward"),
+    "group_norm": (lambda y, _: F.group_norm(y, 4), "native_group_norm", "native_group_norm_backward"),
+    "layer_norm": (
+        lambda y, v: F.layer_norm(y.movedim(1, -1), v.shape),
+        "native_layer_norm",
+        "native_layer_norm_backward",
+    ),
+    "max_pool": (lambda y, _: F.max_pool2d(y, 2), "max_pool2d_with_indices", "scatter_add"),
+    "avg_pool": (lambda y, _: F.avg_pool2d(y, 2), "avg_pool2d", "avg_pool2d_backward"),
+    "upsample": (lambda y, _: F.interpolate(y, scale_factor=2.0), "upsample_nearest2d", "upsample_nearest2d_backward"),
+    "pad": (lambda y, _: F.pad(F.pad(y, (1, 1)), [1] * 4, "reflect"), "constant_pad_nd", "reflection_pad2d_backward"),
+    "mean": (lambda y, _: y.mean((2, 3)), "mean.dim", "div.Scalar"),
+    "dropout": (lambda y, _: F.dropout(y), "bernoulli_.float", None),
+}
+CAPTURED = {
+    "relu": (lambda y, _: F.relu(y.sin()), "relu", "threshold_backward"),
+    "hardtanh": (lambda y, _: F.hardtanh(y.sin() * 2), "hardtanh", "hardtanh_backward"),
+    "leaky_relu": (lambda y, _: F.leaky_relu(y), "leaky_relu", "leaky_relu_backward"),
+    "prelu": (F.prelu, "_prelu_kernel", "_prelu_kernel_backward"),
+    "silu": (lambda y, _: F.silu(y), "silu", "silu_backward"),
+    "hardswish": (lambda y, _: F.hardswish(y), "hardswish", "hardswish_backward"),
+    "gelu": (lambda y, _: F.gelu(y), "gelu", "gelu_backward"),
+    "elu": (lambda y, _: F.elu(y), "elu", "elu_backward"),
+    "mish": (lambda y, _: F.mish(y), "mish", "mish_backward"),
+    "mul": (lambda y, _: y * y, "mul.Tensor", "mul.Tensor"),
+    "add": (lambda y, _: y + y, "add.Tensor", None),
+    "cat": (lambda y, _: torch.cat([y, y], 1), "cat", None),
+    "sum": (lambda y, v: y * v.view(-1, 1, 1), None, "sum.dim_IntList"),
+}
 
 
-@pytest.mark.parametrize("result", RESULTS)
-def test_verify_fires_on_a_fault_unless_excluded(result, fault):
-    fault(result)
+def verify_cases():
+    """Yield a result's name in verify(), the function, the operator to make wrong, and whether to do so forward."""
+    for name, (function, forward, backward) in (ROUTED | CAPTURED).items():
+        if forward:
+            yield f"{name} forward", function, forward, True
+        if backward:
+            yield f"{name} {'gradient 0' if name in ROUTED else 'backward'}", function, backward, False
+    yield "convolution forward", lambda y, _: y, "convolution", True
+
+
+def train_with_wrong_kernel(function, operator, in_forward, differentiated=(0, 1, 3)):
+    """`differentiated` lists which of the convolution's input, weight and bias and the vector need a gradient."""
+    sizes = (2, 32, 24, 24), (32, 32, 3, 3), (32,), (32,)
+    inputs = [torch.randn(size, requires_grad=i in differentiated) for i, size in enumerate(sizes)]
+
+    def model(x, weight, bias, vector):
+        # The last operator is captured, so the function's gradient is lazy too.
+        return function(F.conv2d(x, weight / 16, bias, padding=1), vector).cos()
+
+    with wrong_kernel(operator) if in_forward else contextlib.nullcontext():
+        y = routed(model)(*inputs)
+    with contextlib.nullcontext() if in_forward else wrong_kernel(operator):
+        y.backward(torch.randn(y.shape))
+
+
+def check_verify_fires(result, run):
     with ext.verify(), pytest.raises(RuntimeError, match=rf"verify: {result} on f32\[.*relative error 0\.0"):
-        train()
+        run()
     with ext.verify(exclude=[result.split()[0]]):
-        train()
-    train()
+        run()
+    run()
 
 
-def test_verify_covers_softmax_backward(fault):
-    fault("softmax_backward_into backward")
+@pytest.mark.parametrize("case", list(verify_cases()), ids=lambda case: case[0])
+def test_verify_fires_on_a_difference_unless_excluded(case):
+    result, *how = case
+    check_verify_fires(result, lambda: train_with_wrong_kernel(*how))
+
+
+@pytest.mark.parametrize(
+    ("operand", "result", "operator"),
+    [
+        (0, "input gradient", "convolution_backward"),
+        (1, "weight gradient", "convolution_backward"),
+        (2, "bias gradient", "sum.dim_IntList"),
+    ],
+)
+def test_verify_checks_each_gradient_of_a_convolution(operand, result, operator):
+    check_verify_fires(
+        f"convolution {result}", lambda: train_with_wrong_kernel(lambda y, _: y, operator, False, [operand])
+    )
+
+
+def test_verify_finds_a_wrong_float32_kernel():
+    model, x = ext.to_mkldnn(nn.Conv2d(16, 16, 3)), torch.randn(IMAGE)
+    with ext.verify(), ext.flags(onednn=True):
+        model(x)
+        with (
+            wrong_kernel("mkldnn_convolution", torch.float32),
+            pytest.raises(RuntimeError, match="verify: convolution"),
+        ):
+            model(x)
+
+
+def test_verify_covers_softmax_backward():
     grad = mkldnn(torch.randn(4, 9))
-    with ext.verify(), pytest.raises(RuntimeError, match="softmax_backward_into"):
+    with (
+        ext.verify(),
+        wrong_kernel("_softmax_backward_data"),
+        pytest.raises(RuntimeError, match="verify: softmax_backward_into"),
+    ):
         torch.ops.mkldnn_ext.softmax_backward_into(grad, grad.softmax(1), 1, grad, False)
 
 
@@ -249,9 +332,10 @@ def test_verify_refuses_an_unknown_name():
 
 def test_verify_from_the_environment():
     code = """
-        import pytest, torch, torch_mkldnn_ext
-        torch.ops._mkldnn_ext.inject_fault("convolution forward")
-        with pytest.raises(RuntimeError, match="verify: convolution"):
+        import sys, pytest, torch, torch_mkldnn_ext
+        sys.path.append(sys.argv[1])
+        from wrong_kernels import wrong_kernel
+        with wrong_kernel("convolution"), pytest.raises(RuntimeError, match="verify: convolution"):
             torch.conv2d(torch.randn(1, 2, 5, 5).to_mkldnn(), torch.randn(2, 2, 3, 3))
     """
-    run_python(code, TORCH_MKLDNN_EXT_VERIFY="1")
+    run_python(code, ROOT / "test" / "support", TORCH_MKLDNN_EXT_VERIFY="1")

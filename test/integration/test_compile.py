@@ -139,7 +139,7 @@ def test_a_checkpoint_keeps_our_convolutions():
     assert sum(row.calls for row in report.rows if row.direction == "weight gradient") == 2
 
 
-def test_inductor_reads_a_deferred_input():
+def test_inductor_reads_a_lazy_input():
     def head(y):
         return y.view(2, -1) @ y.view(2, -1).t() + y.sum((1, 2, 3))
 

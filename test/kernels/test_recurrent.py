@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from wrong_kernels import wrong_kernel
 
 import torch_mkldnn_ext as ext
-from torch_mkldnn_ext._native import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -217,14 +217,22 @@ def test_compiled_autograd_passes_each_results_gradient():
     assert rows_of(report, "lstm") == RAN
 
 
-@pytest.mark.parametrize("result", ["forward", "gradient 0", "gradient 3"])
-def test_verify_finds_a_wrong_result(result):
-    ops.inject_fault(f"gru {result}")
-    try:
-        with ext.verify(), pytest.raises(RuntimeError, match=f"verify: gru {result}"):
-            train(ext.to_mkldnn(layer_of("gru")), torch.randn(5, 3, 10))
-    finally:
-        ops.inject_fault("")
+def test_verify_finds_a_wrong_result():
+    with ext.verify(), wrong_kernel("tanh_"), pytest.raises(RuntimeError, match="verify: gru forward"):
+        ext.to_mkldnn(layer_of("gru"))(torch.randn(5, 3, 10))
+
+
+@pytest.mark.parametrize("index", [0, 3])
+def test_verify_finds_a_wrong_gradient(index):
+    layer, x = ext.to_mkldnn(layer_of("gru")), torch.randn(5, 3, 10, requires_grad=True)
+    node_inputs = [x, None, *layer.parameters()]  # The initial state comes second.
+    y, _ = layer(x)
+    with (
+        ext.verify(),
+        wrong_kernel("tanh_backward"),
+        pytest.raises(RuntimeError, match=f"verify: gru gradient {index}"),
+    ):
+        torch.autograd.grad(y, node_inputs[index], torch.randn(y.shape))
 
 
 def test_bad_arguments_get_stocks_errors():

@@ -142,9 +142,8 @@ def test_only_what_is_needed_is_saved_and_computed(layout, trained):
     with ext.report() as report:
         y.backward(layout(grad))
     assert saved == [inputs[1 - trained].shape]
-    assert [r.direction for r in report.rows if r.operator == "convolution"] == [
-        ["input", "weight"][trained] + " gradient"
-    ]
+    directions = [row.direction for row in report.rows if row.operator == "convolution"]
+    assert directions == ["weight gradient" if trained else "input gradient"]
 
 
 @pytest.mark.parametrize(("x_dtype", "w_dtype"), MIXES)
@@ -200,9 +199,8 @@ def test_the_onednn_flag_governs_all_three_passes(dtype, compiled):
         check_function(reference, x, run=ext.flags(onednn=True)(lambda t: run(t)))
     passes = {row.direction for row in report.rows if row.implementation == "oneDNN"}
     assert passes == {"forward", "input gradient", "weight gradient"}
-    assert {name for _, name in rows_of(report, "convolution")} == {"oneDNN", "fused"} - (
-        {"fused"} if compiled else set()
-    )
+    implementations = {name for _, name in rows_of(report, "convolution")}
+    assert implementations == ({"oneDNN"} if compiled else {"oneDNN", "fused"})  # "fused" is the bias gradient
 
 
 def test_onednn_is_kept_from_what_it_gets_wrong():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, assert_close, check_function, mkldnn, mkldnn_channels_last, run_python
+from helpers import BF16, ROOT, assert_close, check_function, mkldnn, mkldnn_channels_last, run_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -34,6 +34,11 @@ def write_through(view, x):
     return x, alias
 
 
+def add_to_itself(x):
+    y = x * 1
+    return y.add_(y, alpha=3)
+
+
 FUNCTIONS = {
     "scalars": lambda x: 2 / (x * x + 1) - x**2,
     "broadcast": lambda x: x * x.mean((2, 3), keepdim=True) + torch.arange(6.0),
@@ -46,7 +51,7 @@ FUNCTIONS = {
     "write through a view": lambda x: write_through(lambda t: t.view(2, -1), x),
     "write through a flattening": lambda x: write_through(lambda t: t.flatten(1)[0], x),
     "write through a transpose": lambda x: write_through(lambda t: t.transpose(0, 2), x),
-    "add to itself": lambda x: (y := x * 1).add_(y, alpha=3),
+    "add to itself": add_to_itself,
     "transpose in place": lambda x: (x * 1).transpose_(1, 2),
     "softmax": lambda x: [f(x, dim) for f in (F.softmax, F.log_softmax) for dim in range(-4, 4)],
     "sigmoid and tanh": lambda x: (x.sigmoid(), x.tanh(), F.silu(x)),
@@ -253,11 +258,18 @@ def test_tensors_made_before_the_import():
     """)
 
 
-def test_copy_mode_warns_once_and_is_right():
+def test_an_unknown_descriptor_format_warns_once_and_is_copied():
     code = """
-        import warnings, torch, torch_mkldnn_ext
+        import sys, warnings, torch, torch_mkldnn_ext
+        sys.path.append(sys.argv[1])
+        from wrong_kernels import replaced_kernel
+
+        def with_a_new_first_field(serialize, tensor):  # as another version of oneDNN might have
+            return torch.cat([torch.zeros(8, dtype=torch.uint8), serialize(tensor)])
+
+        other_format = replaced_kernel("mkldnn::_get_mkldnn_serialized_md", "MkldnnCPU", with_a_new_first_field)
         x, w = torch.randn(2, 4, 6, 6), torch.randn(4, 4, 3, 3)
-        with warnings.catch_warnings(record=True) as caught:
+        with other_format, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             given = x.to_mkldnn().requires_grad_()
             y = torch.conv2d(given, w).relu_()
@@ -269,4 +281,4 @@ def test_copy_mode_warns_once_and_is_right():
         torch.testing.assert_close(given.grad.to_dense(), x.grad)
         torch.testing.assert_close(by_stock.to_dense(), torch.max_pool2d(expected, 2))
     """
-    run_python(code, _TORCH_MKLDNN_EXT_FAIL_PROOF="1")
+    run_python(code, ROOT / "test" / "support")

@@ -25,7 +25,7 @@ def each(ops):
 
 
 def samples(op, dtype):
-    """The spread can hit only empty tensors, so a sample with elements leads it."""
+    """Return evenly spaced samples. Those might all be empty tensors, so one that has elements comes first."""
     found = sample_inputs(op, dtype, requires_grad=True)
     filled = [s for s in found if all(t.numel() for t in tree_leaves(s.input) if torch.is_tensor(t))]
     return filled[-1:] + found[:: max(1, len(found) // SAMPLES)][:SAMPLES]

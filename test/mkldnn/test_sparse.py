@@ -16,7 +16,7 @@ LAYERS = [
 FORMATS = [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr]
 
 
-def holey(*size):
+def half_zeros(*size):
     """Every matrix has the same zeros, as batched CSR requires."""
     return torch.randn(size) * (torch.arange(size[-1]) % 2)
 
@@ -24,9 +24,9 @@ def holey(*size):
 @pytest.mark.parametrize("layer", LAYERS, ids=repr)
 @pytest.mark.parametrize("sparse", FORMATS)
 def test_sparse_input_and_gradient_of_a_converted_layer(layer, sparse):
-    x = holey(2, 4, 6, 6).requires_grad_()
+    x = half_zeros(2, 4, 6, 6).requires_grad_()
     expected = ext.to_dense(layer)(x)
-    grad = holey(*expected.shape)
+    grad = half_zeros(*expected.shape)
     expected_grads = torch.autograd.grad(expected, [x, *layer.parameters()], grad)
 
     assert_close(ext.to_mkldnn(layer)(sparse(x.detach())), expected)
@@ -39,7 +39,10 @@ def test_sparse_input_and_gradient_of_a_converted_layer(layer, sparse):
 @pytest.mark.parametrize("sparse", FORMATS)
 @pytest.mark.parametrize("which", range(3))
 def test_sparse_operand_of_the_operators(sparse, which):
-    operands, window = [holey(2, 4, 6, 6), holey(2, 5, 4, 4), holey(5, 4, 3, 3)], ([0, 0], [1, 1], [1, 1], 1)
+    operands, window = (
+        [half_zeros(2, 4, 6, 6), half_zeros(2, 5, 4, 4), half_zeros(5, 4, 3, 3)],
+        ([0, 0], [1, 1], [1, 1], 1),
+    )
     expected = torch.ops.mkldnn_ext.mkldnn_convolution_backward(*operands, *window, [True] * 3)
     expected_y = F.conv2d(operands[0], operands[2])
     operands[which] = sparse(operands[which])
@@ -51,7 +54,7 @@ def test_sparse_operand_of_the_operators(sparse, which):
 
 @pytest.mark.parametrize("sparse", FORMATS)
 def test_only_the_written_argument_changes(sparse):
-    dense = holey(4, 6)
+    dense = half_zeros(4, 6)
     x, out = sparse(dense), torch.empty(4, 6)
     routed(lambda: torch.sigmoid(x, out=out))()
     assert torch.equal(x.to_dense(), dense) and torch.equal(out, dense.sigmoid())

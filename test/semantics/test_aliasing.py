@@ -19,13 +19,14 @@ import torch_mkldnn_ext as ext
 pytestmark = pytest.mark.filterwarnings("ignore:TypedStorage")
 
 
-def elsewhere(function, *args):
+def on_another_thread(function, *args):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function, *args).result()
 
 
 def saved_and_loaded(value):
-    torch.save(value, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()))
 
 
@@ -38,13 +39,13 @@ def grown_storage(t):
     return t + 0
 
 
-class Passing(TorchDispatchMode):
+class PassThroughMode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))
 
 
-class Adding(TorchDispatchMode):
-    """Reads a tensor that is no argument of the operator."""
+class AddingMode(TorchDispatchMode):
+    """Reads a tensor that is not among the operator's arguments."""
 
     def __init__(self, hidden):
         super().__init__()
@@ -79,11 +80,11 @@ READS = {
     "deepcopy": copy.deepcopy,
     "shared memory": lambda t: t.share_memory_() + 0,
     "sparse operand": lambda t: t + torch.ones(t.shape).to_sparse(),
-    "another thread": lambda t: elsewhere(lambda: (t.cumsum(1), F.max_pool1d(t[0], 2), t * 2)),
+    "another thread": lambda t: on_another_thread(lambda: (t.cumsum(1), F.max_pool1d(t[0], 2), t * 2)),
     "wrapper subclass": lambda t: (TwoTensor(t, t) * 2).cumsum(1).a,
-    "subclass on another thread": lambda t: elsewhere(lambda: TwoTensor(t, t).clone().roll(1).b),
-    "dispatch mode": lambda t: under(Passing(), lambda: t.exp()),
-    "held by a dispatch mode": lambda t: under(Adding(t), lambda: torch.ones(1)),
+    "subclass on another thread": lambda t: on_another_thread(lambda: TwoTensor(t, t).clone().roll(1).b),
+    "dispatch mode": lambda t: under(PassThroughMode(), lambda: t.exp()),
+    "held by a dispatch mode": lambda t: under(AddingMode(t), lambda: torch.ones(1)),
     "vmap": lambda t: torch.vmap(torch.cumsum, (0, None))(t, 0),
     "functionalize": lambda t: torch.func.functionalize(lambda u: u.clone().add_(u))(t),
 }
@@ -121,7 +122,7 @@ WRITES = {
     "random": lambda t: t.uniform_(),
     "numpy": zero_by_numpy,
     "storage": lambda t: t.untyped_storage().fill_(0),
-    "another thread": lambda t: elsewhere(t.mul_, 3),
+    "another thread": lambda t: on_another_thread(t.mul_, 3),
     "wrapper subclass": lambda t: TwoTensor(t, t.clone()).mul_(2),
 }
 
@@ -130,7 +131,7 @@ WRITES = {
 @pytest.mark.parametrize("target", range(5), ids=["convolved", "normed", "residual", "sum", "activated"])
 @pytest.mark.parametrize("early", [False, True])
 def test_a_write_that_autograd_does_not_see(write, target, early):
-    """It reaches what shares the storage, backward included, and nothing that was computed before."""
+    """The write reaches all that shares the storage, saved tensors included, but no value that was computed before."""
 
     def body(m, x):
         values = []
@@ -210,7 +211,8 @@ def test_mkldnn_outputs_share_history_with_each_other_and_with_what_the_model_ke
 
 def test_freeing_a_source_does_no_harm_and_freeing_what_backward_needs_is_an_error():
     def body(m, x):
-        y = m.norm(source := m.first(x))
+        source = m.first(x)
+        y = m.norm(source)
         source.untyped_storage().resize_(0)
         return y + 0
 
@@ -240,7 +242,10 @@ def test_parameters_changed_before_backward(around, kind, training):
             y = m.first(x)
             if kind == "instance":
                 y = F.instance_norm(y, m.norm.running_mean, m.norm.running_var, m.norm.weight, None, training)
-            y = F.group_norm(y, 4, m.norm.weight) if kind == "group" else y if kind == "instance" else m.norm(y)
+            elif kind == "group":
+                y = F.group_norm(y, 4, m.norm.weight)
+            else:
+                y = m.norm(y)
             return F.silu(y) * m.norm.bias.view(-1, 1, 1)
 
         if around == "penalty":
@@ -280,7 +285,7 @@ def test_saved_tensor_hooks(hooks):
     like_stock(trained(), Block(body))
 
 
-def test_threads_close_one_note_at_once():
+def test_threads_materialize_one_tensor_at_once():
     def body(m, x):
         y = m.norm(m.first(x))
         with ThreadPoolExecutor(4) as pool:
@@ -305,20 +310,52 @@ def test_without_fusion_nothing_is_lazy_in_either_pass():
     assert seen == [False] * 14
 
 
-FORCED = {
+def write_through_view(y):
+    y.view(2, -1)[:, ::3].mul_(2)
+    return y
+
+
+def write_to_source(y):
+    view = y.view(2, -1)
+    y.relu_()
+    return view * 1
+
+
+def write_through_data(y):
+    y.data.view(2, -1)[:, 99:].zero_()
+    return y * 1
+
+
+def write_through_numpy(y):
+    zero_by_numpy(y.detach().view(2, -1))
+    return y * 1
+
+
+def write_through_two_views(y):
+    y.view(32, -1)[3:].t().unsqueeze(0).mul_(2)
+    y.view(-1).tanh_()
+    return y
+
+
+def write_through_view_of_slice(y):
+    y[1, 2:].view(-1).neg_()
+    return y
+
+
+FORCED_VIEW_USES = {
     "read": lambda y: y.view(2, -1) * 2,
-    "write through it": lambda y: (y.view(2, -1)[:, ::3].mul_(2), y)[1],
-    "write to its source": lambda y: (v := y.view(2, -1), y.relu_(), v * 1)[2],
-    "write through data": lambda y: (y.data.view(2, -1)[:, 99:].zero_(), y * 1)[1],
-    "write through numpy": lambda y: (zero_by_numpy(y.detach().view(2, -1)), y * 1)[1],
-    "write through two": lambda y: (y.view(32, -1)[3:].t().unsqueeze(0).mul_(2), y.view(-1).tanh_(), y)[2],
+    "write through it": write_through_view,
+    "write to its source": write_to_source,
+    "write through data": write_through_data,
+    "write through numpy": write_through_numpy,
+    "write through two": write_through_two_views,
     "read its source while writing it": lambda y: y.view(2, -1).add_(y.flip(0).reshape(2, -1)),
-    "of a slice": lambda y: (y[1, 2:].view(-1).neg_(), y)[1],
+    "of a slice": write_through_view_of_slice,
     "in a layer": lambda y: F.linear(y.view(2, -1), torch.ones(3, y[0].numel())),
 }
 
 
-@pytest.mark.parametrize("use", FORCED.values(), ids=FORCED)
+@pytest.mark.parametrize("use", FORCED_VIEW_USES.values(), ids=FORCED_VIEW_USES)
 def test_a_view_that_stock_refuses_on_channels_last_input_is_a_view(use):
     model = Block(lambda m, x: use(m.first(x)))
     torch.manual_seed(1)

@@ -18,6 +18,8 @@ LIBRARY = torch.library.Library("test_casts", "DEF")
 
 
 def foreign(schema):
+    """Define an operator of another library, which records its operands' dtypes in CALLS."""
+
     def register(function):
         def kernel(*args):
             CALLS.append([t.dtype for t in args])
@@ -124,7 +126,8 @@ def test_a_foreign_operator_gets_the_bf16_that_the_user_chose():
 
 def test_a_foreign_operator_writes_to_the_callers_tensor():
     total, buffer = torch.zeros(1), torch.zeros(1, dtype=BF16)
-    in_model(lambda: (accumulate(total, torch.full((1,), 3.0, dtype=BF16)), fill(buffer, total)))
+    in_model(lambda: accumulate(total, torch.full((1,), 3.0, dtype=BF16)))
+    in_model(lambda: fill(buffer, total))
     assert (total.item(), buffer.item()) == (2, 2)
     with pytest.raises(RuntimeError, match="dtype"):
         in_model(lambda: accumulate(buffer, total))
@@ -145,7 +148,7 @@ def spectrum(y: Tensor) -> Tensor:
 
 
 class Mixture(nn.Module):
-    """Its activations meet each kind of line of the table."""
+    """Passes its activations to an operator of each kind of cast in the operator table."""
 
     def __init__(self):
         super().__init__()
@@ -196,7 +199,8 @@ def assert_near(got, expected):
 @pytest.mark.parametrize("make", PROGRAMS.values(), ids=PROGRAMS)
 def test_a_program_casts_as_the_model_does(make):
     model, inputs = ext.to_mkldnn(Mixture().eval(), BF16), (torch.randn(2, 3, 4, 4), torch.rand(4) + 1000)
-    program, results = make(copy.deepcopy(model), inputs), []
+    program = make(copy.deepcopy(model), inputs)
+    results = []
     for network in (program, model):
         outputs = [network(*inputs) for _ in range(3)][-1]  # TorchScript optimizes after its first calls
         loss = sum(y.float().sum() / y.detach().float().norm() for y in outputs if y.requires_grad)

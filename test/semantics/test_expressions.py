@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_mkldnn_ext as ext
 
-# All keep values of about 1, and stay away from poles.
+# All of these functions keep their values near 1 in magnitude, and stay away from poles.
 UNARY = [
     *(torch.neg, torch.abs, torch.sin, torch.cos, torch.erf, torch.tanh, torch.sigmoid, torch.relu),
     *(F.relu6, F.leaky_relu, F.silu, F.gelu, F.elu, F.selu, F.mish, F.hardswish, F.softplus),
@@ -51,11 +51,18 @@ IN_PLACE = [
     lambda x, y: x[0].mul_(-1),
     lambda x, y: F.dropout(x, 0.2, inplace=True),
 ]
+
+
+def per_root_of_count(reduced, x):
+    """Scale a reduction of `x` back to values of about 1."""
+    return reduced * (reduced.numel() / x.numel()) ** 0.5
+
+
 REDUCTIONS = [
     lambda x, dims: x.mean(dims, keepdim=True),
-    lambda x, dims: (total := x.sum(dims, keepdim=True)) * (total.numel() / x.numel()) ** 0.5,
+    lambda x, dims: per_root_of_count(x.sum(dims, keepdim=True), x),
     lambda x, dims: (x.var(dims, correction=0, keepdim=True) + 0.5).rsqrt(),
-    lambda x, dims: (size := (x + 3).norm(2, dims, keepdim=True)) * (size.numel() / x.numel()) ** 0.5,
+    lambda x, dims: per_root_of_count((x + 3).norm(2, dims, keepdim=True), x),
 ]
 
 
@@ -89,13 +96,24 @@ READERS = [
     lambda x, p: getattr(F, f"avg_pool{x.dim() - 2}d")(x, 3, 1, 1),
 ]
 HOOKS = [lambda grad: grad * 0.5, lambda grad: grad.flip(-1), lambda grad: None]
-KINDS = [*["unary", "binary", "broadcast"] * 3, "in place", "reduce", "reduce", "view", "read", "read", "hook", "again"]
+KINDS = [
+    *["unary", "binary", "broadcast"] * 3,
+    "in place",
+    "reduce",
+    "reduce",
+    "view",
+    "read",
+    "read",
+    "hook",
+    "checkpoint",
+]
 
 
 def interpret(seed, x, parameters):
     """The seed decides the expression, whatever the dtype."""
     rng = random.Random(seed)
-    pick, broadcasts = rng.choice, [parameters[name] for name in ("channel", "gate", "pixel", "last", "scalar")]
+    pick = rng.choice
+    broadcasts = [parameters[name] for name in ("channel", "gate", "pixel", "last", "scalar")]
     values = [x.clone(), as_lazy(x), convolve(x, parameters["dense"])]
     for _ in range(rng.randint(3, 14)):
         kind, a, b = pick(KINDS), pick(values[-2:]), pick(values)
@@ -104,7 +122,8 @@ def interpret(seed, x, parameters):
         elif kind in ("binary", "broadcast"):
             values.append(pick(BINARY)(a, b if kind == "binary" else pick(broadcasts)))
         elif kind == "in place":
-            pick(IN_PLACE)(target := a.clone(), b)
+            target = a.clone()
+            pick(IN_PLACE)(target, b)
             values.append(target)
         elif kind == "reduce":
             pixels = tuple(range(2, x.dim()))
@@ -154,8 +173,8 @@ def test_random_expression(seed):
     x, parameters = random_inputs(random.Random(-seed))
 
     def results(x, convert=lambda function: function):
-        own = {name: value.to(x.dtype, copy=True).requires_grad_() for name, value in parameters.items()}
-        return convert(lambda t: derivatives(seed, t, own))(x.detach().requires_grad_())
+        leaves = {name: value.to(x.dtype, copy=True).requires_grad_() for name, value in parameters.items()}
+        return convert(lambda t: derivatives(seed, t, leaves))(x.detach().requires_grad_())
 
     def compare(found, expected, limit):
         for i, (got, want) in enumerate(zip(found, expected, strict=True)):
@@ -163,7 +182,7 @@ def test_random_expression(seed):
             assert_close(got, want, limit, f"result {i}", x.numel() ** 0.5 * (1 if want.shape != x.shape else 0.1))
 
     def check_both_ways(expected):
-        """A Winograd pass may use up a fifth of the limit, and a chain adds those up. All else has to meet it."""
+        """Each Winograd pass may add a fifth of the limit to the error. Without Winograd, the limit itself holds."""
         with ext.report() as report:
             got = results(x, routed)
         transforms = sum(row.calls for row in report.rows if row.implementation == "Winograd")

@@ -1,4 +1,4 @@
-"""What is fused stays fused: no pass over memory of its own, no copy and no fallback, and stock's answer."""
+"""Operators that we fuse take no separate pass over memory, need no copy or fallback, and give stock's answer."""
 
 import pytest
 import torch

@@ -84,7 +84,8 @@ def random_program(rng):
 
 
 def interpret(program, x, parameters):
-    images, views, kept = [x * 1, x.sin(), F.conv2d(x, parameters["dense"], padding=1)], [], []
+    images = [x * 1, x.sin(), F.conv2d(x, parameters["dense"], padding=1)]
+    views, kept = [], []
     for name, i, j, chance in program:
         if name in MAKERS:
             images.append(MAKERS[name](images[i], images[j], parameters))
@@ -100,7 +101,7 @@ def interpret(program, x, parameters):
 
 
 def results(function, x, parameters, schedule):
-    """Outputs and gradients; only the outputs if a write made backward illegal."""
+    """Return the outputs and the gradients, or only the outputs if a write has made backward illegal."""
     x, parameters = x.detach().requires_grad_(), {k: v.clone().requires_grad_() for k, v in parameters.items()}
     outputs, leaves = function(x, parameters), [x, *parameters.values()]
     generator = torch.Generator().manual_seed(10_000)
@@ -108,7 +109,7 @@ def results(function, x, parameters, schedule):
     if schedule == "step before backward":
         torch._foreach_mul_([t.data for t in parameters.values()], 1.25)
     try:
-        for _ in range(1 + (schedule == "twice")):
+        for _ in range(2 if schedule == "twice" else 1):
             grads = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
     except RuntimeError as error:
         assert "modified by an inplace operation" in str(error) or "has been modified inplace" in str(error)
@@ -119,7 +120,8 @@ def results(function, x, parameters, schedule):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 200))))
 def test_random_program(seed):
     torch.manual_seed(seed)
-    program = random_program(rng := random.Random(seed))
+    rng = random.Random(seed)
+    program = random_program(rng)
     schedule = rng.choice(["once", "once", "twice", "step before backward"])
     x = torch.randn(SIZE)
     parameters = dict(dense=torch.randn(16, 16, 3, 3) / 12, depthwise=torch.randn(16, 1, 3, 3) / 3)

@@ -71,6 +71,7 @@ class Case:
 
 
 def written(y):
+    """Materialize a lazy tensor."""
     y.data_ptr()
     return y
 
@@ -126,7 +127,7 @@ def test_every_reader_sees_the_same_bits(seed, dtype):
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_backward_pass_sees_the_same_bits(seed, dtype):
-    """Against the same pass where each tensor is written out: the gradient, and the values that a layer reads again."""
+    """Compare a fused pass with one that writes each tensor out. The weight gradient shows what it read again."""
     case = Case(seed, dtype)
     grad = torch.randn(case.x.shape).to(dtype)
     one_hot = torch.zeros_like(grad)
@@ -139,7 +140,7 @@ def test_a_backward_pass_sees_the_same_bits(seed, dtype):
         hidden = case.activation(x)
         y = F.conv2d(written(hidden * 1) if writes else hidden, weight)
         if writes:
-            hidden.register_hook(lambda own: as_lazy_bits(written(own).clone()))
+            hidden.register_hook(lambda incoming: as_lazy_bits(written(incoming).clone()))
         through = torch.autograd.grad(y, x, as_lazy_bits(grad), retain_graph=True)[0]
         return through, torch.autograd.grad(y, weight, one_hot)[0]
 

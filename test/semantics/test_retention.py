@@ -42,7 +42,8 @@ def test_a_loop_inside_a_forward_pass(name):
 
     x, weight = torch.randint(-4, 5, SIZE).float(), torch.randint(-4, 5, (32, 32, 1, 1)).float()
     gc.collect()
-    (held, got), (_, expected) = routed(loop)(x), loop(x)
+    held, got = routed(loop)(x)
+    _, expected = loop(x)
     assert held <= sum(t.nbytes for t in expected) + 8 * ACTIVATION
     for ours, stocks in zip(got, expected, strict=True):
         assert_close(ours.float(), stocks.float())
@@ -51,10 +52,15 @@ def test_a_loop_inside_a_forward_pass(name):
 @pytest.mark.parametrize("keep", [lambda t: t.data, torch.detach], ids=["data", "detach"])
 @pytest.mark.parametrize("in_hook", [False, True])
 def test_a_log_outlives_the_pass(keep, in_hook):
+    def note(t):
+        log.append(keep(t[:, :, 0, 0].abs()))
+
     def body(model, x):
         y = model.conv(x).relu()
-        note = lambda t: log.append(keep(t[:, :, 0, 0].abs()))  # noqa: E731
-        y.register_hook(note) if in_hook else note(y)
+        if in_hook:
+            y.register_hook(note)
+        else:
+            note(y)
         return model.conv(y)
 
     log, model, x = [], ext.to_mkldnn(Lambda(body, conv=nn.Conv2d(32, 32, 1))), torch.randn(SIZE)

@@ -36,10 +36,8 @@ def test_dense_code_is_bit_identical_with_and_without_the_import(tmp_path):
 
 @torch.no_grad()
 def test_stock_conversion_still_works():
-    model, x = (
-        nn.Sequential(*small_network(kinks=True)[:7], nn.Flatten(), nn.Linear(512, 3)).eval(),
-        torch.randn(2, 3, 8, 8),
-    )
+    model = nn.Sequential(*small_network(kinks=True)[:7], nn.Flatten(), nn.Linear(512, 3)).eval()
+    x = torch.randn(2, 3, 8, 8)
     stock = torch.utils.mkldnn.to_mkldnn(copy.deepcopy(model))
     for given in (x.to_mkldnn(), mkldnn_channels_last(x)):
         assert_close(stock(given), model(x))

@@ -174,20 +174,21 @@ def test_a_second_derivative_exists_where_stocks_does(name):
 
 
 def image_samples(op):
-    """A few samples with three to five dimensions, or else with fewer, which `deferred_like` can add."""
+    """A few samples with three to five dimensions, or else with fewer, which `lazy_like` can add."""
     found = sample_inputs(op, F32, op.supports_autograd)
-    ranks = [[t.dim() for t in tree_leaves((s.input, s.args)) if is_deferrable(t)] for s in found]
+    ranks = [[t.dim() for t in tree_leaves((s.input, s.args)) if can_be_lazy(t)] for s in found]
     for fewest in (3, 2, 1):
-        if chosen := [s for s, own in zip(found, ranks, strict=True) if max(own, default=0) >= fewest]:
+        chosen = [s for s, dims in zip(found, ranks, strict=True) if max(dims, default=0) >= fewest]
+        if chosen:
             break
     return chosen[:: max(1, len(chosen) // 3)][:3]
 
 
-def is_deferrable(t):
+def can_be_lazy(t):
     return torch.is_tensor(t) and t.dtype == F32 and t.layout == torch.strided and 1 <= t.dim() <= 5 and t.numel() > 1
 
 
-def deferred_like(t):
+def lazy_like(t):
     """A matrix or a vector becomes a view of a lazy sequence."""
     return as_lazy(t) if t.dim() >= 3 else as_lazy(t.view(1, len(t), -1)).view(t.shape)
 
@@ -196,15 +197,8 @@ def squeezed(t):
     return t.squeeze(), torch.tensor(t.shape)
 
 
-UNDEFINED = (
-    "empty",
-    "new_empty",
-    "resize",
-    "sparse.",
-    "to_sparse",
-    "jiterator",
-    "as_strided",
-)  # or read past the tensor
+# These give arbitrary values, read past the tensor, or do not run on dense CPU tensors.
+UNDEFINED = ("empty", "new_empty", "resize", "sparse.", "to_sparse", "jiterator", "as_strided")
 # These take no tensor of several elements.
 NO_IMAGE = {"arange", "broadcast_shapes", "eye", "full", "item", "linspace", "logspace", "ones", "randint", "randn"}
 NO_IMAGE |= {"scalar_tensor", "zeros", *(op.name for op in op_db if op.name.startswith("signal.windows."))}
@@ -219,7 +213,7 @@ NO_IMAGE |= {"scalar_tensor", "zeros", *(op.name for op in op_db if op.name.star
     ],
     ids=lambda op: op.full_name,
 )
-def test_every_operator_on_deferred_input(op):
+def test_every_operator_on_lazy_input(op):
     views = (lambda t: t, lambda t: t.transpose(0, -1))
     if "flash_attention_for_cpu" in op.name:
         views = views[:1]  # stock's kernel misreads the other
@@ -237,25 +231,20 @@ def test_every_operator_on_deferred_input(op):
                 torch.Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad), (sample.input, sample.args)
             )
             x, args = tree_map_only(
-                torch.Tensor, lambda t: view(deferred_like(view(t).contiguous())) if is_deferrable(t) else t, given
+                torch.Tensor, lambda t: view(lazy_like(view(t).contiguous())) if can_be_lazy(t) else t, given
             )
             given_lazy.extend(is_lazy(t) for t in tree_leaves((x, args)) if torch.is_tensor(t))
             results = tree_leaves(op(x, *args, **sample.kwargs))
             leaves = [t for t in tree_leaves((x, args)) if torch.is_tensor(t) and t.requires_grad]
-            outputs = (
-                [t for t in tree_leaves(sample.output_process_fn_grad(results[0])) if t.requires_grad]
-                if len(results) == 1 and torch.is_tensor(results[0])
-                else []
-            )
-            grads = [
-                deferred_like(g) if is_deferrable(g) else g
-                for g in (torch.ones(y.shape).cumsum(0).to(y.dtype) for y in outputs)
-            ]
-            return results + [
-                g
-                for g in (torch.autograd.grad(outputs, leaves, grads, allow_unused=True) if outputs else [])
-                if g is not None
-            ]
+            if len(results) != 1 or not torch.is_tensor(results[0]):
+                return results
+            outputs = [t for t in tree_leaves(sample.output_process_fn_grad(results[0])) if t.requires_grad]
+            if not outputs:
+                return results
+            grads = [torch.ones(y.shape).cumsum(0).to(y.dtype) for y in outputs]
+            grads = [lazy_like(g) if can_be_lazy(g) else g for g in grads]
+            found = torch.autograd.grad(outputs, leaves, grads, allow_unused=True)
+            return results + [g for g in found if g is not None]
 
         try:
             torch.default_generator.manual_seed(0)
@@ -267,7 +256,7 @@ def test_every_operator_on_deferred_input(op):
         compared += sum(int(torch.as_tensor(t).to_dense().isnan().logical_not().sum()) for t in expected)
         torch.default_generator.manual_seed(0)
         got = ext.to_mkldnn(Lambda(forward))()
-        if not any(t.dim() >= 3 for t in tree_leaves((sample.input, sample.args)) if is_deferrable(t)):
+        if not any(t.dim() >= 3 for t in tree_leaves((sample.input, sample.args)) if can_be_lazy(t)):
             # In a matrix, the stride of a dimension of size 1 selects neither an element nor a memory format.
             got, expected = tree_map_only(torch.Tensor, squeezed, (got, expected))
         torch.testing.assert_close(got, expected, rtol=2e-4, atol=2e-4, equal_nan=True, check_stride=True)

@@ -9,17 +9,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-FEWEST = 1100  # elements. A smaller tensor is materialized by any operator that has no capture
+FEWEST = 1100  # just over 4 KB of elements. A smaller tensor is materialized by any operator that has no capture
 UNDEFINED = ("empty", "new_empty", "resize", "sparse.", "to_sparse", "jiterator", "as_strided")
-EXPLOSIVE = (
-    "cartesian_prod",
-    "combinations",
-    "meshgrid",
-    "broadcast_tensors",
-    "kron",
-    "diag_embed",
-    "diagflat",
-)  # in their results' size
+# The results of these would be too large if their operands were grown.
+EXPLOSIVE = ("cartesian_prod", "combinations", "meshgrid", "broadcast_tensors", "kron", "diag_embed", "diagflat")
 OPERATORS = [op for op in op_db if F32 in op.supported_dtypes("cpu") and not op.name.startswith(UNDEFINED)]
 
 
@@ -51,7 +44,7 @@ def grown(arguments):
 def cases(op):
     """The arguments of some samples, and whether they are to be whole results."""
     found = [(s.input, s.args, s.kwargs) for s in sample_inputs(op, F32, False)]
-    found = [own for own in found if any(map(is_plain, tree_leaves(own)))]
+    found = [arguments for arguments in found if any(map(is_plain, tree_leaves(arguments)))]
     for arguments in found[:: len(found) // 2 + 1]:
         yield arguments, False
         is_strided = all(t.layout == torch.strided for t in tree_leaves(arguments) if torch.is_tensor(t))

@@ -4,7 +4,6 @@ Inductor's norms and activations take several times as long as ours, which hide 
 that is mostly convolutions runs as a converted model does. Any other goes to the user's backend, with our convolutions.
 """
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -18,16 +17,17 @@ from .._native import native, untag
 from .lowering import CONVOLUTIONS, TRANSPOSED, lowered
 
 _Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
-_FLAGS = "mkldnn_ext_flags"  # in the `meta` of each convolution of a converted module
+_FLAGS = "mkldnn_ext_flags"  # the key in a node's `meta` that marks a claimed convolution, and holds its flags
 _PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.mm, torch.bmm, operator.matmul, "matmul", "mm", "bmm")
 
 
 def _sizes(node: fx.Node) -> list[int]:
+    """The sizes of a node's result. A symbolic size counts as its value in this trace."""
     return [size if isinstance(size, int) else size.node.hint or 1 for size in node.meta["example_value"].shape]
 
 
 def _multiplications(node: fx.Node) -> int:
-    """Of a convolution, a matrix product or an attention."""
+    """Count the multiplications of a convolution, a matrix product or an attention. Any other node has none."""
     operands = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, fx.Node)]
     if node.target in (*CONVOLUTIONS, *TRANSPOSED):
         image = operands[0] if node.target in TRANSPOSED else node
@@ -40,8 +40,10 @@ def _multiplications(node: fx.Node) -> int:
 
 
 def _suits_our_fusion(graph: fx.Graph) -> bool:
-    tensors = [value for node in graph.nodes if isinstance(value := node.meta.get("example_value"), Tensor)]
-    if any(not tensor.is_cpu or tensor.dtype in (torch.float16, torch.float64) for tensor in tensors if tensor.dim()):
+    """Whether our kernels can take the graph's tensors, and claimed convolutions do at least half of its work."""
+    values = [node.meta.get("example_value") for node in graph.nodes]
+    tensors = [value for value in values if isinstance(value, Tensor) and value.dim() > 0]
+    if any(not tensor.is_cpu or tensor.dtype in (torch.float16, torch.float64) for tensor in tensors):
         return False
     if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in graph.nodes):
         return False  # some of them are slow unless they are compiled
@@ -51,41 +53,60 @@ def _suits_our_fusion(graph: fx.Graph) -> bool:
 
 def _is_default(compiler: Any) -> bool:
     """Whether torch.compile was given no backend, mode or options."""
-    compiler = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)  # under DDP
+    ddp_optimizer = getattr(compiler, "__self__", None)  # Under DDP, a method of this object wraps the backend.
+    compiler = getattr(ddp_optimizer, "backend_compile_fn", compiler)
     chosen = getattr(compiler, "_torchdynamo_orig_backend", compiler)
     return isinstance(chosen, torch._TorchCompileInductorWrapper) and not chosen.config
 
 
+def _run_eagerly(module: fx.GraphModule) -> Callable[..., Any]:
+    """Return a function that runs the graph as a converted model."""
+
+    def run(*args: Any) -> Any:
+        native.set_bf16_weights(False)  # The graph holds its casts already.
+        outputs = native.call_routed(module.forward, args, {}, False, None)
+        untag([leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)])
+        return outputs
+
+    return run
+
+
+def _lower_claimed_convolutions(module: fx.GraphModule) -> None:
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.nodes:
+                if _FLAGS in node.meta:
+                    node.target = lowered(node.target, node.meta[_FLAGS])
+            part.recompile()
+
+
 class _Backend:
-    def __init__(self, given: _Compiler) -> None:
-        self.given, self.__name__ = given, getattr(given, "__name__", "torch_mkldnn_ext")
+    """Stands in front of the user's backend, for one graph that has claimed convolutions."""
+
+    def __init__(self, users_backend: _Compiler) -> None:
+        self.users_backend = users_backend
+        self.__name__ = getattr(users_backend, "__name__", "torch_mkldnn_ext")
 
     def __call__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        if _is_default(self.given) and _suits_our_fusion(module.graph):
+        if _is_default(self.users_backend) and _suits_our_fusion(module.graph):
+            return _run_eagerly(module)
+        _lower_claimed_convolutions(module)
+        return self.users_backend(module, example_inputs)
 
-            def run(*args: Any) -> Any:
-                native.set_bf16_weights(False)  # the graph holds its casts
-                outputs = native.call_routed(module.forward, args, {}, False, None)
-                untag([leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)])
-                return outputs
 
-            return run
-        for part in module.modules():
-            if isinstance(part, fx.GraphModule):
-                for node in part.graph.nodes:
-                    if _FLAGS in node.meta:
-                        node.target = lowered(node.target, node.meta[_FLAGS])
-                part.recompile()
-        return self.given(module, example_inputs)
+def graph_being_traced() -> Any:
+    """Dynamo's OutputGraph for the trace that is running."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
 
 
 def claim_convolution(winograd: bool, onednn: bool) -> None:
     """Dynamo calls this while it traces, just after a convolution, and guards on the arguments."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output: Any = InstructionTranslator.current_tx().output
-    traced = (node for node in reversed(output.current_tracer.graph.nodes) if node.target in CONVOLUTIONS + TRANSPOSED)
-    for node in itertools.islice(traced, 1):
-        node.meta[_FLAGS] = winograd, onednn
-    if not isinstance(output.compiler_fn, _Backend):
-        output.compiler_fn = _Backend(output.compiler_fn)
+    graph = graph_being_traced()
+    for node in reversed(graph.current_tracer.graph.nodes):
+        if node.target in CONVOLUTIONS + TRANSPOSED:
+            node.meta[_FLAGS] = winograd, onednn
+            break
+    if not isinstance(graph.compiler_fn, _Backend):
+        graph.compiler_fn = _Backend(graph.compiler_fn)

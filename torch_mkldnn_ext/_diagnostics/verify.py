@@ -1,4 +1,4 @@
-"""`verify`: each kernel against dense float64, on every thread of the process."""
+"""`verify`, which checks each kernel against torch's float64 result, on every thread of the process."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from .._native import ops
 from .._routing.operator_table import TABLE, reported_name
 
+# The names that routes and their nodes give to the check, followed by those of the captures.
 _CHECKED_OPERATORS = (
     *("convolution", "batch_norm", "instance_norm", "group_norm", "layer_norm", "max_pool", "avg_pool", "upsample"),
     *("pad", "dropout", "attention", "roi_align", "softmax_backward_into", "cross_entropy", "grid_sample"),
@@ -15,7 +16,7 @@ _CHECKED_OPERATORS = (
     *sorted({reported_name(name) for name, line in TABLE.items() if line.capture}),
 )
 _lock = threading.Lock()
-_exclusions: list[list[str]] = []  # one entry for each open verify()
+_exclusions: list[list[str]] = []  # one entry for each open verify(); the last one counts
 
 
 def _apply_verify() -> None:
@@ -29,7 +30,8 @@ def verify(exclude: Iterable[str] | str = ()) -> Iterator[None]:
     `exclude` names operators to leave out, as `report()` shows them.
     """
     names = [exclude] if isinstance(exclude, str) else list(exclude)
-    if unknown := [name for name in names if name not in _CHECKED_OPERATORS]:
+    unknown = [name for name in names if name not in _CHECKED_OPERATORS]
+    if unknown:
         raise ValueError(f"verify: cannot exclude {unknown}; the operators are {', '.join(_CHECKED_OPERATORS)}")
     with _lock:
         _exclusions.append(names)

@@ -23,26 +23,27 @@ def _plain_like(tensor: Tensor) -> Tensor:
 
 
 def _keyless(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that takes a tensor's highest dispatch key for its device."""
+    """Wrap a method that mistakes a tensor's highest dispatch key for its device. It gets a tensor without our keys."""
 
     @functools.wraps(method)
     def wrapper(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        stands_in = _is_ours(self) and not torch.overrides.has_torch_function_unary(self)
-        return method(_plain_like(self) if stands_in else self, *args, **kwargs)
+        needs_stand_in = _is_ours(self) and not torch.overrides.has_torch_function_unary(self)
+        return method(_plain_like(self) if needs_stand_in else self, *args, **kwargs)
 
     return wrapper
 
 
 def _wrap_legacy_type_check() -> None:
-    """`isinstance(x, torch.FloatTensor)` makes the same mistake. Its metaclass takes no assignment from Python."""
+    """`isinstance(x, torch.FloatTensor)` makes the same mistake."""
     metaclass = type(torch.FloatTensor)
+    # The metaclass takes no assignment from Python, so this reaches the dict behind its read-only proxy.
     (members,) = gc.get_referents(vars(metaclass))
     check = members["__instancecheck__"]
 
     def instancecheck(cls: type, value: object) -> Any:
-        return check(
-            cls, _plain_like(value) if isinstance(value, Tensor) and _is_ours(value) and not value.is_mkldnn else value
-        )
+        if isinstance(value, Tensor) and _is_ours(value) and not value.is_mkldnn:
+            value = _plain_like(value)
+        return check(cls, value)
 
     members["__instancecheck__"] = instancecheck
     native.type_modified(metaclass)
@@ -52,7 +53,8 @@ for _name in ("new", "new_tensor"):
     setattr(Tensor, _name, _keyless(getattr(Tensor, _name)))
 _wrap_legacy_type_check()
 
-# Higher-order operators such as torch.cond dispatch in Python. The operators inside them reach us as usual.
+# Higher-order operators such as torch.cond dispatch in Python, and have no kernels for our keys, so they are told to
+# skip them. The operators inside them reach us as usual.
 torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.extend(KEYS)
 for _operator in torch._ops._higher_order_ops.values():
     for _key in KEYS:

@@ -17,10 +17,10 @@ from torch.jit import _recursive, _script, _state
 
 from .._forward import routed_forward
 from .._native import is_foreign_function
-from .._routing.casts import F32, PROMOTE, Cast, cast_to, common_dtypes, copied_back, layer_input
-from .._routing.operator_table import CASTS
+from .._routing.casts import F32, PROMOTE, Cast, Policy, cast_to, common_dtypes, copied_back, layer_input
+from .._routing.operator_table import CASTS, conventions_of
 
-# The functions up to `_narrowed` are compiled by TorchScript, and inlined.
+# TorchScript compiles the functions from here to `_rounded_like`, and they are inlined into the model's graphs.
 
 
 def _no_tensors() -> list[Tensor]:
@@ -60,11 +60,11 @@ def _copy_back_if_modified(original: Tensor | None, copy: Tensor | None) -> None
         original.copy_(copy)
 
 
-def _narrowed(result: Tensor, first: Tensor) -> Tensor:
+def _rounded_like(result: Tensor, first: Tensor) -> Tensor:
     return cast_to(result, torch.bfloat16) if first.dtype == torch.bfloat16 else result
 
 
-_compiled = functools.cache(_script.script)  # which torch 2.16 no longer exports
+_compiled = functools.cache(_script.script)  # torch 2.16 no longer exports it as torch.jit.script.
 
 
 def _call(graph: Any, function: Callable[..., Any], *args: Value | str | int) -> Value:
@@ -74,60 +74,77 @@ def _call(graph: Any, function: Callable[..., Any], *args: Value | str | int) ->
     return result
 
 
+# The types of operand that are cast, as TorchScript prints them.
+_TENSOR, _TENSOR_LIST = "Tensor", "List[Tensor]"
 _CASTERS: dict[str, Callable[..., Any]] = {
-    "Tensor": _cast_tensor,
+    _TENSOR: _cast_tensor,
     "Optional[Tensor]": _cast_optional,
-    "List[Tensor]": _cast_list,
+    _TENSOR_LIST: _cast_list,
 }
 
 
 def _cast_of(node: Node) -> Cast | None:
+    """Return the cast that a node needs, if any."""
     namespace, name = node.kind().split("::")
     if namespace != "aten":
         return F32 if is_foreign_function(namespace, name) else None
-    if name.endswith("layer_norm") and node.inputsAt(2).type() == torch.NoneType.get():
-        return PROMOTE  # its backward refuses an f32 bias without a weight
     cast = CASTS.get(node.kind())
-    if "!)" not in node.schema():
+    if cast is not None and cast.needs_weight and node.inputsAt(2).type() == torch.NoneType.get():
+        return PROMOTE
+    writes = "!)" in node.schema()  # A schema marks a written argument as in `Tensor(a!)`.
+    if not writes:
         return cast
     schema = torch._C.parse_schema(node.schema())
-    outs = {str(argument.type) for argument in schema.arguments if argument.is_out}
-    if "List[Tensor]" in outs or schema.overload_name == "dtype_out":
-        return None  # only single tensors are copied back
-    return PROMOTE if outs and (cast is None or cast.policy != "f32") else cast
+    out_types = {str(argument.type) for argument in schema.arguments if argument.is_out}
+    if _TENSOR_LIST in out_types or schema.overload_name == "dtype_out":
+        return None  # Only single tensors are copied back, and `dtype_out` is told its result's dtype.
+    return PROMOTE if out_types and (cast is None or cast.policy != Policy.F32) else cast
+
+
+def _cast_operands(graph: Graph, node: Node, cast: Cast) -> dict[int, Value]:
+    """Give the node casts of its tensors. Return the values that it had before, by their positions."""
+    conventions = conventions_of(node.kind().removeprefix("aten::"))
+    graph.setInsertPoint(node)
+    if cast.is_layer:
+        node.replaceInput(0, _call(graph, layer_input, node.inputsAt(0), node.inputsAt(1)))
+    originals = {i: value for i, value in enumerate(node.inputs()) if str(value.type()) in _CASTERS}
+    operands = _call(graph, _no_tensors)
+    for value in originals.values():
+        append = _plus_list if str(value.type()) == _TENSOR_LIST else _plus_optional
+        operands = _call(graph, append, operands, value)
+    calls = _call(graph, _length, originals[0]) if conventions.per_element else 1
+    is_f32_policy, is_norm_policy = cast.policy == Policy.F32, cast.policy == Policy.NORM
+    dtypes = _call(graph, common_dtypes, operands, is_f32_policy, is_norm_policy, conventions.in_place, calls)
+    for i, value in originals.items():
+        node.replaceInput(i, _call(graph, _CASTERS[str(value.type())], value, dtypes))
+    return originals
 
 
 def _add_casts(graph: Graph, node: Node, cast: Cast) -> None:
     schema = torch._C.parse_schema(node.schema())
     declared = schema.arguments
-    graph.setInsertPoint(node)
-    if cast.is_layer:
-        node.replaceInput(0, _call(graph, layer_input, node.inputsAt(0), node.inputsAt(1)))
-    given = {i: value for i, value in enumerate(node.inputs()) if str(value.type()) in _CASTERS}
-    operands = _call(graph, _no_tensors)
-    for value in given.values():
-        operands = _call(graph, _plus_list if str(value.type()) == "List[Tensor]" else _plus_optional, operands, value)
-    calls = _call(graph, _length, given[0]) if node.kind().startswith("aten::_foreach_") else 1
-    dtypes = _call(graph, common_dtypes, operands, cast.policy, node.kind().endswith("_"), calls)
-    for i, value in given.items():
-        node.replaceInput(i, _call(graph, _CASTERS[str(value.type())], value, dtypes))
+    originals = _cast_operands(graph, node, cast)
 
+    # Copy back what the node has written to the casts.
     graph.setInsertPoint(_after(node))
-    results = [(result, result.uses()) for result in node.outputs()]
+    results = [(result, result.uses()) for result in node.outputs()]  # The code that is added here uses them too.
+    is_foreign = not node.kind().startswith("aten::")
     written: list[Value] = []
-    for i, value in given.items():
-        if str(value.type()) == "List[Tensor]":
+    for i, value in originals.items():
+        if str(value.type()) == _TENSOR_LIST:
             continue
-        if str(value.type()) == "Tensor" and declared[i].is_write:
+        if str(value.type()) == _TENSOR and declared[i].is_write:
             written.append(_call(graph, copied_back, value, node.inputsAt(i)))
-        elif declared[i].name.startswith("running_") or not node.kind().startswith("aten::"):
+        elif is_foreign or declared[i].name.startswith("running_"):  # These may be written without a declaration.
             _call(graph, _copy_back_if_modified, value, node.inputsAt(i))
+
+    # Later nodes get the written originals, and results in the right dtype.
     has_dtype = any(a.name == "dtype" and not node.inputsAt(i).node().mustBeNone() for i, a in enumerate(declared))
     for i, (result, uses) in enumerate(results):
         if schema.returns[i].is_write:
             replacement = written[i]
-        elif cast.keeps_dtype and not has_dtype and str(result.type()) == "Tensor":
-            replacement = _call(graph, _narrowed, result, given[0])
+        elif cast.keeps_dtype and not has_dtype and str(result.type()) == _TENSOR:
+            replacement = _call(graph, _rounded_like, result, originals[0])
         else:
             continue
         for use in uses:
@@ -155,20 +172,24 @@ def _callee(node: Node) -> Any:
 
 def _inline_functions(graph: Graph) -> None:
     """Compiled functions, such as F.batch_norm, are shared with other models, so the casts go into copies of them."""
-    while calls := [(node, callee) for node in _nodes(graph) if (callee := _callee(node)) is not None]:
-        for node, callee in calls:
-            function, *args = node.inputs()
-            graph.setInsertPoint(node)
-            node.output().replaceAllUsesWith(graph.insertGraph(callee.graph, args)[0])
-            node.destroy()
-            if not function.uses():
-                function.node().destroy()
+    calls = [node for node in _nodes(graph) if _callee(node) is not None]
+    for node in calls:
+        function, *args = node.inputs()
+        graph.setInsertPoint(node)
+        result = graph.insertGraph(_callee(node).graph, args)[0]
+        node.output().replaceAllUsesWith(result)
+        node.destroy()
+        if not function.uses():
+            function.node().destroy()
+    if calls:  # The inlined code may call further functions.
+        _inline_functions(graph)
 
 
 def _add_casts_to_graph(graph: Graph) -> None:
     _inline_functions(graph)
     for node in list(_nodes(graph)):
-        if cast := _cast_of(node):
+        cast = _cast_of(node)
+        if cast is not None:
             _add_casts(graph, node, cast)
     graph.setInsertPoint(graph.return_node())
 
@@ -195,10 +216,11 @@ def _users_forwards(model: nn.Module) -> Iterator[None]:
     taken = {}
     try:
         for module in model.modules():
-            if (own := routed_forward(module)) is not None and own.is_forward_of(module):
+            mark = routed_forward(module)
+            if mark is not None and mark.is_forward_of(module):
                 taken[module] = vars(module).pop("forward")
-                if own.replaced is not None:
-                    vars(module)["forward"] = own.replaced
+                if mark.replaced is not None:
+                    vars(module)["forward"] = mark.replaced
         yield
     finally:
         for module, forward in taken.items():
@@ -214,7 +236,7 @@ def _create(nn_module: nn.Module, stubs_fn: Any, share_types: bool = True, is_tr
         return _torch_create(nn_module, stubs_fn, share_types, is_tracing)
     needs_casts = _has_bf16_weights(nn_module)
     with _users_forwards(nn_module):
-        # A shared type's graphs serve other models too.
+        # Modules of one class usually share their graphs, and the casts must not reach other models.
         scripted = _torch_create(nn_module, stubs_fn, share_types and not needs_casts)
     if needs_casts:
         _add_casts_to_module(nn_module, scripted)

@@ -9,53 +9,73 @@ the operator table.
 | promote | refuses mixed dtypes | some are bf16 and some f32 |
 | norm | takes bf16 input with f32 parameters, but no other mixture | they are mixed in another way |
 
-Where an in-place variant is promoted, the operands take the written tensor's
-dtype instead. Any other bf16 tensor that is written is replaced by an f32 copy, which is copied back. A `_foreach_`
-operator is cast separately at each position of its lists.
+If an in-place variant is promoted, the operands take the dtype of the tensor that it writes. Any other bf16 tensor that
+is written is replaced by an f32 copy, which is copied back. A `_foreach_` operator is cast separately at each position
+of its lists.
 
-Two rules go by the schema. Every `out=` variant is promoted, if the table gives it no cast. Another library's
-operator runs in f32 in a model that `to_mkldnn` gave bf16 weights, unless it writes to a bf16 tensor.
+Two rules follow from the schema. Every `out=` variant is promoted, unless its policy is f32. In a model to which
+`to_mkldnn` gave bf16 weights, another library's operator runs in f32, unless it writes to a bf16 tensor.
 
-test/test_cast_table.py checks the table against torch's operator database.
+test/semantics/test_cast_table.py checks the table against torch's operator database.
 """
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-BF16_MARK = "_mkldnn_ext_bf16"  # an attribute of each module of a model that to_mkldnn gave bf16 weights
+BF16_MARK = "_mkldnn_ext_bf16"  # an attribute of each module of a model to which to_mkldnn gave bf16 weights
+
+
+class Policy(IntEnum):
+    """The numbers are those of csrc/dispatch/casts.h."""
+
+    PROMOTE = 1
+    NORM = 2
+    F32 = 3
 
 
 class Cast(NamedTuple):
-    policy: str
-    keeps_dtype: bool = False  # results go back to bf16 if the first operand had it
-    is_layer: bool = False  # f32 input is first rounded if the weight is bf16
+    policy: Policy
+    keeps_dtype: bool = False  # results are rounded back to bf16 if the first operand was bf16
+    is_layer: bool = False  # if the weight is bf16, f32 input is rounded to bf16 first
+    needs_weight: bool = False  # if argument 2, the weight, is None, torch's backward refuses an f32 bias
 
 
-F32, PROMOTE, NORM = Cast("f32"), Cast("promote"), Cast("norm")
+F32 = Cast(Policy.F32)
+PROMOTE = Cast(Policy.PROMOTE)
+NORM = Cast(Policy.NORM)
+LAYER_NORM = Cast(Policy.NORM, needs_weight=True)
 # An operator keeps its dtype if it stands between bf16 layers, or if torch gives bf16 for some of its arguments.
-F32_KEPT, PROMOTE_KEPT = Cast("f32", keeps_dtype=True), Cast("promote", keeps_dtype=True)
+F32_KEPT = Cast(Policy.F32, keeps_dtype=True)
+PROMOTE_KEPT = Cast(Policy.PROMOTE, keeps_dtype=True)
 # Our own kernels come first. What they decline runs in f32, because some of oneDNN's bf16 kernels are wrong.
-CONVOLUTION = Cast("f32", keeps_dtype=True, is_layer=True)
-LINEAR = Cast("promote", keeps_dtype=True, is_layer=True)
+CONVOLUTION = Cast(Policy.F32, keeps_dtype=True, is_layer=True)
+LINEAR = Cast(Policy.PROMOTE, keeps_dtype=True, is_layer=True)
 
 
 # Dynamo traces the functions below, and TorchScript compiles them.
 
 
-def common_dtypes(operands: list[Tensor], policy: str, in_place: bool, calls: int) -> list[torch.dtype | None]:
-    """The dtype that the operands take, or None if they stay as they are.
+def common_dtypes(
+    operands: list[Tensor], is_f32_policy: bool, is_norm_policy: bool, in_place: bool, calls: int
+) -> list[torch.dtype | None]:
+    """Return, for each of `calls`, the dtype that its operands take, or None if they stay as they are.
 
-    There is one for each of `calls`, which is the length of a `_foreach_` operator's lists, and otherwise 1.
+    `calls` is the length of a `_foreach_` operator's lists, and otherwise 1. The policy comes as two flags, which
+    are plain constants in a TorchScript graph. With neither, it is PROMOTE.
     """
     dtypes: list[torch.dtype | None] = []
     for call in range(calls):
-        is_low = [int(t.dtype == torch.bfloat16 and t.is_cpu) for t in operands[call::calls]]
-        mixed = any([t.dtype == torch.float32 for t in operands[call::calls]])  # TorchScript's any takes a list
-        if sum(is_low) == 0 or (policy != "f32" and not mixed) or (policy == "norm" and sum(is_low[1:]) == 0):
+        tensors = operands[call::calls]
+        is_bf16 = [t.dtype == torch.bfloat16 and t.is_cpu for t in tensors]
+        has_f32 = any([t.dtype == torch.float32 for t in tensors])  # TorchScript's any() takes only a list
+        needs_cast = any(is_bf16) and (is_f32_policy or has_f32)
+        suits_norm = is_norm_policy and not any(is_bf16[1:])  # bf16 input with f32 parameters
+        if not needs_cast or suits_norm:
             dtypes.append(None)
-        elif policy == "promote" and in_place and is_low[0] == 1:
+        elif in_place and is_bf16[0] and not (is_f32_policy or is_norm_policy):
             dtypes.append(torch.bfloat16)
         else:
             dtypes.append(torch.float32)
@@ -63,18 +83,19 @@ def common_dtypes(operands: list[Tensor], policy: str, in_place: bool, calls: in
 
 
 def cast_to(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Only f32 and bf16 are cast."""
+    """Cast an f32 or bf16 tensor. A tensor of any other dtype is returned as it is."""
     if dtype is None:
         return tensor
     return tensor.to(dtype) if tensor.dtype == torch.float32 or tensor.dtype == torch.bfloat16 else tensor
 
 
 def layer_input(input: Tensor, weight: Tensor) -> Tensor:
+    """Round the input of a layer whose weight is bf16."""
     return cast_to(input, torch.bfloat16) if weight.dtype == torch.bfloat16 else input
 
 
 def copied_back(original: Tensor, copy: Tensor) -> Tensor:
-    """Give `original` what an operator wrote to its cast."""
+    """Copy into `original` what an operator has written to its cast `copy`."""
     if original.dtype != copy.dtype:
         if original.shape != copy.shape:
             original.resize_(copy.shape)

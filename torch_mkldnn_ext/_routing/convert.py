@@ -1,8 +1,8 @@
-"""Converts a model and back. Its classes, hooks and Parameter objects stay its own, and its parameters stay dense."""
+"""Converts a model and back. It keeps its classes, hooks and Parameter objects, and its parameters stay dense."""
 
 import types
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +33,8 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
             raise ValueError(f"to_mkldnn: {name} must be on the CPU, but is on {tensor.device}")
 
     modules = _convertible(model)
-    # Norms go last, so that they win a tensor that is shared.
-    targets: list[tuple[nn.Module, torch.dtype]] = [(m, dtype) for m in modules.values() if isinstance(m, WEIGHTED)]
-    targets += [(m, torch.float32) for m in modules.values() if isinstance(m, _NORMS)]
-    paths = {module: path for path, module in modules.items()}
-    casts = [(m, name, t, to) for m, to in targets for name, t in _floats(m) if t.dtype != to]
-    for module, name, tensor, _ in casts:
-        if tensor.dtype not in _DTYPES:
-            where = f"{paths[module]}.{name}".lstrip(".")
-            raise TypeError(f"to_mkldnn: {where} must be float32 or bfloat16, got {tensor.dtype}; call .float() first")
-    originals = [(module, name, tensor.dtype) for module, name, tensor, _ in casts]
-    _cast([(tensor, to) for _, _, tensor, to in casts])
+    casts = _planned_casts(modules, dtype)
+    _cast([(cast.tensor, cast.dtype) for cast in casts])
 
     forwards = {module: convert(module) for module in modules.values()}
     for module in forwards:
@@ -51,8 +42,8 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
             vars(module)[BF16_MARK] = True
         else:
             vars(module).pop(BF16_MARK, None)
-    for module, name, original in originals:
-        forwards[module].original_dtypes.setdefault(name, original)
+    for cast in casts:
+        forwards[cast.module].original_dtypes.setdefault(cast.name, cast.original_dtype)
     for tensor in _weights(modules.values()):
         if tensor.dtype == torch.bfloat16:
             ops.watch_updates(tensor)
@@ -62,14 +53,21 @@ def to_mkldnn(model: _Model, dtype: torch.dtype = torch.float32) -> _Model:
 def to_dense(model: _Model) -> _Model:
     """Undo `to_mkldnn` in place, parameter dtypes included, and return the model."""
     check_model("to_dense", model)
-    forwards = {m: forward for m in _convertible(model).values() if (forward := routed_forward(m))}
-    for module, forward in forwards.items():
+    forwards = {}
+    casts = []
+    for module in _convertible(model).values():
+        forward = routed_forward(module)
+        if forward is None:
+            continue
         if not forward.is_forward_of(module) and not _has_class_forward(module):
             raise RuntimeError(
                 f"to_dense: another library has wrapped {type(module).__name__}.forward since the conversion; "
                 "undo that first"
             )
-    _cast([(t, f.original_dtypes[n]) for m, f in forwards.items() for n, t in _floats(m) if n in f.original_dtypes])
+        forwards[module] = forward
+        dtypes = forward.original_dtypes
+        casts += [(tensor, dtypes[name]) for name, tensor in _floats(module) if name in dtypes]
+    _cast(casts)
     for tensor in _weights(forwards):
         ops.untag(tensor)
     for module, forward in forwards.items():
@@ -97,13 +95,38 @@ def check_model(function: str, model: object) -> None:
 
 
 def _has_class_forward(module: nn.Module) -> bool:
-    """A trainer that removes its wrappers leaves that."""
+    """Whether `forward` is the class's method again, which is what a trainer leaves when it removes its wrappers."""
     return module.forward == types.MethodType(type(module).forward, module)
 
 
 def _convertible(model: nn.Module) -> dict[str, nn.Module]:
     """TorchScript modules take no attributes; their operators are routed when a converted parent calls them."""
     return {path: module for path, module in model.named_modules() if not isinstance(module, torch.jit.ScriptModule)}
+
+
+class _PlannedCast(NamedTuple):
+    module: nn.Module
+    name: str
+    tensor: Tensor
+    original_dtype: torch.dtype
+    dtype: torch.dtype
+
+
+def _planned_casts(modules: dict[str, nn.Module], weight_dtype: torch.dtype) -> list[_PlannedCast]:
+    """List the tensors whose dtype has to change. Norms come last, so a tensor that a norm shares ends as float32."""
+    casts = []
+    for layer_types, dtype in ((WEIGHTED, weight_dtype), (_NORMS, torch.float32)):
+        layers = {path: module for path, module in modules.items() if isinstance(module, layer_types)}
+        for path, layer in layers.items():
+            for name, tensor in _floats(layer):
+                if tensor.dtype not in _DTYPES:
+                    where = f"{path}.{name}".lstrip(".")
+                    raise TypeError(
+                        f"to_mkldnn: {where} must be float32 or bfloat16, got {tensor.dtype}; call .float() first"
+                    )
+                if tensor.dtype != dtype:
+                    casts.append(_PlannedCast(layer, name, tensor, tensor.dtype, dtype))
+    return casts
 
 
 def _floats(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,5 @@
-"""The way in: a wrapper around the method that calls every module. It routes the modules that `to_mkldnn` has marked,
-and under `enable` all others too. A process that uses neither keeps torch's own method."""
+"""Wraps `Module._call_impl`, through which every module is called. The wrapper routes the modules that `to_mkldnn` has
+marked, and under `enable` all others too. A process that uses neither keeps torch's own method."""
 
 import functools
 import importlib
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compile import allow_deeper_recursion, is_traced_within_model
+from .._compile import allow_deeper_recursion
 from .._native import native, ops
 from .._optim.fused import use_fused_kernels
-from .call import call_converted, tensors_in
+from .call import routed, tensors_in
 from .workers import start_workers_with
 
 MARK = "_torch_mkldnn_ext_forward"  # the key of a converted module's RoutedForward in its `__dict__`
@@ -20,30 +20,29 @@ _torch_call = nn.Module._call_impl
 
 
 def _call_marked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `_call_impl` once any module has been converted."""
     if MARK not in module.__dict__:
         if torch.compiler.is_dynamo_compiling():
             allow_deeper_recursion()
         return _torch_call(module, *args, **kwargs)
     if module.__dict__[MARK].module is not module:  # its `__dict__` was copied from another module
         module.__dict__[MARK].attach(module)
-    if is_traced_within_model(module):
-        return _torch_call(module, *args, **kwargs)
-    return call_converted(module, functools.partial(_torch_call, module), args, kwargs)
+    return routed(module, functools.partial(_torch_call, module))(*args, **kwargs)
 
 
 def _stays_stock(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Compiled code is routed as it is traced. MKLDNN tensors come from code that looks after their layout itself."""
+    """Whether `enable` leaves this call alone. A compiled module is routed as it is traced, and MKLDNN input comes from
+    code that looks after the layout itself."""
     if isinstance(module, torch._dynamo.OptimizedModule):
         return True
     return not native.is_routing() and any(tensor.is_mkldnn for tensor in tensors_in((*args, *kwargs.values())))
 
 
 def _call_any(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `_call_impl` under `enable`."""
     if MARK in module.__dict__ or (not torch.compiler.is_compiling() and _stays_stock(module, args, kwargs)):
         return _call_marked(module, *args, **kwargs)
-    if is_traced_within_model(module):
-        return _torch_call(module, *args, **kwargs)
-    return call_converted(module, functools.partial(_torch_call, module), args, kwargs)
+    return routed(module, functools.partial(_torch_call, module))(*args, **kwargs)
 
 
 vars(_call_any)["routes_any_module"] = True  # for `is_enabled`
@@ -51,7 +50,10 @@ _call_when_disabled: Callable[..., Any] = _torch_call
 
 
 def watch_calls() -> None:
-    """Look for the mark from now on. If another library has replaced the method, a module's `forward` routes it."""
+    """Look for the mark in every call of a module from now on.
+
+    If another library has replaced `_call_impl`, that stays, and a converted module's own `forward` does the routing.
+    """
     global _call_when_disabled
     _call_when_disabled = _call_marked
     if nn.Module._call_impl is _torch_call:
@@ -65,7 +67,8 @@ def enable() -> None:
 
     No module or optimizer is changed, so what is saved meanwhile loads without this package.
     """
-    importlib.import_module("torch._dynamo")  # which steps over the method that it finds here at its import
+    # Dynamo never traces the `_call_impl` that it finds at its import. That has to be torch's, and not ours.
+    importlib.import_module("torch._dynamo")
     nn.Module._call_impl = _call_any  # type: ignore[method-assign, assignment]
     ops.follow_whole_steps(True)
     use_fused_kernels(True)

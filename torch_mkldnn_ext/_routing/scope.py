@@ -1,4 +1,4 @@
-"""What is routed and how: `flags`, and the return to a converted model's routing when a checkpoint recomputes."""
+"""The state of routing: `flags`, `is_enabled`, and the hook that restores routing when a checkpoint recomputes."""
 
 import contextlib
 import threading
@@ -16,7 +16,9 @@ class _Flags(threading.local):
     """A copy of the extension's flags that torch.compile can read."""
 
     def __init__(self) -> None:
-        self.winograd, self.fusion, self.onednn = _defaults["winograd"], _defaults["fusion"], _defaults["onednn"]
+        self.winograd = _defaults["winograd"]
+        self.fusion = _defaults["fusion"]
+        self.onednn = _defaults["onednn"]
 
 
 state = _Flags()
@@ -33,7 +35,7 @@ def _set_flags(values: dict[str, bool]) -> None:
 
 
 def set_default_flags(values: dict[str, bool]) -> None:
-    """For this thread, and for those that have not run an operator yet."""
+    """Set flags for this thread, and for the threads that have not run an operator yet."""
     _defaults.update(values)
     _set_flags(values)
     ops.make_flags_default()
@@ -63,7 +65,8 @@ class _RoutedUnpack:
     """An unpack hook that runs as the model did, so that a checkpoint recomputes with the same kernels."""
 
     def __init__(self, unpack: Callable[[Any], torch.Tensor]) -> None:
-        self.unpack, self.flags = unpack, dict(vars(state))
+        self.unpack = unpack
+        self.flags = dict(vars(state))
 
     def __call__(self, packed: Any) -> Any:
         with flags(**self.flags):
@@ -71,11 +74,15 @@ class _RoutedUnpack:
 
 
 def _adopt_saved_tensor_hooks() -> None:
+    """Wrap the innermost unpack hook. csrc/dispatch/fallback.cpp calls this when a model has installed hooks."""
     autograd = torch._C._autograd
     hooks = autograd._top_saved_tensors_default_hooks(False)
-    if hooks is not None and not isinstance(hooks[1], _RoutedUnpack):
+    if hooks is None:
+        return
+    pack, unpack = hooks
+    if not isinstance(unpack, _RoutedUnpack):
         autograd._pop_saved_tensors_default_hooks()
-        autograd._push_saved_tensors_default_hooks(hooks[0], _RoutedUnpack(hooks[1]))
+        autograd._push_saved_tensors_default_hooks(pack, _RoutedUnpack(unpack))
 
 
 _library = torch.library.Library("_mkldnn_ext", "FRAGMENT")

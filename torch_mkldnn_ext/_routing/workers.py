@@ -1,6 +1,7 @@
-"""Carries `enable` into the workers that multiprocessing and joblib start. A forked one has it anyway.
+"""Carries `enable` into the workers that multiprocessing and joblib start. A forked worker inherits it.
 
 Any other worker is sent its `Process` object as a pickle, and that object holds a copy of its parent's configuration.
+So an entry in that configuration can call a function in the worker.
 """
 
 import multiprocessing
@@ -26,7 +27,7 @@ def _start(function: Callable[[], None]) -> _Startup:
 
 
 def start_workers_with(function: Callable[[], None] | None) -> None:
-    """Workers that are made from now on call the function before they work."""
+    """Have the workers that are made from now on call the function as they start. None ends that."""
     configuration = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     if function:
         configuration[_KEY] = _Startup(function)
