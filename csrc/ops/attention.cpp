@@ -104,7 +104,7 @@ struct AttentionOptions {
             .width = memory.query.size(3),
             .parts = attention_parts(memory.query, memory.key),
             .scale = static_cast<float>(scale),
-            .kept = static_cast<float>(kept),
+            .keep_probability = static_cast<float>(kept),
             .kept_bits = bits.defined() ? bits.const_data_ptr() : nullptr,
             .causal = is_causal ? (is_flash ? Causal::overwrites : Causal::adds) : Causal::no,
             .query = heads_of(memory.query),

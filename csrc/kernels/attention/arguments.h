@@ -1,11 +1,11 @@
-// What the attention kernel takes.
+// The arguments of the attention kernel.
 #pragma once
 
 #include "kernels/image.h"
 
 namespace mkldnn_ext::kernels {
 
-// Row i of a sample's head begins at element sample * strides[0] + head * strides[1] + i * strides[2].
+// A tensor [sample][head][row][column] with contiguous rows. `strides` are those of its first three dimensions.
 struct Heads {
   void* data = nullptr;
   Dtype dtype = Dtype::f32;
@@ -21,17 +21,18 @@ struct Heads {
 // attention writes -inf. They differ where the score is NaN or +inf.
 enum class Causal { no, adds, overwrites };
 
-// Given `grad_out`, the pass is the backward one.
+// The kernel runs the backward pass if `grad_out` has data, and otherwise the forward pass.
 struct Attention {
   int64_t samples, heads, key_heads, queries, keys, width;  // neighbouring heads share one of the `key_heads`
-  // The tasks among which the queries of one key head are divided. Each has a head of its own in `grad_key` and
+  // The queries of one key head are divided among this many tasks. Each task writes a separate head of `grad_key` and
   // `grad_value`, and the caller adds those up.
   int64_t parts;
-  float scale, kept;
-  const void* kept_bits;  // [sample][head][key][query], with the queries padded to 16; null without dropout
+  float scale;
+  float keep_probability;  // of dropout
+  const void* kept_bits;   // [sample][head][key][query], with the queries padded to 16; null without dropout
   Causal causal;
   Heads query, key, value, out;
-  Heads statistics;  // two f32 rows: each query's top score, and the inverse of its softmax's denominator
+  Heads statistics;  // two f32 rows: each query's largest score, and the inverse of its softmax's denominator
   Heads mask;        // is added to the scores, and has a row for each query; optional
   Heads grad_out = {}, grad_query = {}, grad_key = {}, grad_value = {};
 };

@@ -15,48 +15,50 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// T is the type in which operands are staged and multiplied. A word of bf16 holds two neighbouring terms of a sum. So a
-// matrix whose rows are summed over needs a second form, in which each word has an element from two rows.
+// T is the type in which operands are staged and multiplied. In a bf16 product, a 32-bit word holds two neighbouring
+// terms of a sum. So where a product sums over a matrix's rows, those are first interleaved in pairs.
 template <class T>
 class AttentionTask {
  public:
-  static int64_t scratch_floats(const Attention& a) {
-    const int64_t pitch = odd_lines(a.width);
-    const int64_t key_matrices = 2 + kIsPaired + (a.grad_out.data ? 2 : 0);
-    return (key_matrices * a.keys + (2 + kIsPaired) * kQueries) * pitch + 3 * a.width * kPitch +
+  static int64_t scratch_floats(const Attention& attention) {
+    const int64_t pitch = odd_lines(attention.width);
+    const int64_t key_matrices = 2 + kIsPaired + (attention.grad_out.data ? 2 : 0);
+    return (key_matrices * attention.keys + (2 + kIsPaired) * kQueries) * pitch + 3 * attention.width * kPitch +
            (2 + kIsPaired) * ScoreBlock::kFloats;
   }
 
-  AttentionTask(const Attention& a, int64_t task, float* scratch)
-      : a_(a),
-        sample_(task / a.parts / a.key_heads),
-        key_head_(task / a.parts % a.key_heads),
-        part_(task % a.parts),
-        free_(scratch) {
-    const bool are_keys_moderate = stage_rows(a.key, key_head_, {0, a.keys}, key_);
-    is_moderate_ =
-        stage_rows(a.value, key_head_, {0, a.keys}, value_) && are_keys_moderate && std::abs(a.scale) < kLargestScale;
+  AttentionTask(const Attention& attention, int64_t task, float* scratch)
+      : attention_(attention),
+        sample_(task / attention.parts / attention.key_heads),
+        key_head_(task / attention.parts % attention.key_heads),
+        part_(task % attention.parts),
+        unused_scratch_(scratch) {
+    const bool are_keys_moderate = stage_rows(attention.key, key_head_, {0, attention.keys}, key_);
+    const bool are_values_moderate = stage_rows(attention.value, key_head_, {0, attention.keys}, value_);
+    is_moderate_ = are_keys_moderate && are_values_moderate && std::abs(attention.scale) < kLargestScale;
   }
 
   void forward() {
-    const float* const value_pairs = paired_rows(value_, pitch_, a_.keys, a_.width, second_form_);
+    const float* const value_pairs = paired_rows(value_, pitch_, attention_.keys, attention_.width, repacked_);
     for_queries([&](Range queries) {
-      const bool may_skip = stage_queries(a_.query, queries, query_rows_, query_columns_) && is_moderate_;
-      alignas(64) float tops[kQueries], sums[kQueries] = {};
-      fill(tops, std::numeric_limits<float>::lowest(), kQueries);
-      fill(result_, 0, a_.width * kPitch);
+      const bool are_queries_moderate = stage_queries(attention_.query, queries, query_rows_, query_columns_);
+      const bool may_skip = are_queries_moderate && is_moderate_;
+      alignas(64) float maxima[kQueries], sums[kQueries] = {};
+      fill(maxima, std::numeric_limits<float>::lowest(), kQueries);
+      fill(result_, 0, attention_.width * kPitch);
       for_score_blocks(queries, may_skip, [&](Range keys, Vec factor) {
         for (int64_t q = 0; q < queries.count; q += kLanes) {
-          Vec top = load(tops + q), sum{};
-          for (int64_t k = 0; k < keys.count; k++) top = max(top, score(scores_ + k * kPitch + q, factor));
-          for_keys(keys, queries.first + q, [&, scores = scores_](int64_t row, auto dropped) INLINE_LAMBDA {
-            const Vec weight = exp_or_zero(score(scores + row + q, factor) - top);
-            replace(scores + row, q, dropped(weight));
+          Vec maximum = load(maxima + q);
+          Vec sum{};
+          for (int64_t k = 0; k < keys.count; k++) maximum = max(maximum, score(scores_ + k * kPitch + q, factor));
+          for_keys(keys, queries.first + q, [&, scores = scores_](int64_t row, auto apply_dropout) INLINE_LAMBDA {
+            const Vec weight = exp_or_zero(score(scores + row + q, factor) - maximum);
+            store_operand(scores + row, q, apply_dropout(weight));
             sum += weight;
           });
-          // What the earlier keys gave was relative to a lower top.
-          const Vec correction = exp_or_zero(load(tops + q) - top);
-          store(tops + q, top);
+          // The earlier keys' weights were relative to the earlier maximum.
+          const Vec correction = exp_or_zero(load(maxima + q) - maximum);
+          store(maxima + q, maximum);
           store(sums + q, load(sums + q) * correction + sum);
           if (keys.first) scale_results(q, correction);
         }
@@ -69,66 +71,71 @@ class AttentionTask {
         scale_results(q, inverse);
         store(sums + q, inverse);
       }
-      convert(tops, statistics(0) + queries.first, queries.count);
+      convert(maxima, statistics(0) + queries.first, queries.count);
       convert(sums, statistics(1) + queries.first, queries.count);
-      write_results(a_.out, queries);
+      write_results(attention_.out, queries);
     });
   }
 
   void backward() {
     const float* const wide_keys = widened_keys();
-    float *const grad_key = take(a_.keys * pitch_), *const grad_value = take(a_.keys * pitch_);
-    fill(grad_key, 0, a_.keys * pitch_);
-    fill(grad_value, 0, a_.keys * pitch_);
+    float* const grad_key = take(attention_.keys * pitch_);
+    float* const grad_value = take(attention_.keys * pitch_);
+    fill(grad_key, 0, attention_.keys * pitch_);
+    fill(grad_value, 0, attention_.keys * pitch_);
     for_queries([&](Range queries) {
       bool may_skip = is_moderate_;
-      may_skip &= stage_queries(a_.query, queries, query_rows_, query_columns_);
-      may_skip &= stage_queries(a_.grad_out, queries, grad_rows_, grad_columns_);
-      const float* const query_pairs = paired_rows(query_rows_, pitch_, queries.count, a_.width, query_pairs_);
-      const float* const grad_pairs = paired_rows(grad_rows_, pitch_, queries.count, a_.width, grad_pairs_);
-      alignas(64) float tops[kQueries] = {}, inverses[kQueries] = {}, dots[kQueries] = {};
-      convert(statistics(0) + queries.first, tops, queries.count);
+      may_skip &= stage_queries(attention_.query, queries, query_rows_, query_columns_);
+      may_skip &= stage_queries(attention_.grad_out, queries, grad_rows_, grad_columns_);
+      const float* const query_pairs = paired_rows(query_rows_, pitch_, queries.count, attention_.width, query_pairs_);
+      const float* const grad_pairs = paired_rows(grad_rows_, pitch_, queries.count, attention_.width, grad_pairs_);
+      alignas(64) float maxima[kQueries] = {}, inverses[kQueries] = {}, dots[kQueries] = {};
+      convert(statistics(0) + queries.first, maxima, queries.count);
       convert(statistics(1) + queries.first, inverses, queries.count);
       for (int64_t q = 0; q < queries.count; q += kLanes) may_skip &= is_moderate(load(inverses + q));
       // The softmax's derivative needs each query's sum of weight * gradient. That is also the dot product of its
       // result and the result's gradient, which is known before the weights are. But only the sum itself cancels
       // exactly where one key has all the weight, so it is used if the keys are one block.
-      const bool sums_weights = ScoreMask(a_, sample_, head_).past_keys(queries, may_skip).count <= kKeys;
-      if (!sums_weights) dot_results(queries, dots);
-      fill(result_, 0, a_.width * kPitch);
+      const bool keys_fit_one_block = ScoreMask(attention_, sample_, head_).past_keys(queries, may_skip).count <= kKeys;
+      if (!keys_fit_one_block) dot_results(queries, dots);
+      fill(result_, 0, attention_.width * kPitch);
       for_score_blocks(queries, may_skip, [&](Range keys, Vec factor) {
         multiply_rows(value_, keys, grad_columns_, queries, grad_scores_);
         for (int64_t q = 0; q < queries.count; q += kLanes) {
-          const Vec top = load(tops + q), inverse = load(inverses + q), scale = splat(a_.scale);
-          float *const scores = scores_, *const grads = grad_scores_;
+          const Vec maximum = load(maxima + q);
+          const Vec inverse = load(inverses + q);
+          const Vec scale = splat(attention_.scale);
+          // Local copies of the pointers, which the compiler knows that no store changes.
+          float* const scores = scores_;
+          float* const grads = grad_scores_;
           const auto weight_in = [=](int64_t row) INLINE_LAMBDA {
-            return exp_or_zero(score(scores + row + q, factor) - top) * inverse;
+            return exp_or_zero(score(scores + row + q, factor) - maximum) * inverse;
           };
           Vec dot = load(dots + q);
-          if (sums_weights) {
-            for_keys(keys, queries.first + q, [&](int64_t row, auto dropped) INLINE_LAMBDA {
-              dot += weight_in(row) * dropped(load(grads + row + q));
+          if (keys_fit_one_block) {
+            for_keys(keys, queries.first + q, [&](int64_t row, auto apply_dropout) INLINE_LAMBDA {
+              dot += weight_in(row) * apply_dropout(load(grads + row + q));
             });
           }
-          for_keys(keys, queries.first + q, [=](int64_t row, auto dropped) INLINE_LAMBDA {
+          for_keys(keys, queries.first + q, [=](int64_t row, auto apply_dropout) INLINE_LAMBDA {
             const Vec weight = weight_in(row);
-            replace(scores + row, q, dropped(weight));
-            store(grads + row + q, (dropped(load(grads + row + q)) - dot) * scale * weight);
+            store_operand(scores + row, q, apply_dropout(weight));
+            store(grads + row + q, (apply_dropout(load(grads + row + q)) - dot) * scale * weight);
           });
         }
         // A query's gradients of its scores add up to zero. Rounding them to bf16 would spoil that cancellation.
         add_to_results(wide_keys, keys, grad_scores_, queries, Product::f32);
         for (int64_t row = 0; kIsPaired && row < keys.count * kPitch; row += kPitch) {
           for (int64_t q = 0; q < queries.count; q += kLanes)
-            replace(grad_scores_ + row, q, load(grad_scores_ + row + q));
+            store_operand(grad_scores_ + row, q, load(grad_scores_ + row + q));
         }
         add_to_rows(grad_value, keys, scores_, grad_pairs, queries);
         add_to_rows(grad_key, keys, grad_scores_, query_pairs, queries);
       });
-      write_results(a_.grad_query, queries);
+      write_results(attention_.grad_query, queries);
     });
-    write_key_rows(grad_key, a_.grad_key);
-    write_key_rows(grad_value, a_.grad_value);
+    write_key_rows(grad_key, attention_.grad_key);
+    write_key_rows(grad_value, attention_.grad_value);
   }
 
  private:
@@ -143,56 +150,65 @@ class AttentionTask {
   ALWAYS_INLINE static Bits immoderate_lanes(Vec v) { return ~Bits(abs(v) < kLargestOperand); }
   ALWAYS_INLINE static bool is_moderate(Vec v) { return !any_lane(immoderate_lanes(v)); }
 
-  // It is rounded before the top score is subtracted, so that the top one gives exactly zero.
+  // A score is rounded before the maximum is subtracted from it, so that the largest one gives exactly zero.
   ALWAYS_INLINE static Vec score(const float* product, Vec factor) { return as_stored<float>(load(product) * factor); }
 
-  // Writes an operand over a row of a block. A bf16 one takes the place of floats that have been read already.
-  ALWAYS_INLINE static void replace(float* row, int64_t query, Vec v) { store(reinterpret_cast<T*>(row) + query, v); }
+  // Overwrites part of a block's row with the next product's operand. In bf16 that covers only floats that have been
+  // read.
+  ALWAYS_INLINE static void store_operand(float* row, int64_t query, Vec v) {
+    store(reinterpret_cast<T*>(row) + query, v);
+  }
 
-  float* take(int64_t floats) { return std::exchange(free_, free_ + floats); }
+  // Returns the next so many floats of the task's scratch.
+  float* take(int64_t floats) { return std::exchange(unused_scratch_, unused_scratch_ + floats); }
 
-  float* statistics(int64_t row) const { return a_.statistics.row<float>(sample_, head_, row); }
+  float* statistics(int64_t row) const { return attention_.statistics.row<float>(sample_, head_, row); }
 
-  // Calls body(queries) for this part's blocks, with `head_` set. Blocks are whole panels, and the last takes in what
-  // would be too few for another. Parts take them in turn, since a causal mask makes the later ones longer.
+  // Calls body(queries) for this part's blocks, with `head_` set. The parts take the blocks in turn, since a
+  // causal mask gives the later ones more keys.
   template <class F>
   ALWAYS_INLINE void for_queries(F body) {
-    const int64_t group = a_.heads / a_.key_heads;
-    int64_t turn = 0;
+    const int64_t group = attention_.heads / attention_.key_heads;
+    int64_t block_index = 0;
     for (head_ = key_head_ * group; head_ < (key_head_ + 1) * group; head_++) {
-      for (Range block{0, 0}; block.end() < a_.queries; turn++) {
-        block = {block.end(), a_.queries - block.end() <= kQueries ? a_.queries - block.end() : 64};
-        if (turn % a_.parts == part_) body(block);
+      for (Range block{0, 0}; block.end() < attention_.queries; block_index++) {
+        const int64_t remaining = attention_.queries - block.end();
+        block = {block.end(), remaining <= kQueries ? remaining : ScoreBlock::kUsualQueries};
+        if (block_index % attention_.parts == part_) body(block);
       }
     }
   }
 
-  // Calls body(keys, factor) for each block of keys that is not skipped, with the scores divided by `factor` in
-  // `scores_`.
+  // Calls body(keys, factor) for each block of keys that is not skipped. The block's scores are then `scores_` times
+  // `factor`.
   template <class F>
   ALWAYS_INLINE void for_score_blocks(Range queries, bool may_skip, F body) {
-    const ScoreMask mask(a_, sample_, head_);
+    const ScoreMask mask(attention_, sample_, head_);
     const Range past = mask.past_keys(queries, may_skip);
-    for_blocks(past, even_size(past.count, kKeys, 6), [&](Range keys) {
+    for_blocks(past, even_size(past.count, kKeys, ScoreBlock::kKeyUnit), [&](Range keys) {
       const ScoreBlock block = mask.visible_part(queries, keys, may_skip);
       if (block.keys.count == 0) return;
       multiply_rows(key_, block.keys, query_columns_, queries, scores_);
-      body(block.keys, splat(mask.apply(block, scores_, grad_scores_)));
+      const float factor = mask.apply(block, scores_, /*mask_scratch=*/grad_scores_);
+      body(block.keys, splat(factor));
     });
   }
 
-  // Calls body(the key's row in a block, dropout as a function) for each key, and the vector of queries from `query`
-  // on.
+  // Calls body(the offset of the key's row in a block, apply_dropout) for each key. The second argument is a function
+  // that applies the key's dropout to the vector of queries that begins at `query`.
   template <class F>
   ALWAYS_INLINE void for_keys(Range keys, int64_t query, F body) const {
-    const void* const bits = a_.kept_bits;
-    const int64_t pitch = round_up(a_.queries, 16);
-    const int64_t first = ((sample_ * a_.heads + head_) * a_.keys + keys.first) * pitch + query;
-    const Vec factor = splat(1 / a_.kept);
-    for (int64_t k = 0; k < keys.count && !bits; k++) body(k * kPitch, [](Vec v) INLINE_LAMBDA { return v; });
-    for (int64_t k = 0; k < keys.count && bits; k++) {
-      body(k * kPitch, [noise = bits_at(bits, first + k * pitch) != 0 ? factor : Vec{}](Vec v)
-                           INLINE_LAMBDA { return as_stored<float>(v * noise); });
+    const void* const bits = attention_.kept_bits;
+    if (!bits) {
+      for (int64_t k = 0; k < keys.count; k++) body(k * kPitch, [](Vec v) INLINE_LAMBDA { return v; });
+      return;
+    }
+    const int64_t pitch = round_up(attention_.queries, 16);
+    const int64_t first = ((sample_ * attention_.heads + head_) * attention_.keys + keys.first) * pitch + query;
+    const Vec factor = splat(1 / attention_.keep_probability);
+    for (int64_t k = 0; k < keys.count; k++) {
+      const Vec noise = bits_at(bits, first + k * pitch) != 0 ? factor : Vec{};
+      body(k * kPitch, [noise](Vec v) INLINE_LAMBDA { return as_stored<float>(v * noise); });
     }
   }
 
@@ -203,7 +219,7 @@ class AttentionTask {
       for (int64_t i = 0; i < rows.count; i++) {
         const Stored* const source = from.row<Stored>(sample_, head, rows.first + i);
         T* const target = reinterpret_cast<T*>(to + i * pitch_);
-        for_vectors(a_.width, [&](int64_t j, auto lanes) INLINE_LAMBDA {
+        for_vectors(attention_.width, [&](int64_t j, auto lanes) INLINE_LAMBDA {
           const Vec values = load(source + j, lanes);
           immoderate |= immoderate_lanes(values);
           store(target + j, values);
@@ -213,16 +229,16 @@ class AttentionTask {
     return !any_lane(immoderate);
   }
 
-  // The same for a block of queries, whose words are also transposed to `columns`.
+  // Stages a block of queries as `stage_rows` does, and also writes its transpose, word by word, to `columns`.
   bool stage_queries(const Heads& from, Range queries, float* rows, float* columns) const {
     const bool are_moderate = stage_rows(from, head_, queries, rows);
-    const int64_t words = words_for(kProduct, a_.width);
+    const int64_t words = words_for(kProduct, attention_.width);
     if (queries.count % kLanes) fill(columns, 0, words * kPitch);
     transpose_matrix(queries.count, words, rows, pitch_, columns, kPitch);
     return are_moderate;
   }
 
-  // Returns staged rows in the form for a sum over them. For bf16 that is written to `pairs`, at the same pitch.
+  // Returns staged rows as a product that sums over them needs them. In bf16 they are interleaved into `pairs`.
   static const float* paired_rows(const float* rows, int64_t pitch, int64_t count, int64_t width, float* pairs) {
     if (!kIsPaired) return rows;
     const auto row = [&](int64_t i) { return i < count ? reinterpret_cast<const Bf16*>(rows + i * pitch) : nullptr; };
@@ -233,19 +249,19 @@ class AttentionTask {
   // Returns the staged keys in f32.
   const float* widened_keys() const {
     if (!kIsPaired) return key_;
-    for (int64_t row = 0; row < a_.keys * pitch_; row += pitch_)
-      convert(reinterpret_cast<const T*>(key_ + row), second_form_ + row, a_.width);
-    return second_form_;
+    for (int64_t row = 0; row < attention_.keys * pitch_; row += pitch_)
+      convert(reinterpret_cast<const T*>(key_ + row), repacked_ + row, attention_.width);
+    return repacked_;
   }
 
   // Writes the dot product of each query's result with its staged gradient.
   void dot_results(Range queries, float* dots) const {
-    with_type(a_.out.dtype, [&]<class Stored>(Stored) {
+    with_type(attention_.out.dtype, [&]<class Stored>(Stored) {
       for (int64_t q = 0; q < queries.count; q++) {
-        const Stored* const out = a_.out.row<Stored>(sample_, head_, queries.first + q);
+        const Stored* const out = attention_.out.row<Stored>(sample_, head_, queries.first + q);
         const T* const grad = reinterpret_cast<const T*>(grad_rows_ + q * pitch_);
         Vec dot{};
-        for_vectors(a_.width,
+        for_vectors(attention_.width,
                     [&](int64_t j, auto lanes) INLINE_LAMBDA { dot += load(out + j, lanes) * load(grad + j); });
         dots[q] = total(dot)[0];
       }
@@ -253,81 +269,105 @@ class AttentionTask {
   }
 
   void scale_results(int64_t query, Vec factor) const {
-    for (float* at = result_ + query; at < result_ + a_.width * kPitch; at += kPitch) store(at, load(at) * factor);
+    for (float* at = result_ + query; at < result_ + attention_.width * kPitch; at += kPitch)
+      store(at, load(at) * factor);
   }
 
   [[gnu::noinline]] void write_results(const Heads& to, Range queries) const {
     with_type(to.dtype, [&]<class Stored>(Stored) {
       Stored* const first = to.row<Stored>(sample_, head_, queries.first);
       transpose(
-          a_.width, queries.count, [result = result_](int64_t j) { return result + j * kPitch; },
+          attention_.width, queries.count, [result = result_](int64_t j) { return result + j * kPitch; },
           [first, step = to.strides[2]](int64_t q) { return first + q * step; });
     });
   }
 
   void write_key_rows(const float* rows, const Heads& to) const {
     with_type(to.dtype, [&]<class Stored>(Stored) {
-      for (int64_t k = 0; k < a_.keys; k++)
-        convert(rows + k * pitch_, to.row<Stored>(sample_, key_head_ * a_.parts + part_, k), a_.width);
+      for (int64_t k = 0; k < attention_.keys; k++)
+        convert(rows + k * pitch_, to.row<Stored>(sample_, key_head_ * attention_.parts + part_, k), attention_.width);
     });
   }
 
   // to[key][query] is the sum over j of rows[key][j] * columns[j][query].
   void multiply_rows(const float* rows, Range keys, const float* columns, Range queries, float* to) {
-    multiply_matrices({rows + keys.first * pitch_, by_rows_.data(), 1, columns, kPitch, to, by_scores_.data(),
-                       keys.count, queries.count, a_.width, /*accumulates=*/false},
-                      kProduct, nothing_);
+    multiply_matrices({rows + keys.first * pitch_, staged_row_offsets_.data(), 1, columns, kPitch, to,
+                       score_row_offsets_.data(), keys.count, queries.count, attention_.width, /*accumulates=*/false},
+                      kProduct, no_prefetch_);
   }
 
   // result[j][query] gains the sum over the keys of rows[key][j] * block[key][query]. For bf16 both have paired rows.
   void add_to_results(const float* rows, Range keys, const float* block, Range queries, Product product) {
-    multiply_matrices({rows + words_for(product, keys.first) * pitch_, by_one_.data(), pitch_, block, kPitch, result_,
-                       by_scores_.data(), a_.width, queries.count, keys.count, /*accumulates=*/true},
-                      product, nothing_);
+    multiply_matrices(
+        {rows + words_for(product, keys.first) * pitch_, adjacent_offsets_.data(), pitch_, block, kPitch, result_,
+         score_row_offsets_.data(), attention_.width, queries.count, keys.count, /*accumulates=*/true},
+        product, no_prefetch_);
   }
 
   // to[key][j] gains the sum over the queries of block[key][query] * pairs[query][j].
   void add_to_rows(float* to, Range keys, float* block, const float* pairs, Range queries) {
-    // An odd query shares its word with a lane that has no query, and which may hold a NaN.
+    // If the count is odd, the last query shares its word with an unused lane, which may hold a NaN.
     for (int64_t k = 0; kIsPaired && queries.count % 2 && k < keys.count; k++)
       std::memset(reinterpret_cast<T*>(block + k * kPitch) + queries.count, 0, sizeof(T));
-    multiply_matrices({block, by_scores_.data(), 1, pairs, pitch_, to + keys.first * pitch_, by_rows_.data(),
-                       keys.count, a_.width, queries.count, /*accumulates=*/true},
-                      kProduct, nothing_);
+    multiply_matrices({block, score_row_offsets_.data(), 1, pairs, pitch_, to + keys.first * pitch_,
+                       staged_row_offsets_.data(), keys.count, attention_.width, queries.count, /*accumulates=*/true},
+                      kProduct, no_prefetch_);
   }
 
-  const Attention& a_;
+  const Attention& attention_;
   const int64_t sample_, key_head_, part_;
-  const int64_t pitch_ = odd_lines(a_.width);  // of staged rows, in words
+  const int64_t pitch_ = odd_lines(attention_.width);  // of staged rows, in words
   int64_t head_ = 0;
-  bool is_moderate_ = false;  // whether the keys, the values and the scale are
-  float* free_;
-  float *const key_ = take(a_.keys * pitch_), *const value_ = take(a_.keys * pitch_);
-  float *const query_rows_ = take(kQueries * pitch_), *const grad_rows_ = take(kQueries * pitch_);
-  float *const query_columns_ = take(a_.width * kPitch), *const grad_columns_ = take(a_.width * kPitch);
-  float *const scores_ = take(ScoreBlock::kFloats), *const grad_scores_ = take(ScoreBlock::kFloats);
-  float* const result_ = take(a_.width * kPitch);                  // [j][query]
-  float* const second_form_ = take(kIsPaired * a_.keys * pitch_);  // the values in pairs, or the keys in f32
-  float *const query_pairs_ = take(kIsPaired * kQueries / 2 * pitch_), *const grad_pairs_ =
-                                                                           take(kIsPaired * kQueries / 2 * pitch_);
+  bool is_moderate_ = false;  // whether the keys, the values and the scale are all below their limits
+  float* unused_scratch_;
+
+  // Staged operands: [key][j] or [query][j], where j runs over the width of a head.
+  float* const key_ = take(attention_.keys * pitch_);
+  float* const value_ = take(attention_.keys * pitch_);
+  float* const query_rows_ = take(kQueries * pitch_);
+  float* const grad_rows_ = take(kQueries * pitch_);
+  // Their transposes: [j][query].
+  float* const query_columns_ = take(attention_.width * kPitch);
+  float* const grad_columns_ = take(attention_.width * kPitch);
+  // [key][query]
+  float* const scores_ = take(ScoreBlock::kFloats);
+  float* const grad_scores_ = take(ScoreBlock::kFloats);
+  // [j][query]: the output in the forward pass, and the queries' gradient in the backward pass.
+  float* const result_ = take(attention_.width * kPitch);
+  // For bf16 alone. The first holds the paired values in the forward pass, and the keys in f32 in the backward pass.
+  float* const repacked_ = take(kIsPaired * attention_.keys * pitch_);
+  float* const query_pairs_ = take(kIsPaired * kQueries / 2 * pitch_);
+  float* const grad_pairs_ = take(kIsPaired * kQueries / 2 * pitch_);
   float* const block_pairs_ = take(kIsPaired * ScoreBlock::kFloats);
-  const std::vector<int64_t> by_one_ = multiples(a_.width, 1), by_rows_ = multiples(kKeys, pitch_),
-                             by_scores_ = multiples(std::max(kKeys, a_.width), kPitch);
-  Lookahead nothing_;
+
+  // The microkernel takes the rows of a matrix as a list of offsets.
+  const std::vector<int64_t> adjacent_offsets_ = multiples(attention_.width, 1);
+  const std::vector<int64_t> staged_row_offsets_ = multiples(kKeys, pitch_);
+  const std::vector<int64_t> score_row_offsets_ = multiples(std::max(kKeys, attention_.width), kPitch);
+  Lookahead no_prefetch_;
 };
 
 template <class T>
-void attend_in(const Attention& a) {
-  const int64_t threads = threads_for(0.1 * a.samples * a.heads * a.queries * a.keys * a.width);
-  parallel_tasks(threads, a.samples * a.key_heads * a.parts, AttentionTask<T>::scratch_floats(a),
-                 [&](int64_t index, float* scratch) {
-                   AttentionTask<T> task(a, index, scratch);
-                   a.grad_out.data ? task.backward() : task.forward();
-                 });
+void attend_in(const Attention& attention) {
+  const int64_t threads =
+      threads_for(0.1 * attention.samples * attention.heads * attention.queries * attention.keys * attention.width);
+  const int64_t tasks = attention.samples * attention.key_heads * attention.parts;
+  parallel_tasks(threads, tasks, AttentionTask<T>::scratch_floats(attention), [&](int64_t index, float* scratch) {
+    AttentionTask<T> task(attention, index, scratch);
+    if (attention.grad_out.data) {
+      task.backward();
+    } else {
+      task.forward();
+    }
+  });
 }
 
-inline void attend(const Attention& a) {
-  product_for(a.query.dtype) == Product::bf16 ? attend_in<Bf16>(a) : attend_in<float>(a);
+inline void attend(const Attention& attention) {
+  if (product_for(attention.query.dtype) == Product::bf16) {
+    attend_in<Bf16>(attention);
+  } else {
+    attend_in<float>(attention);
+  }
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

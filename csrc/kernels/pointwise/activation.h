@@ -1,32 +1,34 @@
-// Activations and their derivatives. Each takes torch's side at a kink, and is NaN or infinite where torch's is. Those
-// without an exponential do the same operations as torch's, in the same order, and so give its bits.
+// Activations and their derivatives, on one vector. At a kink each takes the side that torch takes, and each is NaN or
+// infinite where torch's is. Those without an exponential do torch's operations in torch's order, and so give its bits.
 #pragma once
 
 #include "kernels/simd/math.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// The standard normal distribution function, given e^(-x^2 / 2).
+// The cumulative distribution function of the standard normal distribution, given gaussian = e^(-x^2 / 2).
 ALWAYS_INLINE Vec normal_cdf(Vec x, Vec gaussian) {
-  const Vec tails = erfc_of_magnitude(0.70710678f * x, gaussian);
+  const Vec tails = erfc_of_magnitude(kRootOfHalf * x, gaussian);
   return x < 0.f ? 0.5f * tails : multiply_add(tails, -0.5f, 1.f);
 }
 
-// Its approximation (1 + tanh(u)) / 2, which is sigmoid(2 u), with u = sqrt(2 / pi) (x + kTanhCubic x^3).
-constexpr float kTanhScale = 1.59576912f, kTanhCubic = 0.044715f;  // the first is 2 sqrt(2 / pi)
+// GELU's approximation of that function is (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+constexpr float kTanhScale = 1.59576912f;  // 2 sqrt(2 / pi)
+constexpr float kTanhCubic = 0.044715f;
 ALWAYS_INLINE Vec tanh_cdf(Vec x) { return sigmoid(x * multiply_add(x * x, kTanhScale * kTanhCubic, kTanhScale)); }
 
-// An activation with its parameters in registers.
+// An activation with its two parameters in registers; see Activation for their meaning.
 template <Act Kind>
 struct Activator {
   static constexpr Act kKind = Kind;
   // tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2), which beyond this limit rounds to 1.
   static constexpr float kMishLimit = 20;
+  static constexpr float kInverseRootOfTwoPi = 0.39894228f;
   Vec first, second;
 
-  ALWAYS_INLINE Activator(Vec first_given, Vec second_given) : first(first_given), second(second_given) {}
+  ALWAYS_INLINE Activator(Vec first, Vec second) : first(first), second(second) {}
 
-  // For the vector of channels that starts at `channel`.
+  // Loads the parameters for the vector of channels that starts at `channel`.
   ALWAYS_INLINE Activator(const Activation& act, int64_t channel)
       : first(Kind == Act::leaky ? load(act.slopes + channel) : splat(act.first)), second(splat(act.second)) {}
 
@@ -47,14 +49,19 @@ struct Activator {
   }
 
   ALWAYS_INLINE Vec backward(Vec grad, Vec x) const {
-    // At NaN, torch's ReLU passes the gradient on, and its clamp between two bounds does not.
-    if constexpr (Kind == Act::clamp) return x <= first ? Vec{} : x < second ? grad : second == second ? Vec{} : grad;
+    if constexpr (Kind == Act::clamp) {
+      // Where x is NaN, torch's ReLU passes the gradient on, and its clamp between two bounds does not. A ReLU's upper
+      // bound is NaN.
+      const Vec unless_bounded_above = second == second ? Vec{} : grad;
+      return x <= first ? Vec{} : x < second ? grad : unless_bounded_above;
+    }
     if constexpr (Kind == Act::leaky) return x > 0.f ? grad : grad * first;
     if constexpr (Kind == Act::hardswish) return x <= -3.f ? Vec{} : x >= 3.f ? grad : grad * (x / 3.f + 0.5f);
     if constexpr (Kind == Act::elu) return x > 0.f ? grad : grad * -first * exp(x);
     if constexpr (Kind == Act::mish) {
       const Vec e = exp(x > kMishLimit ? splat(kMishLimit) : x);
-      const Vec n = as_stored<float>(e * (e + 2.f)), inverse = 1.f / (n + 2.f);
+      const Vec n = as_stored<float>(e * (e + 2.f));
+      const Vec inverse = 1.f / (n + 2.f);
       const Vec slope = x > kMishLimit ? Vec{} : 4.f * e * (1.f + e) * inverse;
       return grad * (inverse * multiply_add(x, slope, n));
     }
@@ -64,7 +71,7 @@ struct Activator {
     }
     if constexpr (Kind == Act::gelu) {
       const Vec gaussian = exp(-0.5f * x * x);
-      return grad * multiply_add(0.39894228f * x, gaussian, normal_cdf(x, gaussian));
+      return grad * multiply_add(kInverseRootOfTwoPi * x, gaussian, normal_cdf(x, gaussian));
     }
     if constexpr (Kind == Act::gelu_tanh) {
       const Vec s = tanh_cdf(x);
@@ -77,6 +84,7 @@ struct Activator {
 // Calls body with the Activator type for `kind`, wrapped in std::type_identity.
 template <class F>
 ALWAYS_INLINE void with_activator(Act kind, F body) {
+  // with_constant counts from 1.
   with_constant<static_cast<int>(Act::gelu_tanh) + 1>(static_cast<int>(kind) + 1, [&](auto number) INLINE_LAMBDA {
     body(std::type_identity<Activator<static_cast<Act>(number() - 1)>>{});
   });

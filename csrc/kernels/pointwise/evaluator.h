@@ -1,5 +1,10 @@
-// The interpreter of a Program. It works on blocks that stay in the L1 cache, and each step is one compiled loop over a
-// block. A block holds some channels of some pixels without gaps, so no lane is wasted whatever the channel count.
+// The interpreter of a Program. It works on blocks that stay in the L1 cache. A block is laid out [pixel][channel]
+// without gaps, so no lane is wasted whatever the number of channels.
+//
+//   once: read the constants, and the arrays that are the same for all pixels
+//   for each block (the caller's loop)
+//     for each other array: copy its block to a slot, unless it can be read where it lies
+//     for each step: one compiled loop over the block's vectors, from its operands' blocks to its slot
 #pragma once
 
 #include "kernels/pointwise/activation.h"
@@ -7,15 +12,15 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// With 2 KB, a typical program's blocks fill half of a 32 KB cache. But a step on fewer than 64 vectors spends much of
-// its time on its call.
+// At 512 floats each, the blocks of a typical program fill half of a 32 KB cache. But a step on fewer than 64 vectors
+// spends much of its time on being called, so wide vectors get larger blocks.
 constexpr int64_t kBlockFloats = std::max(512, 64 * kLanes);
 
-// A norm's one formula.
+// The formula of a norm. Every reader uses this function, so that all of them get the same bits.
 ALWAYS_INLINE Vec normalized(Vec x, Vec mean, Vec scale, Vec shift) { return multiply_add(x - mean, scale, shift); }
 
 template <Op O>
-ALWAYS_INLINE Vec computed(Vec a, Vec b, Vec c, Vec d) {
+ALWAYS_INLINE Vec apply_op(Vec a, Vec b, Vec c, Vec d) {
   if constexpr (O == Op::add) return a + b;
   if constexpr (O == Op::subtract) return a - b;
   if constexpr (O == Op::multiply) return a * b;
@@ -43,32 +48,35 @@ ALWAYS_INLINE Vec computed(Vec a, Vec b, Vec c, Vec d) {
   return a;
 }
 
-// Lane i is bit number first + i.
+// Lane i of the result is other than zero if bit number first + i is set.
 ALWAYS_INLINE Bits bits_at(const void* data, int64_t first) {
   std::uint32_t word;
   std::memcpy(&word, static_cast<const char*>(data) + (first >> 3), sizeof word);
-  return (Bits{} + (word >> (first & 7))) & (Bits{} + 1) << lane_numbers();
+  const Bits lane_bits = (Bits{} + 1) << lane_numbers();
+  return (Bits{} + (word >> (first & 7))) & lane_bits;
 }
 
-// The blocks of a program's values, which are too large for a thread's stack. A thread has one Evaluator at a time.
+// Memory for the blocks of a program's values, which is too large for a thread's stack. So a thread may have only one
+// Evaluator at a time.
 struct alignas(64) Slots {
-  using Slot = float[kBlockFloats + 16];
+  using Slot = float[kBlockFloats + 16];  // a block's last vector is written whole
   Slot slots[Program::kMostValues];
 
   static Slot* of_this_thread() {
-    thread_local const std::unique_ptr<Slots> own(new Slots);
-    return own->slots;
+    thread_local const std::unique_ptr<Slots> memory(new Slots);
+    return memory->slots;
   }
 };
 
-// One sample's pixels, `step` apart, and at most kBlockFloats of a program's channels.
+// Evaluates a program on pixels of one sample that lie `pixel_step` apart, for at most kBlockFloats of its channels.
 class Evaluator {
  public:
-  [[gnu::noinline]] Evaluator(const Program& program, int64_t sample, int64_t step, int64_t pixels, Range channels)
+  [[gnu::noinline]] Evaluator(const Program& program, int64_t sample, int64_t pixel_step, int64_t pixels,
+                              Range channels)
       : rows(rows_in_block(pixels, channels.count)),
         program_(program),
         sample_(sample),
-        step_(step),
+        pixel_step_(pixel_step),
         channels_(channels) {
     int value = 0;
     for (const float constant : program.constants) {
@@ -76,31 +84,36 @@ class Evaluator {
       blocks_[value] = {reinterpret_cast<const float*>(&constants_[value]), 0};
       value++;
     }
-    for (size_t i = 0; i < program.arrays.size(); i++, value++) {
+    for (size_t i = 0; i < program.arrays.size(); i++) {
       if (program.arrays[i].pixel_stride == 0) blocks_[value] = {read(program.arrays[i], 0, rows, slots_[i]), kLanes};
+      value++;
     }
-    for (const Program::Step& own : program.steps) blocks_[value++] = {slots_[own.slot], kLanes};
+    for (const Program::Step& step : program.steps) {
+      blocks_[value] = {slots_[step.slot], kLanes};
+      value++;
+    }
   }
 
-  // Computes `count` pixels, at most `rows`, from `pixel` on. Meanwhile it fetches that many `lines` of `ahead`.
+  // Computes `count` pixels, at most `rows`, from `pixel` on. Between the steps it prefetches `lines` of `ahead`.
   [[gnu::noinline]] void run(int64_t pixel, int64_t count, Lookahead* ahead = nullptr, int64_t lines = 0) {
-    Block* block = blocks_ + program_.constants.size();
-    for (size_t i = 0; i < program_.arrays.size(); i++, block++) {
-      if (program_.arrays[i].pixel_stride) *block = {read(program_.arrays[i], pixel, count, slots_[i]), kLanes};
+    Block* const array_blocks = blocks_ + program_.constants.size();
+    for (size_t i = 0; i < program_.arrays.size(); i++) {
+      const Array& array = program_.arrays[i];
+      if (array.pixel_stride) array_blocks[i] = {read(array, pixel, count, slots_[i]), kLanes};
     }
     const int64_t vectors = ceil_div(count * channels_.count, kLanes);
-    const int share = ahead ? ceil_div(lines, program_.steps.size() + 1) : 0;
-    if (ahead) ahead->fetch(share);
+    const int lines_per_step = ahead ? ceil_div(lines, program_.steps.size() + 1) : 0;
+    if (ahead) ahead->fetch(lines_per_step);
     for (const Program::Step& step : program_.steps) {
       run_step(step, vectors);
-      if (ahead) ahead->fetch(share);
+      if (ahead) ahead->fetch(lines_per_step);
     }
   }
 
-  // The last block of a value other than a constant.
+  // The block that the last run computed for a value. The value is not a constant.
   const float* operator[](int value) const { return blocks_[value].first; }
 
-  const int64_t rows;
+  const int64_t rows;  // the pixels in a block
 
  private:
   struct Block {
@@ -108,31 +121,37 @@ class Evaluator {
     int64_t stride;  // from one vector to the next; 0 for a constant
   };
 
-  // Whole vectors if possible, so that an array can be read where it lies.
+  // A block is a whole number of vectors if possible, so that an array can be read where it lies.
   static int64_t rows_in_block(int64_t pixels, int64_t channels) {
-    const int64_t most = kBlockFloats / channels, unit = kLanes >> std::countr_zero(uint64_t(channels | kLanes));
-    return std::min(pixels, most >= unit ? most & -unit : most);
+    const int64_t most_rows = kBlockFloats / channels;
+    const int64_t aligned_rows = kLanes >> std::countr_zero(uint64_t(channels | kLanes));  // kLanes / gcd
+    return std::min(pixels, most_rows >= aligned_rows ? most_rows & -aligned_rows : most_rows);
   }
 
+  // Returns an array's block as f32 without gaps: the array's own memory if that is such, and otherwise a copy in
+  // `slot`.
   const float* read(const Array& array, int64_t pixel, int64_t count, float* slot) const {
-    const int64_t pitch = array.pixel_stride * step_;
+    const int64_t pitch = array.pixel_stride * pixel_step_;
     const int64_t first = array.first + sample_ * array.sample_stride + pixel * array.pixel_stride +
                           channels_.first * array.channel_stride;
-    const bool is_run = pitch == channels_.count && (array.channel_stride || pitch == 1);
-    const int64_t runs = is_run ? 1 : count, length = is_run ? count * pitch : channels_.count;
-    // A row's last vector spills into the next row, which is written after it.
+    const bool is_contiguous = pitch == channels_.count && (array.channel_stride || pitch == 1);
+    const int64_t runs = is_contiguous ? 1 : count;
+    const int64_t run_length = is_contiguous ? count * pitch : channels_.count;
+    // A run's last vector spills into the next run, which is written after it.
     const auto copy = [&](auto load_at) INLINE_LAMBDA {
-      if (!array.channel_stride && pitch == 1 && channels_.count > 1 && channels_.count < kLanes)
-        return repeat_lanes([=](int64_t i, auto lanes) INLINE_LAMBDA { return load_at(first + i, lanes); }, count,
-                            slot);
-      for (int64_t row = 0; row < runs; row++) {
-        float* const to = slot + row * length;
-        const int64_t from = first + row * pitch;
-        if (is_run || array.channel_stride) {
-          for_vectors(length, [&](int64_t i, auto lanes) INLINE_LAMBDA { store(to + i, load_at(from + i, lanes)); });
+      if (!array.channel_stride && pitch == 1 && channels_.count > 1 && channels_.count < kLanes) {
+        const auto load_values = [=](int64_t i, auto lanes) INLINE_LAMBDA { return load_at(first + i, lanes); };
+        return repeat_for_channels(load_values, count, slot);
+      }
+      for (int64_t run = 0; run < runs; run++) {
+        float* const to = slot + run * run_length;
+        const int64_t from = first + run * pitch;
+        if (is_contiguous || array.channel_stride) {
+          for_vectors(run_length,
+                      [&](int64_t i, auto lanes) INLINE_LAMBDA { store(to + i, load_at(from + i, lanes)); });
         } else {
           const Vec value = splat(load_at(from, Single{})[0]);
-          for (int64_t i = 0; i < length; i += kLanes) store(to + i, value);
+          for (int64_t i = 0; i < run_length; i += kLanes) store(to + i, value);
         }
       }
     };
@@ -141,7 +160,7 @@ class Evaluator {
     } else if (array.dtype == Dtype::boolean) {
       const auto* const data = static_cast<const std::uint8_t*>(array.data);
       copy([=](int64_t at, auto lanes) INLINE_LAMBDA { return load(data + at, lanes); });
-    } else if (array.dtype == Dtype::f32 && is_run && length % kLanes == 0) {
+    } else if (array.dtype == Dtype::f32 && is_contiguous && run_length % kLanes == 0) {
       return static_cast<const float*>(array.data) + first;
     } else {
       with_type(array.dtype, [&]<class T>(T) INLINE_LAMBDA {
@@ -152,16 +171,17 @@ class Evaluator {
     return slot;
   }
 
-  // Repeats each of `count` values for all channels, where those are fewer than a vector.
+  // Repeats each of `count` values for all channels, where those are fewer than a vector. Element i of the result is
+  // value i / channels. That quotient is taken in f32, of i + 0.5 so that rounding cannot carry it across an integer.
   template <class F>
-  ALWAYS_INLINE void repeat_lanes(F load_at, int64_t count, float* to) const {
+  ALWAYS_INLINE void repeat_for_channels(F load_values, int64_t count, float* to) const {
     const int channels = channels_.count;
-    const Vec centres = __builtin_convertvector(Ints(lane_numbers()), Vec) + 0.5f;
+    const Vec lane_centres = __builtin_convertvector(Ints(lane_numbers()), Vec) + 0.5f;
     const Vec inverse = splat(1.f / channels);
     for_vectors(count, [&](int64_t row, auto lanes) INLINE_LAMBDA {
-      const Vec values = load_at(row, lanes);
+      const Vec values = load_values(row, lanes);
       for (int i = 0; i < lanes * channels; i += kLanes) {
-        const Ints sources = __builtin_convertvector((centres + static_cast<float>(i)) * inverse, Ints);
+        const Ints sources = __builtin_convertvector((lane_centres + static_cast<float>(i)) * inverse, Ints);
         store(to + row * channels + i, permute(values, Bits(sources)));
       }
     });
@@ -169,8 +189,10 @@ class Evaluator {
 
   void run_step(const Program::Step& step, int64_t vectors) {
     float* const to = slots_[step.slot];
-    const Block a = blocks_[step.operands[0]], b = blocks_[step.operands[1]], c = blocks_[step.operands[2]],
-                d = blocks_[step.operands[3]];
+    const Block a = blocks_[step.operands[0]];
+    const Block b = blocks_[step.operands[1]];
+    const Block c = blocks_[step.operands[2]];
+    const Block d = blocks_[step.operands[3]];
     const auto loop = [=](auto function) INLINE_LAMBDA {
 #pragma GCC unroll 2
       for (int64_t i = 0; i < vectors; i++) {
@@ -180,19 +202,23 @@ class Evaluator {
     };
     if (step.op == Op::activate || step.op == Op::derivative) {
       with_activator(step.act, [&]<class A>(std::type_identity<A>) INLINE_LAMBDA {
-        if (step.op == Op::activate) return loop([](Vec x, Vec p, Vec q, Vec) INLINE_LAMBDA { return A(p, q)(x); });
-        loop([](Vec grad, Vec x, Vec p, Vec q) INLINE_LAMBDA { return A(p, q).backward(grad, x); });
+        if (step.op == Op::activate) {
+          loop([](Vec x, Vec first, Vec second, Vec) INLINE_LAMBDA { return A(first, second)(x); });
+        } else {
+          loop([](Vec grad, Vec x, Vec first, Vec second) INLINE_LAMBDA { return A(first, second).backward(grad, x); });
+        }
       });
     } else {
       with_enumerator<Op::count>(step.op, [&](auto op) INLINE_LAMBDA {
-        loop([](Vec w, Vec x, Vec y, Vec z) INLINE_LAMBDA { return computed<decltype(op)::value>(w, x, y, z); });
+        loop([](Vec w, Vec x, Vec y, Vec z) INLINE_LAMBDA { return apply_op<decltype(op)::value>(w, x, y, z); });
       });
     }
-    for (int64_t i = 0; step.rounds && i < vectors; i++) store(to + i * kLanes, as_stored<Bf16>(load(to + i * kLanes)));
+    if (!step.rounds) return;
+    for (int64_t i = 0; i < vectors; i++) store(to + i * kLanes, as_stored<Bf16>(load(to + i * kLanes)));
   }
 
   const Program& program_;
-  const int64_t sample_, step_;
+  const int64_t sample_, pixel_step_;
   const Range channels_;
   Block blocks_[Program::kMostValues];
   Vec constants_[Program::kMostValues];

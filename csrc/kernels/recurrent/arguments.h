@@ -1,4 +1,4 @@
-// What the kernels of an LSTM or GRU layer take.
+// The arguments of the kernels of an LSTM or GRU layer.
 //
 // Sequences are packed as torch packs them. They are sorted by falling length, and the matrices have a row for each
 // sequence that has not ended, time step after time step. A batch of equal lengths is the case in which none ends
@@ -15,6 +15,7 @@ enum class Cell { lstm, gru };
 
 // In torch's order, an LSTM has input, forget, candidate and output gates, and a GRU has reset, update and candidate.
 constexpr int64_t gate_count(Cell cell) { return cell == Cell::lstm ? 4 : 3; }
+constexpr int kCandidateGate = 2;
 
 // An optional matrix has no data if it is absent.
 struct Matrix {

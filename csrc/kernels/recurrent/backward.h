@@ -19,39 +19,41 @@ class RecurrentBackward {
   explicit RecurrentBackward(const RecurrentLayer& layer) : layer_(layer) {
     if (layer.is_projected())
       projection_.emplace(layer, &RecurrentDirection::projection_weight,
-                          StateProduct::Shape{1, layer.outputs, units_, true});
+                          StateProduct::Shape{.gates = 1, .rows = layer.outputs, .columns = units_, .backward = true});
   }
 
   void run() const {
-    std::vector<RecurrentPhase> phases{{layer_.outputs, [this](const RecurrentTask& task) { propagate(task); }}};
-    if (projection_) phases.push_back({units_, [this](const RecurrentTask& task) { unproject(task); }});
+    std::vector<RecurrentPhase> phases{
+        {layer_.outputs, [this](const RecurrentTask& task) { multiply_by_recurrent_weight(task); }}};
+    if (projection_) phases.push_back({units_, [this](const RecurrentTask& task) { multiply_by_projection(task); }});
     schedule_.run(std::ssize(layer_.batch_sizes) + 1, phases);
   }
 
  private:
-  void propagate(const RecurrentTask& task) const {
-    const RecurrentDirection& d = layer_.directions[task.direction];
+  void multiply_by_recurrent_weight(const RecurrentTask& task) const {
+    const RecurrentDirection& tensors = layer_.directions[task.direction];
     const ActiveSequences active = schedule_.active(task, task.step);
-    if (const Range earlier = schedule_.active(task, task.step - 1).sequences; earlier.count > 0) {
-      look_ahead(d.output, active.rows(), task.results, task.ahead);
+    if (const Range previous_sequences = schedule_.active(task, task.step - 1).sequences;
+        previous_sequences.count > 0) {
+      add_to_lookahead(tensors.output, active.rows(), task.results, task.ahead);
       if (!projection_) look_ahead_to_gates(task, active);
-      task.ahead.pace(recurrence_.work(earlier, task.results));
-      float* const grad_hidden =
-          static_cast<float*>(d.hidden.data) + earlier.first * d.hidden.pitch + task.results.first;
+      task.ahead.pace(recurrence_.work(previous_sequences, task.results));
+      float* const grad_hidden = static_cast<float*>(tensors.hidden.data) +
+                                 previous_sequences.first * tensors.hidden.pitch + task.results.first;
       for (int64_t gate = 0; gate < gates_; gate++) {
-        // A GRU's state has a path round the product too, whose gradient is already there.
+        // A GRU's new state also depends on the old one directly, and that part of the gradient is there already.
         const bool accumulates = gate > 0 || layer_.cell == Cell::gru;
-        recurrence_.multiply(task.direction, task.step, gate, earlier, task.results,
+        recurrence_.multiply(task.direction, task.step, gate, previous_sequences, task.results,
                              {grad_hidden, hidden_rows_.data(), accumulates}, task.ahead);
       }
     }
     const Matrix projected = projection_ ? projection_->state(task.direction, task.step) : Matrix{};
-    for_places(active.sequences, task.results, [&](Place sequence) INLINE_LAMBDA {
-      const Place row = active.row_of(sequence);
-      const Vec grad = load(d.hidden, sequence) + load(d.output, row);
+    for_matrix_vectors(active.sequences, task.results, [&](VectorIndex sequence) INLINE_LAMBDA {
+      const VectorIndex row = active.row_of(sequence);
+      const Vec grad = load(tensors.hidden, sequence) + load(tensors.output, row);
       if (projection_) {
         store(projected, sequence, grad);
-        store(d.grad_projected, row, grad);
+        store(tensors.grad_projected, row, grad);
       } else {
         store(task.sum(0, sequence), grad);
       }
@@ -59,7 +61,7 @@ class RecurrentBackward {
     if (!projection_) differentiate_gates(task, active);
   }
 
-  void unproject(const RecurrentTask& task) const {
+  void multiply_by_projection(const RecurrentTask& task) const {
     const ActiveSequences active = schedule_.active(task, task.step);
     if (active.sequences.count == 0) return;
     look_ahead_to_gates(task, active);
@@ -70,71 +72,81 @@ class RecurrentBackward {
   }
 
   void look_ahead_to_gates(const RecurrentTask& task, const ActiveSequences& active) const {
-    const RecurrentDirection& d = layer_.directions[task.direction];
-    look_ahead(d.gated, active.rows(), task.results, task.ahead);
-    if (layer_.cell == Cell::gru) look_ahead(d.previous_hidden, active.rows(), task.results, task.ahead);
+    const RecurrentDirection& tensors = layer_.directions[task.direction];
+    add_to_lookahead(tensors.gated, active.rows(), task.results, task.ahead);
+    if (layer_.cell == Cell::gru) add_to_lookahead(tensors.previous_hidden, active.rows(), task.results, task.ahead);
     for (int64_t gate = 0; gate < gates_; gate++) {
       const Range columns{gate * units_ + task.results.first, task.results.count};
-      for (const Matrix* matrix : {&d.gates, &d.grad_input_product, &d.grad_recurrent_product})
-        look_ahead(*matrix, active.rows(), columns, task.ahead);
+      for (const Matrix* matrix : {&tensors.gates, &tensors.grad_input_product, &tensors.grad_recurrent_product})
+        add_to_lookahead(*matrix, active.rows(), columns, task.ahead);
     }
   }
 
-  // The task's first sums hold the gradient of the hidden state before any projection.
+  // Reads the gradient of the hidden state, before any projection, from `task.sums(0)`.
   void differentiate_gates(const RecurrentTask& task, const ActiveSequences& active) const {
-    const RecurrentDirection& d = layer_.directions[task.direction];
-    Matrix next[4];
-    for (int64_t gate = 0; gate < gates_; gate++) next[gate] = recurrence_.state(task.direction, task.step + 1, gate);
-    for_places(active.sequences, task.results, [&](Place sequence) INLINE_LAMBDA {
-      const Place row = active.row_of(sequence);
+    const RecurrentDirection& tensors = layer_.directions[task.direction];
+    Matrix next_states[4];
+    for (int64_t gate = 0; gate < gates_; gate++)
+      next_states[gate] = recurrence_.state(task.direction, task.step + 1, gate);
+    for_matrix_vectors(active.sequences, task.results, [&](VectorIndex sequence) INLINE_LAMBDA {
+      const VectorIndex row = active.row_of(sequence);
       const Vec grad = load(task.sum(0, sequence));
-      layer_.cell == Cell::lstm ? lstm(d, sequence, row, grad, next) : gru(d, sequence, row, grad, next);
+      if (layer_.cell == Cell::lstm) {
+        lstm(tensors, sequence, row, grad, next_states);
+      } else {
+        gru(tensors, sequence, row, grad, next_states);
+      }
     });
   }
 
-  // The derivatives, given the functions' values.
+  // The derivatives of the two activations, in terms of their results.
   ALWAYS_INLINE static Vec sigmoid_slope(Vec value) { return (1.f - value) * value; }
   ALWAYS_INLINE static Vec tanh_slope(Vec value) { return 1.f - value * value; }
 
-  ALWAYS_INLINE void lstm(const RecurrentDirection& d, Place sequence, Place row, Vec grad, const Matrix* next) const {
-    const Vec input = load(d.gates, row);
-    const Vec forget = load(d.gates, row.shifted(units_));
-    const Vec candidate = load(d.gates, row.shifted(2 * units_));
-    const Vec output = load(d.gates, row.shifted(3 * units_));
-    const Vec previous_cell = load(d.gated, row);
-    const Vec squashed = tanh(multiply_add(forget, previous_cell, input * candidate));
-    const Vec grad_cell = load(d.cell, sequence) + grad * output * tanh_slope(squashed);
+  ALWAYS_INLINE void lstm(const RecurrentDirection& tensors, VectorIndex sequence, VectorIndex row, Vec grad,
+                          const Matrix* next_states) const {
+    const Vec input = load(tensors.gates, row);
+    const Vec forget = load(tensors.gates, row.shifted(units_));
+    const Vec candidate = load(tensors.gates, row.shifted(2 * units_));
+    const Vec output = load(tensors.gates, row.shifted(3 * units_));
+    const Vec previous_cell = load(tensors.gated, row);
+    const Vec tanh_of_cell = tanh(multiply_add(forget, previous_cell, input * candidate));
+    const Vec grad_cell = load(tensors.cell, sequence) + grad * output * tanh_slope(tanh_of_cell);
     const Vec grads[] = {grad_cell * candidate * sigmoid_slope(input),
                          grad_cell * previous_cell * sigmoid_slope(forget), grad_cell * input * tanh_slope(candidate),
-                         grad * squashed * sigmoid_slope(output)};
-    store(d.cell, sequence, grad_cell * forget);
-    store(d.unprojected, row, output * squashed);
+                         grad * tanh_of_cell * sigmoid_slope(output)};
+    store(tensors.cell, sequence, grad_cell * forget);
+    store(tensors.unprojected, row, output * tanh_of_cell);
     UNROLL for (int gate = 0; gate < 4; gate++) {
-      store(d.grad_input_product, row.shifted(gate * units_), grads[gate]);
-      store(next[gate], sequence, grads[gate]);
+      store(tensors.grad_input_product, row.shifted(gate * units_), grads[gate]);
+      store(next_states[gate], sequence, grads[gate]);
     }
   }
 
-  ALWAYS_INLINE void gru(const RecurrentDirection& d, Place sequence, Place row, Vec grad, const Matrix* next) const {
-    const Vec reset = load(d.gates, row);
-    const Vec update = load(d.gates, row.shifted(units_));
-    const Vec candidate = load(d.gates, row.shifted(2 * units_));
+  ALWAYS_INLINE void gru(const RecurrentDirection& tensors, VectorIndex sequence, VectorIndex row, Vec grad,
+                         const Matrix* next_states) const {
+    const Vec reset = load(tensors.gates, row);
+    const Vec update = load(tensors.gates, row.shifted(units_));
+    const Vec candidate = load(tensors.gates, row.shifted(2 * units_));
     const Vec grad_candidate = grad * (1.f - update) * tanh_slope(candidate);
-    const Vec grads[] = {grad_candidate * load(d.gated, row) * sigmoid_slope(reset),
-                         grad * (load(d.previous_hidden, row) - candidate) * sigmoid_slope(update), grad_candidate};
-    store(d.hidden, sequence, grad * update);
+    const Vec grads[] = {grad_candidate * load(tensors.gated, row) * sigmoid_slope(reset),
+                         grad * (load(tensors.previous_hidden, row) - candidate) * sigmoid_slope(update),
+                         grad_candidate};
+    store(tensors.hidden, sequence, grad * update);
     UNROLL for (int gate = 0; gate < 3; gate++) {
-      const Vec recurrent = gate == 2 ? grad_candidate * reset : grads[gate];
-      store(d.grad_input_product, row.shifted(gate * units_), grads[gate]);
-      store(d.grad_recurrent_product, row.shifted(gate * units_), recurrent);
-      store(next[gate], sequence, recurrent);
+      const Vec recurrent = gate == kCandidateGate ? grad_candidate * reset : grads[gate];
+      store(tensors.grad_input_product, row.shifted(gate * units_), grads[gate]);
+      store(tensors.grad_recurrent_product, row.shifted(gate * units_), recurrent);
+      store(next_states[gate], sequence, recurrent);
     }
   }
 
   const RecurrentLayer& layer_;
   const int64_t gates_ = gate_count(layer_.cell), units_ = layer_.units;
   const RecurrentSchedule schedule_{layer_, /*backward=*/true};
-  const StateProduct recurrence_{layer_, &RecurrentDirection::recurrent_weight, {gates_, units_, layer_.outputs, true}};
+  const StateProduct recurrence_{layer_,
+                                 &RecurrentDirection::recurrent_weight,
+                                 {.gates = gates_, .rows = units_, .columns = layer_.outputs, .backward = true}};
   std::optional<StateProduct> projection_;
   const std::vector<int64_t> hidden_rows_ = multiples(kSequencesAtOnce, layer_.directions[0].hidden.pitch);
 };

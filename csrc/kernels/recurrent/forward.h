@@ -17,12 +17,13 @@ class RecurrentForward {
   explicit RecurrentForward(const RecurrentLayer& layer) : layer_(layer) {
     if (layer.is_projected())
       projection_.emplace(layer, &RecurrentDirection::projection_weight,
-                          StateProduct::Shape{1, layer.outputs, units_, false});
+                          StateProduct::Shape{.gates = 1, .rows = layer.outputs, .columns = units_, .backward = false});
     // In the reverse direction a short sequence joins at a later step, so both copies begin with the initial state.
     for (int64_t direction = 0; direction < std::ssize(layer.directions); direction++) {
       for (const Matrix& copy : {recurrence_.state(direction, 0), recurrence_.state(direction, 1)}) {
-        for_places({0, layer.batch_sizes[0]}, {0, layer.outputs},
-                   [&](Place at) INLINE_LAMBDA { store(copy, at, load(layer.directions[direction].hidden, at)); });
+        for_matrix_vectors({0, layer.batch_sizes[0]}, {0, layer.outputs}, [&](VectorIndex at) INLINE_LAMBDA {
+          store(copy, at, load(layer.directions[direction].hidden, at));
+        });
       }
     }
   }
@@ -35,28 +36,30 @@ class RecurrentForward {
 
  private:
   void update_units(const RecurrentTask& task) const {
-    const RecurrentDirection& d = layer_.directions[task.direction];
+    const RecurrentDirection& tensors = layer_.directions[task.direction];
     const ActiveSequences active = schedule_.active(task, task.step);
     if (active.sequences.count == 0) return;
     for (int64_t gate = 0; gate < gates_; gate++)
-      look_ahead(d.gates, active.rows(), {gate * units_ + task.results.first, task.results.count}, task.ahead);
-    look_ahead(d.gated, active.rows(), task.results, task.ahead);
+      add_to_lookahead(tensors.gates, active.rows(), {gate * units_ + task.results.first, task.results.count},
+                       task.ahead);
+    add_to_lookahead(tensors.gated, active.rows(), task.results, task.ahead);
     if (!projection_) {
-      look_ahead(d.previous_hidden, active.rows(), task.results, task.ahead);
-      look_ahead(d.output, active.rows(), task.results, task.ahead);
+      add_to_lookahead(tensors.previous_hidden, active.rows(), task.results, task.ahead);
+      add_to_lookahead(tensors.output, active.rows(), task.results, task.ahead);
     }
     task.ahead.pace(recurrence_.work(active.sequences, task.results));
     for (int64_t gate = 0; gate < gates_; gate++) {
       recurrence_.multiply(task.direction, task.step, gate, active.sequences, task.results,
                            {task.sums(gate), schedule_.sum_rows()}, task.ahead);
     }
-    const Matrix next =
+    const Matrix next_state =
         projection_ ? projection_->state(task.direction, task.step) : recurrence_.state(task.direction, task.step + 1);
-    for_places(active.sequences, task.results, [&](Place sequence) INLINE_LAMBDA {
-      const Place row = active.row_of(sequence);
-      const Vec hidden = layer_.cell == Cell::lstm ? lstm(task, d, sequence, row) : gru(task, d, sequence, row);
-      store(next, sequence, hidden);
-      if (!projection_) emit(d, sequence, row, hidden);
+    for_matrix_vectors(active.sequences, task.results, [&](VectorIndex sequence) INLINE_LAMBDA {
+      const VectorIndex row = active.row_of(sequence);
+      const Vec hidden =
+          layer_.cell == Cell::lstm ? lstm(task, tensors, sequence, row) : gru(task, tensors, sequence, row);
+      store(next_state, sequence, hidden);
+      if (!projection_) write_hidden(tensors, sequence, row, hidden);
     });
   }
 
@@ -65,60 +68,66 @@ class RecurrentForward {
     if (active.sequences.count == 0) return;
     projection_->multiply(task.direction, task.step, 0, active.sequences, task.results,
                           {task.sums(0), schedule_.sum_rows()}, task.ahead);
-    const Matrix next = recurrence_.state(task.direction, task.step + 1);
-    for_places(active.sequences, task.results, [&](Place sequence) INLINE_LAMBDA {
+    const Matrix next_state = recurrence_.state(task.direction, task.step + 1);
+    for_matrix_vectors(active.sequences, task.results, [&](VectorIndex sequence) INLINE_LAMBDA {
       const Vec hidden = load(task.sum(0, sequence));
-      store(next, sequence, hidden);
-      emit(layer_.directions[task.direction], sequence, active.row_of(sequence), hidden);
+      store(next_state, sequence, hidden);
+      write_hidden(layer_.directions[task.direction], sequence, active.row_of(sequence), hidden);
     });
   }
 
-  ALWAYS_INLINE static void emit(const RecurrentDirection& d, Place sequence, Place row, Vec hidden) {
-    store(d.previous_hidden, row, load(d.hidden, sequence));
-    store(d.hidden, sequence, hidden);
-    store(d.output, row, hidden);
+  ALWAYS_INLINE static void write_hidden(const RecurrentDirection& tensors, VectorIndex sequence, VectorIndex row,
+                                         Vec hidden) {
+    store(tensors.previous_hidden, row, load(tensors.hidden, sequence));
+    store(tensors.hidden, sequence, hidden);
+    store(tensors.output, row, hidden);
   }
 
-  ALWAYS_INLINE Vec recurrent_product(const RecurrentTask& task, const RecurrentDirection& d, int64_t gate,
-                                      Place sequence) const {
-    return load(task.sum(gate, sequence)) + load(d.bias, sequence.in_row(0).shifted(gate * units_));
+  ALWAYS_INLINE Vec recurrent_product(const RecurrentTask& task, const RecurrentDirection& tensors, int64_t gate,
+                                      VectorIndex sequence) const {
+    return load(task.sum(gate, sequence)) + load(tensors.bias, sequence.in_row(0).shifted(gate * units_));
   }
 
   // Updates the cell, and returns the hidden state before any projection.
-  ALWAYS_INLINE Vec lstm(const RecurrentTask& task, const RecurrentDirection& d, Place sequence, Place row) const {
+  ALWAYS_INLINE Vec lstm(const RecurrentTask& task, const RecurrentDirection& tensors, VectorIndex sequence,
+                         VectorIndex row) const {
     Vec gates[4];
     UNROLL for (int gate = 0; gate < 4; gate++) {
-      const Vec sum = recurrent_product(task, d, gate, sequence) + load(d.gates, row.shifted(gate * units_));
-      gates[gate] = gate == 2 ? tanh(sum) : sigmoid(sum);
+      const Vec sum =
+          recurrent_product(task, tensors, gate, sequence) + load(tensors.gates, row.shifted(gate * units_));
+      gates[gate] = gate == kCandidateGate ? tanh(sum) : sigmoid(sum);
     }
-    UNROLL for (int gate = 0; gate < 4; gate++) store(d.gates, row.shifted(gate * units_), gates[gate]);
+    UNROLL for (int gate = 0; gate < 4; gate++) store(tensors.gates, row.shifted(gate * units_), gates[gate]);
     const auto [input, forget, candidate, output] = gates;
-    const Vec previous_cell = load(d.cell, sequence);
+    const Vec previous_cell = load(tensors.cell, sequence);
     const Vec cell = multiply_add(forget, previous_cell, input * candidate);
-    store(d.gated, row, previous_cell);
-    store(d.cell, sequence, cell);
+    store(tensors.gated, row, previous_cell);
+    store(tensors.cell, sequence, cell);
     return output * tanh(cell);
   }
 
   // Returns the new hidden state.
-  ALWAYS_INLINE Vec gru(const RecurrentTask& task, const RecurrentDirection& d, Place sequence, Place row) const {
-    const Place at_update = row.shifted(units_), at_candidate = row.shifted(2 * units_);
-    const Vec reset = sigmoid(recurrent_product(task, d, 0, sequence) + load(d.gates, row));
-    const Vec update = sigmoid(recurrent_product(task, d, 1, sequence) + load(d.gates, at_update));
-    const Vec gated = recurrent_product(task, d, 2, sequence);
-    const Vec candidate = tanh(multiply_add(reset, gated, load(d.gates, at_candidate)));
-    store(d.gates, row, reset);
-    store(d.gates, at_update, update);
-    store(d.gates, at_candidate, candidate);
-    store(d.gated, row, gated);
-    return multiply_add(load(d.hidden, sequence) - candidate, update, candidate);
+  ALWAYS_INLINE Vec gru(const RecurrentTask& task, const RecurrentDirection& tensors, VectorIndex sequence,
+                        VectorIndex row) const {
+    const VectorIndex at_update = row.shifted(units_);
+    const VectorIndex at_candidate = row.shifted(2 * units_);
+    const Vec reset = sigmoid(recurrent_product(task, tensors, 0, sequence) + load(tensors.gates, row));
+    const Vec update = sigmoid(recurrent_product(task, tensors, 1, sequence) + load(tensors.gates, at_update));
+    const Vec gated = recurrent_product(task, tensors, kCandidateGate, sequence);
+    const Vec candidate = tanh(multiply_add(reset, gated, load(tensors.gates, at_candidate)));
+    store(tensors.gates, row, reset);
+    store(tensors.gates, at_update, update);
+    store(tensors.gates, at_candidate, candidate);
+    store(tensors.gated, row, gated);
+    return multiply_add(load(tensors.hidden, sequence) - candidate, update, candidate);
   }
 
   const RecurrentLayer& layer_;
   const int64_t gates_ = gate_count(layer_.cell), units_ = layer_.units;
   const RecurrentSchedule schedule_{layer_, /*backward=*/false};
-  const StateProduct recurrence_{
-      layer_, &RecurrentDirection::recurrent_weight, {gates_, units_, layer_.outputs, false}};
+  const StateProduct recurrence_{layer_,
+                                 &RecurrentDirection::recurrent_weight,
+                                 {.gates = gates_, .rows = units_, .columns = layer_.outputs, .backward = false}};
   std::optional<StateProduct> projection_;
 };
 

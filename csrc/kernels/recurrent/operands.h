@@ -10,20 +10,21 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-// The sequences of one product. Their sums for four gates are then about as large as the L1 cache.
+// One product takes at most this many sequences. Their sums for four gates are then about as large as the L1 cache.
 constexpr int64_t kSequencesAtOnce = 48;
 
-// One vector of a row. The functions of the gates take far longer than the tests of dtype and width here.
-struct Place {
+// Where one vector lies in a Matrix. The loads and stores below test the dtype and the width for each vector, which
+// costs little beside the gates' exponentials.
+struct VectorIndex {
   int64_t row, column;
   int lanes;
 
-  Place in_row(int64_t other) const { return {other, column, lanes}; }
-  Place shifted(int64_t columns) const { return {row, column + columns, lanes}; }
+  VectorIndex in_row(int64_t other) const { return {other, column, lanes}; }
+  VectorIndex shifted(int64_t columns) const { return {row, column + columns, lanes}; }
 };
 
 // An absent matrix reads as zeros.
-ALWAYS_INLINE Vec load(const Matrix& matrix, Place at) {
+ALWAYS_INLINE Vec load(const Matrix& matrix, VectorIndex at) {
   Vec values{};
   if (!matrix.data) return values;
   with_type(matrix.dtype, [&]<class T>(T) INLINE_LAMBDA {
@@ -34,24 +35,28 @@ ALWAYS_INLINE Vec load(const Matrix& matrix, Place at) {
 }
 
 // An absent matrix is not written.
-ALWAYS_INLINE void store(const Matrix& matrix, Place at, Vec values) {
+ALWAYS_INLINE void store(const Matrix& matrix, VectorIndex at, Vec values) {
   if (!matrix.data) return;
   with_type(matrix.dtype, [&]<class T>(T) INLINE_LAMBDA {
     T* const to = static_cast<T*>(matrix.data) + at.row * matrix.pitch + at.column;
-    at.lanes == kLanes ? store(to, values) : store(to, values, at.lanes);
+    if (at.lanes == kLanes) {
+      store(to, values);
+    } else {
+      store(to, values, at.lanes);
+    }
   });
 }
 
 template <class F>
-ALWAYS_INLINE void for_places(Range rows, Range columns, F body) {
+ALWAYS_INLINE void for_matrix_vectors(Range rows, Range columns, F body) {
   for (int64_t row = rows.first; row < rows.end(); row++) {
     for (int64_t column = columns.first; column < columns.end(); column += kLanes)
-      body(Place{row, column, static_cast<int>(std::min<int64_t>(columns.end() - column, kLanes))});
+      body(VectorIndex{row, column, static_cast<int>(std::min<int64_t>(columns.end() - column, kLanes))});
   }
 }
 
 // Lists a block of a matrix for prefetching.
-inline void look_ahead(const Matrix& matrix, Range rows, Range columns, Lookahead& ahead) {
+inline void add_to_lookahead(const Matrix& matrix, Range rows, Range columns, Lookahead& ahead) {
   if (!matrix.data || rows.count == 0) return;
   const int64_t element = bytes_of(matrix.dtype);
   ahead.add(static_cast<const char*>(matrix.data) + (rows.first * matrix.pitch + columns.first) * element,
@@ -85,19 +90,20 @@ class StateProduct {
 
   // The state that a step multiplies. Steps use two copies in turn, so that one can be written while the other is read.
   Matrix state(int64_t direction, int64_t step, int64_t gate = 0) const {
-    const bool is_narrow = product_ == Product::bf16;
+    const bool is_bf16_state = product_ == Product::bf16;
     float* const first = states_.data() + (step % 2 * directions_ + direction) * sequences_ * state_pitch_;
-    return {first + gate * gate_words_, is_narrow ? Dtype::bf16 : Dtype::f32, state_pitch_ * (is_narrow ? 2 : 1)};
+    return {first + gate * gate_words_, is_bf16_state ? Dtype::bf16 : Dtype::f32,
+            state_pitch_ * (is_bf16_state ? 2 : 1)};
   }
 
   // Where the products of up to kSequencesAtOnce sequences go.
   struct Target {
     float* first;
-    const int64_t* rows;
+    const int64_t* rows;  // the offset of each
     bool accumulates = false;
   };
 
-  // `results` is a block of kPanel.
+  // Multiplies a step's state by one gate's weights, for one panel of results.
   void multiply(int64_t direction, int64_t step, int64_t gate, Range sequences, Range results, Target to,
                 Lookahead& ahead) const {
     const Matrix a = state(direction, step, shape_.backward ? gate : 0);
@@ -116,7 +122,7 @@ class StateProduct {
                       product_, ahead);
   }
 
-  // The vector multiply-adds of a block for all gates.
+  // Counts the vector multiply-adds of one panel of results, for all gates.
   double work(Range sequences, Range results) const {
     return 1.0 * sequences.count * ceil_div(results.count, kLanes) * shape_.gates * words_for(product_, terms_);
   }
@@ -126,7 +132,8 @@ class StateProduct {
     Weights weights{source.data, source.dtype, source.pitch, 1};
     if (shape_.backward) weights = swapped(weights, 0);
     Range terms{0, terms_};
-    (shape_.backward ? terms : results).first += gate * shape_.rows;
+    Range& weight_rows = shape_.backward ? terms : results;
+    weight_rows.first += gate * shape_.rows;
     const int64_t width = whole_vectors(results.count, kLanes);
     if (product_ == Product::f32) return pack_panel(weights, 1, results, terms, to, width);
     pack_pairs(weights, 1, results, terms, scratch, width);

@@ -1,11 +1,12 @@
-// Shares a recurrent layer's time steps among threads. A step has one or two phases, and each needs all of the one
-// before. Directions and sequences are independent, so the schedule is the cheaper of these two:
+// Shares a recurrent layer's time steps among threads. A step has one or two phases, and each phase needs all results
+// of the one before. Directions and sequences are independent, so the schedule is the cheaper of these two:
 //
+//   chains                                             lockstep
 //   in parallel: directions, parts of the batch        for each step and phase
 //     for each step and phase                            in parallel: directions, blocks of results, parts of the batch
 //       for each block of results
 //
-// In the first, threads never wait for each other. In the second, each reads only its share of the weights. A result's
+// In chains, threads never wait for each other. In lockstep, each reads only its share of the weights. A result's
 // terms are added in the same order in both.
 #pragma once
 
@@ -23,7 +24,7 @@ struct RecurrentTask {
   static constexpr int64_t kGateFloats = kSequencesAtOnce * kPanel;
 
   float* sums(int64_t gate) const { return scratch + gate * kGateFloats; }
-  float* sum(int64_t gate, Place at) const {
+  float* sum(int64_t gate, VectorIndex at) const {
     return sums(gate) + (at.row - sequences.first) * kPanel + (at.column - results.first);
   }
 };
@@ -39,7 +40,7 @@ struct ActiveSequences {
   int64_t first_row;  // of the whole time step
 
   Range rows() const { return {first_row + sequences.first, sequences.count}; }
-  Place row_of(Place sequence) const { return sequence.in_row(first_row + sequence.row); }
+  VectorIndex row_of(VectorIndex sequence) const { return sequence.in_row(first_row + sequence.row); }
 };
 
 class RecurrentSchedule {
@@ -50,12 +51,12 @@ class RecurrentSchedule {
 
   // Steps are numbered in the order in which they run. One before the first or after the last has no sequences.
   ActiveSequences active(const RecurrentTask& task, int64_t step) const {
-    if (step < 0 || step >= times_) return {{0, 0}, 0};
-    const int64_t time = (task.direction == 1) != backward_ ? times_ - 1 - step : step;
+    if (step < 0 || step >= time_steps_) return {{0, 0}, 0};
+    const int64_t time = (task.direction == 1) != backward_ ? time_steps_ - 1 - step : step;
     return {overlap(task.sequences, {0, layer_.batch_sizes[time]}), first_rows_[time]};
   }
 
-  // The rows of RecurrentTask::sums.
+  // The offsets of the rows of RecurrentTask::sums.
   const int64_t* sum_rows() const { return sum_rows_.data(); }
 
   void run(int64_t steps, std::span<const RecurrentPhase> phases) const {
@@ -76,31 +77,34 @@ class RecurrentSchedule {
  private:
   // Round figures for a core with two FMA pipes. A barrier includes fetching the state from the other cores.
   static constexpr double kBarrierCycles = 8000, kGateCyclesPerVector = 60;
-  static constexpr double kOwnCacheWordsPerCycle = 12, kSharedCacheWordsPerCycle = 5;
+  static constexpr double kPrivateCacheWordsPerCycle = 12, kSharedCacheWordsPerCycle = 5;
   static constexpr int64_t kScratchFloats = gate_count(Cell::lstm) * RecurrentTask::kGateFloats;
 
   // Estimates one thread's time for a step of so many blocks, on one of `parts` parts of the batch.
   double step_cycles(int64_t parts, int64_t blocks) const {
-    const double sequences = std::ceil(1.0 * first_rows_.back() / times_ / parts);
+    const double sequences = std::ceil(1.0 * first_rows_.back() / time_steps_ / parts);
     const double units = std::min<int64_t>(layer_.units, kPanel) * blocks;
     const Product product = product_for(layer_.directions[0].recurrent_weight.dtype);
     const double words = units * gate_count(layer_.cell) * words_for(product, layer_.outputs);
-    const double reading = words / (words <= cache_floats() ? kOwnCacheWordsPerCycle : kSharedCacheWordsPerCycle);
-    return std::max(sequences * words / (2 * kLanes), reading) + sequences * units / kLanes * kGateCyclesPerVector;
+    const double read_cycles =
+        words / (words <= cache_floats() ? kPrivateCacheWordsPerCycle : kSharedCacheWordsPerCycle);
+    return std::max(sequences * words / (2 * kLanes), read_cycles) + sequences * units / kLanes * kGateCyclesPerVector;
   }
 
-  // The parts of the batch that give every thread a task, if each part has `tasks` of them.
+  // How many parts the batch needs so that every thread has a task, if each part makes `tasks` tasks.
   int64_t parts_for(int64_t threads, int64_t tasks) const {
     return std::min(ceil_div(threads, tasks), layer_.batch_sizes[0]);
   }
 
   // Cuts the batch into parts that have about equally many rows. A part may be empty.
-  std::vector<Range> cut_batch(int64_t count) const {
+  std::vector<Range> cut_batch(int64_t part_count) const {
     std::vector<Range> parts;
-    int64_t sequence = 0, length = times_, rows = 0;
-    for (int64_t part = 1; part <= count; part++) {
+    int64_t sequence = 0;
+    int64_t length = time_steps_;  // of that sequence
+    int64_t rows = 0;              // of all sequences before it
+    for (int64_t part = 1; part <= part_count; part++) {
       const int64_t first = sequence;
-      for (; rows < first_rows_.back() * part / count; sequence++) {
+      for (; rows < first_rows_.back() * part / part_count; sequence++) {
         while (layer_.batch_sizes[length - 1] <= sequence) length--;
         rows += length;
       }
@@ -121,14 +125,14 @@ class RecurrentSchedule {
 
   void run_chains(int64_t threads, const std::vector<Range>& parts, int64_t steps,
                   std::span<const RecurrentPhase> phases) const {
-    const int64_t count = std::ssize(parts);
-    parallel_tasks(threads, directions_ * count, kScratchFloats, [&](int64_t task, float* scratch) {
+    const int64_t part_count = std::ssize(parts);
+    parallel_tasks(threads, directions_ * part_count, kScratchFloats, [&](int64_t task, float* scratch) {
       for (int64_t step = 0; step < steps; step++) {
         for (const RecurrentPhase& phase : phases) {
           // Every other step goes through the weights backward, and so begins with those that are still in the cache.
           const int64_t blocks = ceil_div(phase.results, kPanel);
           for (int64_t i = 0; i < blocks; i++)
-            run_block(phase, task / count, step, parts[task % count], step % 2 ? blocks - 1 - i : i, scratch);
+            run_block(phase, task / part_count, step, parts[task % part_count], step % 2 ? blocks - 1 - i : i, scratch);
         }
       }
     });
@@ -136,12 +140,13 @@ class RecurrentSchedule {
 
   void run_in_lockstep(int64_t threads, const std::vector<Range>& parts, int64_t steps,
                        std::span<const RecurrentPhase> phases) const {
-    const int64_t count = std::ssize(parts);
+    const int64_t part_count = std::ssize(parts);
     for (int64_t step = 0; step < steps; step++) {
       for (const RecurrentPhase& phase : phases) {
         const int64_t blocks = ceil_div(phase.results, kPanel);
-        parallel_tasks(threads, directions_ * blocks * count, kScratchFloats, [&](int64_t task, float* scratch) {
-          run_block(phase, task / count / blocks, step, parts[task % count], task / count % blocks, scratch);
+        parallel_tasks(threads, directions_ * blocks * part_count, kScratchFloats, [&](int64_t task, float* scratch) {
+          run_block(phase, task / part_count / blocks, step, parts[task % part_count], task / part_count % blocks,
+                    scratch);
         });
       }
     }
@@ -149,8 +154,9 @@ class RecurrentSchedule {
 
   const RecurrentLayer& layer_;
   const bool backward_;
-  const int64_t times_ = std::ssize(layer_.batch_sizes), directions_ = std::ssize(layer_.directions);
-  std::vector<int64_t> first_rows_ = std::vector<int64_t>(times_ + 1);  // of each time step, and then the end
+  const int64_t time_steps_ = std::ssize(layer_.batch_sizes), directions_ = std::ssize(layer_.directions);
+  std::vector<int64_t> first_rows_ =
+      std::vector<int64_t>(time_steps_ + 1);  // of each time step, and then the number of rows
   const std::vector<int64_t> sum_rows_ = multiples(kSequencesAtOnce, kPanel);
 };
 

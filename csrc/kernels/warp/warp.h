@@ -1,4 +1,4 @@
-// What the kernels of grid_sample take.
+// The arguments of the kernels of grid_sample.
 #pragma once
 
 #include "kernels/pointwise/program.h"
@@ -9,9 +9,9 @@ namespace mkldnn_ext::kernels {
 struct Warp {
   enum Padding { zeros, border, reflection };  // in the order of torch's numbers
 
-  Input x;  // of fewer than 2^31 pixels
-  int rank;
-  const float* points;  // [sample][point][rank]: positions from -1 to 1, with the width's first
+  Input x;              // a sample has fewer than 2^31 pixels
+  int rank;             // 2 or 3
+  const float* points;  // [sample][point][axis], from -1 to 1 across the image. Axis 0 is the width
   Padding padding;
   bool aligns_corners;
 };
