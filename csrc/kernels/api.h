@@ -7,6 +7,7 @@
 
 #include "kernels/attention/arguments.h"
 #include "kernels/conv/planner/plan.h"
+#include "kernels/loss/arguments.h"
 #include "kernels/pointwise/program.h"
 #include "kernels/pooling/stencil.h"
 #include "kernels/recurrent/arguments.h"
@@ -108,6 +109,7 @@ struct Table {
   Machine (*features)();  // as far as they are the tier's own
   Verdict (*convolve)(const Convolution&, Pass, const Plan&);
   void (*attend)(const Attention&);
+  void (*multiply_batches)(const BatchedProduct&);
   void (*recur)(const RecurrentLayer&);
   void (*recur_backward)(const RecurrentLayer&);
   void (*evaluate)(const Evaluation&);
@@ -140,6 +142,11 @@ struct Table {
   void (*channel_softmax)(const Input& x, bool logarithm, const Image& y);
   void (*channel_softmax_backward)(const Input& grad, const Input& y, bool logarithm, const Image& out);
   void (*channel_maxima)(const Input& x, float* maxima, float* winners);
+  ClassLossSums (*cross_entropy)(const ClassLoss&, float* losses);  // `losses` is optional, and gets each pixel's
+  // Returns false if a class is invalid.
+  bool (*cross_entropy_backward)(const ClassLoss&, const ClassLossGradient&, const Image& grad_x);
+  double (*regression_loss)(const RegressionLoss&);  // the sum over all elements
+  void (*regression_loss_backward)(const RegressionLoss&, float scale, float grad, const Image& grad_x);
   // Transposes each matrix into a dense one.
   void (*transpose)(const Matrices& from, void* to);
   // On dense [outer][size][inner] arrays: out (+)= y * (grad - sum(grad * y)). `out` may be `grad` or `y`.

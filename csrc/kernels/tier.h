@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
+#include "kernels/attention/batched_product.h"
 #include "kernels/conv/depthwise/depthwise.h"
 #include "kernels/conv/direct/gather.h"
 #include "kernels/conv/direct/joint.h"
@@ -16,6 +17,8 @@
 #include "kernels/conv/winograd/gather.h"
 #include "kernels/conv/winograd/weight_gradient.h"
 #include "kernels/io/evaluate.h"
+#include "kernels/loss/cross_entropy.h"
+#include "kernels/loss/regression.h"
 #include "kernels/norm/layer_norm.h"
 #include "kernels/norm/norm.h"
 #include "kernels/norm/over_channels.h"
@@ -90,6 +93,7 @@ const Table kTable{
     .features = features,
     .convolve = convolve,
     .attend = attend,
+    .multiply_batches = multiply_batches,
     .recur = recur,
     .recur_backward = recur_backward,
     .evaluate = evaluate,
@@ -113,6 +117,10 @@ const Table kTable{
     .channel_softmax = channel_softmax,
     .channel_softmax_backward = channel_softmax_backward,
     .channel_maxima = channel_maxima,
+    .cross_entropy = cross_entropy,
+    .cross_entropy_backward = cross_entropy_backward,
+    .regression_loss = regression_loss,
+    .regression_loss_backward = regression_loss_backward,
     .transpose = transpose_batch,
     .softmax_backward = softmax_backward,
 };

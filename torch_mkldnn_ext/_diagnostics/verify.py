@@ -11,7 +11,7 @@ from .._routing.operator_table import TABLE, reported_name
 _CHECKED_OPERATORS = (
     *("convolution", "batch_norm", "instance_norm", "group_norm", "layer_norm", "max_pool", "avg_pool", "upsample"),
     *("pad", "dropout", "attention", "roi_align", "softmax_backward_into", "cross_entropy", "grid_sample"),
-    *("unfold", "fold", "rescale", "lstm", "gru"),
+    *("unfold", "fold", "rescale", "lstm", "gru", "bmm"),
     *sorted({reported_name(name) for name, line in TABLE.items() if line.capture}),
 )
 _lock = threading.Lock()

@@ -64,7 +64,9 @@ _LINES = {
     "avg_pool3d": Line(
         routes="average_pool", rank=3, cast=F32_KEPT, functions="local_response_norm lp_pool3d", densifies=True
     ),
+    "baddbmm": Line(routes="batched_product", cast=PROMOTE),
     "batch_norm": Line(routes="batch_norm", cast=NORM, densifies=True),
+    "bmm": Line(routes="batched_product", reading="reduces", cast=PROMOTE),
     "col2im": Line(routes="fold"),
     "conv1d": Line(routes="convolution", overloads=("", "padding"), rank=1, cast=CONVOLUTION, densifies=True),
     "conv2d": Line(routes="convolution", overloads=("", "padding"), rank=2, cast=CONVOLUTION, densifies=True),
@@ -198,7 +200,7 @@ _LINES = {
     "broadcast_tensors type_as": Line(reading="passes", returns_view=True),
     "fill hardshrink_backward softshrink_backward threshold zero": Line(reading="pointwise"),
     "all amin aminmax any argmin min": Line(reading="reduces"),
-    "addmm bmm mm": Line(reading="reduces", cast=PROMOTE),
+    "addmm mm": Line(reading="reduces", cast=PROMOTE),
     "native_layer_norm_backward": Line(reading="rows"),
     "native_layer_norm": Line(reading="rows", cast=NORM),
     # Others
@@ -250,7 +252,7 @@ _LINES = {
     "_addmm_activation _chunk_cat _convolution_mode _embedding_bag _euclidean_dist": Line(cast=PROMOTE),
     "_foreach_lerp _foreach_mm _grouped_mm _index_put_impl": Line(cast=PROMOTE),
     "_sparse_addmm _sparse_mm _trilinear _unsafe_index_put _weight_norm": Line(cast=PROMOTE),
-    "_weight_norm_interface addbmm addmv addr allclose baddbmm bilinear": Line(cast=PROMOTE),
+    "_weight_norm_interface addbmm addmv addr allclose bilinear": Line(cast=PROMOTE),
     "c10d::_allgather_base_ c10d::_reduce_scatter_base_ cartesian_prod chain_matmul conv_tbc": Line(cast=PROMOTE),
     "cross dot einsum embedding_bag gru_cell heaviside hspmm index_add": Line(cast=PROMOTE),
     "index_copy index_put index_reduce inner isclose linalg_cross linalg_matmul": Line(cast=PROMOTE),
