@@ -1,4 +1,4 @@
-"""Looks for random recurrent layers and attention that conversion slows down, forward and backward, beside stock."""
+"""Times random recurrent layers, attention and batched products beside stock, forward and backward."""
 
 import argparse
 import copy
@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._diagnostics.memory import keep_pages
 
-MOST_PRODUCTS = 4e8  # in a forward pass, which keeps a case to some milliseconds
+MOST_PRODUCTS = 4e8  # multiplications in a forward pass, which keeps a case to some milliseconds
 
 
 def log_uniform(rng: random.Random, low: int, high: int) -> int:
@@ -68,6 +68,50 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(query, key, value, self.mask, is_causal=causal, enable_gqa=True)
 
 
+class BatchedProduct(nn.Module):
+    def __init__(self, rng: random.Random) -> None:
+        super().__init__()
+        while True:
+            batch = log_uniform(rng, 1, 256)
+            rows, terms, columns = (log_uniform(rng, 16, 1024) for _ in range(3))
+            if batch * rows * terms * columns < MOST_PRODUCTS:
+                break
+        factors = [torch.randn(batch, rows, terms), torch.randn(batch, terms, columns)]
+        self.inputs = [rng.choice([factor, factor.mT.contiguous().mT]) for factor in factors]
+        self.description = " times ".join(f"{list(t.shape)} at strides {t.stride()}" for t in self.inputs)
+
+    def forward(self, first: Tensor, second: Tensor) -> Tensor:
+        return first.bmm(second)
+
+
+class Multihead(nn.Module):
+    """nn.MultiheadAttention with its defaults, under which it also returns its weights."""
+
+    def __init__(self, rng: random.Random) -> None:
+        super().__init__()
+        while True:
+            batch, length = log_uniform(rng, 1, 64), log_uniform(rng, 16, 1024)
+            heads = log_uniform(rng, 1, 12)
+            width = heads * rng.choice([16, 32, 48, 64])
+            if batch * length * width * (2 * length + 4 * width) < 2 * MOST_PRODUCTS:
+                break
+        self.layer = nn.MultiheadAttention(width, heads)
+        self.inputs = [torch.randn(length, batch, width)]
+        self.description = f"{heads} heads on {list(self.inputs[0].shape)}"
+
+    def forward(self, x: Tensor) -> Any:
+        return self.layer(x, x, x)[0]
+
+
+# Each kind of model, with the operators that are ours in it.
+KINDS: dict[str, tuple[type[Recurrent | Attention | BatchedProduct | Multihead], tuple[str, ...]]] = {
+    "recurrent": (Recurrent, ("lstm", "gru")),
+    "attention": (Attention, ("attention",)),
+    "bmm": (BatchedProduct, ("bmm",)),
+    "multihead": (Multihead, ("bmm",)),
+}
+
+
 def stepper(model: nn.Module, inputs: list[Tensor], bf16: bool) -> Callable[[], None]:
     def step() -> None:
         model.zero_grad()
@@ -80,30 +124,30 @@ def stepper(model: nn.Module, inputs: list[Tensor], bf16: bool) -> Callable[[], 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["recurrent", "attention"])
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument("--cases", type=int, default=100)
-    parser.add_argument("--first", type=int, default=0, help="seed")
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first case")
     parser.add_argument("--bf16", action="store_true", help="run under CPU autocast")
     parser.add_argument("--show", type=float, default=0.95, help="print the cases under this ratio")
     args = parser.parse_args()
     keep_pages()
+    make_model, operators = KINDS[args.kind]
     ratios = []
     for seed in range(args.first, args.first + args.cases):
-        model = Recurrent(random.Random(seed)) if args.kind == "recurrent" else Attention(random.Random(seed))
+        model = make_model(random.Random(seed))
         steps = [stepper(side, model.inputs, args.bf16) for side in (model, ext.to_mkldnn(copy.deepcopy(model)))]
         with ext.report() as report:
             steps[1]()
-        if not any(
-            row.operator in ("lstm", "gru", "attention") and row.implementation == "fused" for row in report.rows
-        ):
+        if not any(row.operator in operators and row.implementation == "fused" for row in report.rows):
             continue
         stock, ours = fastest(*steps, rounds=3)
-        if stock < ours:
+        if stock < ours:  # A loss may be noise, so it is measured again at length.
             stock, ours = fastest(*steps, rounds=15)
         ratios.append(stock / ours)
         if ratios[-1] < args.show:
             print(f"{ratios[-1]:.2f}x  seed {seed}: {model.description}; stock {stock * 1e3:.2f} ms", flush=True)
-    losses, mean = sum(ratio < 0.95 for ratio in ratios), statistics.geometric_mean(ratios)
+    losses = sum(ratio < 0.95 for ratio in ratios)
+    mean = statistics.geometric_mean(ratios)
     print(f"{len(ratios)} of {args.cases} ran on our kernels, and {losses} of those under 0.95x")
     print(f"worst {min(ratios):.2f}x, geometric mean {mean:.2f}x")
 

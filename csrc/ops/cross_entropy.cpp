@@ -1,8 +1,5 @@
-// Cross entropy and the negative log-likelihood, with a class number for each pixel. Both are written in torch's own
-// operators, which are captured in the forward and the backward pass. The one-hot labels are an expression, and so is
-// the gradient that they select.
+// Cross entropy and the negative log-likelihood, with a class number for each pixel.
 #include <ATen/core/Reduction.h>
-#include <ATen/ops/where.h>
 
 #include "dispatch/capture.h"
 #include "ops/node.h"
@@ -11,71 +8,142 @@
 namespace mkldnn_ext {
 namespace {
 
-// Arguments: x, the target, the classes' weights, the reduction, the ignored class, and for logits the smoothing.
-template <bool TakesLogits>
-class CrossEntropy final : public Route {
- public:
-  explicit CrossEntropy(const RouteCall& call) : Route(call, "cross_entropy", Saves::own) {}
+constexpr const char* kCrossEntropy = "cross_entropy";
 
-  Acceptance accepts() override {
-    if (!may_choose()) return "saved tensors have hooks";
-    if (x_.numel() < 4 * kSmallestActivation || !gains_over_dimension(x_, 1))
-      return "not a large result of our kernels with the classes innermost";
-    at::DimVector pixels(x_.sizes());
-    pixels.erase(pixels.begin() + 1);
-    if (target_.scalar_type() != at::kLong || target_.sizes() != pixels)
-      return "the target is not a class for each pixel";
-    if (weight_.defined() && (weight_.sizes() != at::IntArrayRef{x_.size(1)} || weight_.requires_grad() ||
-                              weight_.scalar_type() != (route_state.autocast ? at::kFloat : x_.scalar_type()))) {
-      return "the weights are unusual";
-    }
-    if (reduction_ < 0 || reduction_ >= at::Reduction::END || !(smoothing_ >= 0 && smoothing_ <= 1))
-      return "the options are invalid";
-    is_ignored_ = target_.eq(a[4].toInt()).contiguous();
-    classes_ = target_.masked_fill(is_ignored_, 0);
-    const Tensor least = classes_.min(), most = classes_.max();
-    return least.item<int64_t>() < 0 || most.item<int64_t>() >= x_.size(1) ? "a class is out of range" : nullptr;
+// `nll_loss_nd` takes the first five of the arguments of `cross_entropy_loss`.
+struct ClassLossOptions {
+  enum Argument { kInput, kTarget, kWeight, kReduction, kIgnoredClass, kSmoothing };
+
+  explicit ClassLossOptions(Arguments arguments)
+      : takes_logits(arguments.size() > kSmoothing),
+        reduction(arguments[kReduction].toInt()),
+        ignored_class(arguments[kIgnoredClass].toInt()),
+        smoothing(takes_logits ? arguments[kSmoothing].toDouble() : 0) {}
+
+  bool takes_logits;
+  int64_t reduction, ignored_class;
+  double smoothing;
+};
+
+// The kernels' arguments, and the memory that they point to.
+class ClassLossOperands {
+ public:
+  ClassLossOperands(const Tensor& x, const Tensor& target, const Tensor& weight, const ClassLossOptions& options)
+      : reader_(DimensionAsChannels(x, 1).read(x)),
+        classes_(as_contiguous(values_of(target))),
+        class_weights_(channel_values(weight, x.size(1))),
+        raw_{.x = reader_.input(),
+             .takes_logits = options.takes_logits,
+             .classes = classes_.const_data_ptr<int64_t>(),
+             .ignored_class = options.ignored_class,
+             .class_weights = weight.defined() ? class_weights_.data() : nullptr,
+             .smoothing = static_cast<float>(options.smoothing)} {}
+
+  const kernels::ClassLoss& raw() const { return raw_; }
+
+ private:
+  const Reader reader_;
+  const Tensor classes_;
+  const std::vector<float> class_weights_;
+  const kernels::ClassLoss raw_;
+};
+
+// Runs torch's own operator, in the dtype of x.
+Tensor stock_class_loss(const RepeatableCall& call, const Tensor& x, const Tensor& target, const Tensor& weight) {
+  return call({x.contiguous(), target, weight.defined() ? weight.to(x.dtype()) : weight});
+}
+
+// Input: x. Saved: x, the target and the classes' weights.
+class CrossEntropyBackward final : public KernelNode {
+ public:
+  CrossEntropyBackward(const RouteCall& call, const Tensor& x, double divisor)
+      : KernelNode(kCrossEntropy, x), stock_(call, 3), options_(call.a), divisor_(divisor) {
+    input_strides_ = contiguous_strides(x.sizes());
   }
 
  private:
-  // Each pixel's sum over the channels for which the comparison holds.
-  Tensor sum_where(kernels::Op comparison, Expression first, Expression second, const Tensor& values) const {
-    const Tensor holds = lazy(step(grid_, at::kBool, comparison, {first, second}), contiguous_strides(x_.sizes()));
-    return at::where(holds, values, 0).sum(1, /*keepdim=*/false, at::kFloat);
+  variable_list gradients(Tensor grad, const variable_list& saved) override {
+    const Tensor& x = saved[0];
+    const Tensor grad_values = as_contiguous(values_of(grad)).to(at::kFloat);
+    const float* const given = grad_values.const_data_ptr<float>();
+    const kernels::ClassLossGradient grad_loss = options_.reduction == at::Reduction::None
+                                                     ? kernels::ClassLossGradient{1, given}
+                                                     : kernels::ClassLossGradient{float(*given / divisor_), nullptr};
+    const ClassLossOperands operands(x, saved[1], saved[2], options_);
+    return {DimensionAsChannels(x, 1).result(x.scalar_type(), [&](const kernels::Image& grad_x) {
+      TORCH_CHECK_INDEX(kernels::table().cross_entropy_backward(operands.raw(), grad_loss, grad_x), kCrossEntropy,
+                        ": the target has changed since the forward pass, and now has a class outside [0, ",
+                        x.size(1) - 1, "]");
+    })};
   }
 
-  Tensor run() override {
-    const Tensor x = route_state.autocast ? x_.to(at::kFloat) : x_;
-    const Tensor log_probabilities = TakesLogits ? x.log_softmax(1) : x;
-    const Tensor class_weights = weight_.defined() ? weight_.to(at::kFloat) : weight_;
-    const Tensor pixel_weights = weight_.defined() ? class_weights.take(classes_).masked_fill_(is_ignored_, 0)
-                                                   : is_ignored_.logical_not().to(at::kFloat);
-    const Expression labels = buffer(classes_.to(at::kFloat).masked_fill_(is_ignored_, -1).unsqueeze(1));
-    std::vector<float> channels(x.size(1));
-    std::iota(channels.begin(), channels.end(), 0);
-    Tensor sums = sum_where(kernels::Op::equal, labels, per_channel(channels, grid_), log_probabilities);
-    if (weight_.defined()) sums = sums * pixel_weights;
-    if (smoothing_ > 0) {
-      at::DimVector along_channels(x.dim() - 1, 1);
-      along_channels[0] = x.size(1);
-      const Tensor all = weight_.defined() ? log_probabilities * class_weights.view(along_channels) : log_probabilities;
-      const Tensor smooth = sum_where(kernels::Op::greater_or_equal, labels, constant(0), all);
-      sums = sums * (1 - smoothing_) + smooth * (smoothing_ / x.size(1));
-    }
-    if (reduction_ != at::Reduction::None) sums = sums.sum();
-    if (reduction_ == at::Reduction::Mean) sums = sums / pixel_weights.sum();
-    return (0 - sums).to(x.scalar_type());
+  variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
+    return differentiate(grad, {saved[0]}, [&](const variable_list& inputs) {
+      return stock_class_loss(stock_, inputs[0], saved[1], saved[2]);
+    });
   }
 
-  const Tensor x_ = a[0].toTensor(), target_ = a[1].toTensor(), weight_ = optional_tensor(a[2]);
-  const int64_t reduction_ = a[3].toInt();
-  const double smoothing_ = TakesLogits ? a[5].toDouble() : 0;
-  const Grid grid_{at::DimVector(x_.sizes())};
-  Tensor is_ignored_, classes_;  // the class is 0 where it is ignored
+  Terms terms(size_t, int64_t, const Tensor&, const variable_list&) const override { return {}; }
+
+  const RepeatableCall stock_;
+  const ClassLossOptions options_;
+  const double divisor_;  // of the sum over the pixels
 };
 
-const RegisterRoute<CrossEntropy<true>> cross_entropy_route("cross_entropy");
-const RegisterRoute<CrossEntropy<false>> negative_log_likelihood_route("negative_log_likelihood");
+class CrossEntropy final : public Route {
+ public:
+  explicit CrossEntropy(const RouteCall& call) : Route(call, kCrossEntropy, Saves::own) {}
+
+  Acceptance accepts() override {
+    if (!may_choose()) return "saved tensors have hooks";
+    if (x_.numel() < kSmallestActivation || !gains_over_dimension(x_, 1))
+      return "not a large result of our kernels with the classes innermost";
+    at::DimVector pixel_sizes(x_.sizes());
+    pixel_sizes.erase(pixel_sizes.begin() + 1);
+    if (target_.scalar_type() != at::kLong || target_.sizes() != pixel_sizes)
+      return "the target is not a class for each pixel";
+    if (weight_.defined() && (weight_.sizes() != at::IntArrayRef{x_.size(1)} || weight_.requires_grad() ||
+                              weight_.scalar_type() != result_dtype())) {
+      return "the weights are unusual";
+    }
+    const bool is_reduction = options_.reduction >= 0 && options_.reduction < at::Reduction::END;
+    if (!is_reduction || !(options_.smoothing >= 0 && options_.smoothing <= 1)) return "the options are invalid";
+    return {};
+  }
+
+ private:
+  at::ScalarType result_dtype() const { return route_state.autocast ? at::kFloat : x_.scalar_type(); }
+
+  Tensor run() override {
+    const RouteCall& call = *this;
+    const bool is_reduced = options_.reduction != at::Reduction::None;
+    const Tensor losses = pooled(is_reduced ? at::IntArrayRef() : target_.sizes(), at::kFloat);
+    float* const loss_values = losses.mutable_data_ptr<float>();
+    const kernels::ClassLossSums sums = kernels::table().cross_entropy(
+        ClassLossOperands(x_, target_, weight_, options_).raw(), is_reduced ? nullptr : loss_values);
+    // Stock raises the error that users know.
+    if (sums.has_invalid_class) return stock_class_loss({call, 3}, x_.to(result_dtype()), target_, weight_);
+    const double divisor = options_.reduction == at::Reduction::Mean ? sums.weight : 1;
+    if (is_reduced) *loss_values = sums.loss / divisor;
+    const Tensor result = result_dtype() == at::kFloat ? losses : losses.to(result_dtype());
+    if (!needs_history(x_)) return result;
+    const auto node = c10::make_intrusive<CrossEntropyBackward>(call, x_, divisor);
+    // Stock's cross entropy saves the log-probabilities, so the logits may be written afterwards.
+    node->save(options_.takes_logits ? snapshot(x_) : x_);
+    node->save(target_);
+    node->save(weight_);
+    node->attach(result);
+    return result;
+  }
+
+  const Tensor& x_ = a[ClassLossOptions::kInput].toTensor();
+  const Tensor& target_ = a[ClassLossOptions::kTarget].toTensor();
+  const Tensor weight_ = optional_tensor(a[ClassLossOptions::kWeight]);
+  const ClassLossOptions options_{a};
+};
+
+const RegisterRoute<CrossEntropy> cross_entropy_route("cross_entropy");
+const RegisterRoute<CrossEntropy> negative_log_likelihood_route("negative_log_likelihood");
 
 }  // namespace
 }  // namespace mkldnn_ext

@@ -90,8 +90,8 @@ class Operands {
   c10::SmallVector<Expression, 6> operands_;
 };
 
-using A = const Operands&;
-using Formula = Term (*)(A);
+using Args = const Operands&;
+using Formula = Term (*)(Args);
 
 // What a formula takes and gives. A truth value may stand for a number only where stock accepts that.
 enum Typing { arithmetic, masking, comparing, logical, converting };

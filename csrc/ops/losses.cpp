@@ -1,10 +1,13 @@
-// Losses that compare two tensors element by element. Each is a formula, which is summed as it is read or else stays
+// Losses that compare two tensors element by element. Each is a formula, which is summed as it is read, or else stays
 // lazy. torch differentiates binary_cross_entropy_with_logits with pointwise operators, so that one has no backward
 // formula.
+//
+// A formula reads all operands in one order of memory, so it would begin by copying a contiguous target. For a reduced
+// regression loss, that copy costs more than the loss, and a kernel reads the two orders at once.
 #include <ATen/core/Reduction.h>
-#include <ATen/ops/scalar_tensor.h>
 
 #include "ops/formula.h"
+#include "ops/node.h"
 
 namespace mkldnn_ext::formulas {
 namespace {
@@ -14,91 +17,151 @@ double total_of(const Term& term) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-// Whether the input, which is argument `first`, and the target after it are f32, and give the result its sizes.
-bool is_plain_loss(A a, size_t first) {
-  const auto has_all_sizes = [&](size_t i) { return a.argument(i).toTensor().sizes() == a.grid().sizes; };
-  return a.dtype == at::kFloat && has_all_sizes(first) && has_all_sizes(first + 1);
+bool is_sum_or_mean(int64_t reduction) { return reduction == at::Reduction::Sum || reduction == at::Reduction::Mean; }
+
+Tensor reduced_loss(double total, int64_t reduction, int64_t count) {
+  Tensor result = pooled({}, at::kFloat);
+  *result.mutable_data_ptr<float>() = reduction == at::Reduction::Mean ? total / count : total;
+  return result;
 }
 
-// `reduction` is the number of that argument.
-template <Formula Loss, size_t Reduction>
+// Whether the input, which is argument `input`, and the target after it are f32, and neither is broadcast.
+bool is_plain_loss(Args args, size_t input) {
+  const auto has_all_sizes = [&](size_t i) { return args.argument(i).toTensor().sizes() == args.grid().sizes; };
+  return args.dtype == at::kFloat && has_all_sizes(input) && has_all_sizes(input + 1);
+}
+
+// The arguments of a loss begin with the input and the target.
+template <Formula Loss, size_t ReductionArgument>
 Results loss(const CapturedCall& call) {
-  const int64_t reduction = call.a[Reduction].toInt();
-  constexpr Formula kChecked = [](A a) { return is_plain_loss(a, 0) ? Loss(a) : Term(); };
-  if (reduction == at::Reduction::None) return extend(call, arithmetic, {kChecked});
+  const int64_t reduction = call.a[ReductionArgument].toInt();
+  constexpr Formula kCheckedLoss = [](Args args) { return is_plain_loss(args, 0) ? Loss(args) : Term(); };
+  if (reduction == at::Reduction::None) return extend(call, arithmetic, {kCheckedLoss});
   Operands operands(call);
-  const Term term = operands.gather() ? kChecked(operands) : Term();
-  if (!term.expression || (reduction != at::Reduction::Mean && reduction != at::Reduction::Sum)) return {};
-  const BelowAutogradGuard below_autograd;
-  const double divisor = reduction == at::Reduction::Mean ? operands.grid().numel() : 1;
-  return {at::scalar_tensor(total_of(term) / divisor, at::kDouble).to(at::kFloat)};
+  if (!is_sum_or_mean(reduction) || !operands.gather()) return {};
+  const Term term = kCheckedLoss(operands);
+  if (!term.expression) return {};
+  return {reduced_loss(total_of(term), reduction, operands.grid().numel())};
 }
 
-// The arguments begin with the gradient, the input and the target.
-template <Formula Derivative, size_t Reduction>
-Term loss_backward(A a) {
-  const Term derivative = is_plain_loss(a, 1) ? Derivative(a) : Term();
+// The arguments of its backward operator begin with the gradient, the input and the target.
+template <Formula Derivative, size_t ReductionArgument>
+Term loss_backward(Args args) {
+  const Term derivative = is_plain_loss(args, 1) ? Derivative(args) : Term();
   if (!derivative.expression) return {};
-  const bool is_mean = a.argument(Reduction).toInt() == at::Reduction::Mean;
-  return is_mean ? derivative * (1.0 / a.grid().numel()) * a[0] : derivative * a[0];
+  const bool is_mean = args.argument(ReductionArgument).toInt() == at::Reduction::Mean;
+  return is_mean ? derivative * (1.0 / args.grid().numel()) * args[0] : derivative * args[0];
 }
 
-Term weighted(const Term& term, A a, size_t weight) { return a.has(weight) ? term * a[weight] : term; }
+// The regression losses. Arguments: the input, the target, the reduction, and for all but the squared error the
+// threshold at which the loss turns from a parabola into a straight line. The backward operators take the gradient
+// first.
+enum class Regression { squared_error, huber, smooth_l1 };
 
-Term squared_error(A a) {
-  const Term error = a[0] - a[1];
-  return error * error;
+template <Regression Kind>
+Term regression_formula(Args args) {
+  const Term error = args[0] - args[1];
+  if (Kind == Regression::squared_error) return error * error;
+  if (!(args.number(3) > 0)) return {};
+  const Term threshold = args[3];
+  const Term magnitude = apply(Op::abs, {error});
+  const Term parabola = 0.5 * magnitude * magnitude;
+  const Term line = magnitude - 0.5 * args.number(3);
+  const Term is_small = greater(threshold, magnitude);
+  return Kind == Regression::huber ? select(is_small, parabola, threshold * line)
+                                   : select(is_small, parabola / threshold, line);
 }
 
-// Half the square of the error up to the size in argument 3, and beyond that a straight line.
-Term huber(A a) {
-  if (!(a.number(3) > 0)) return {};
-  const Term size = apply(Op::abs, {a[0] - a[1]});
-  return select(greater(a[3], size), 0.5 * size * size, a[3] * (size - 0.5 * a.number(3)));
+template <Regression Kind>
+Term regression_derivative(Args args) {
+  const Term error = args[1] - args[2];
+  if (Kind == Regression::squared_error) return error * 2.0;
+  const double threshold = args.number(4);
+  if (!(threshold > 0)) return {};
+  const Term clamped = activate(Act::clamp, error, -threshold, threshold);
+  return Kind == Regression::huber ? clamped : clamped / args[4];
 }
 
-Term huber_derivative(A a) {
-  return a.number(4) > 0 ? activate(Act::clamp, a[1] - a[2], -a.number(4), a.number(4)) : Term();
+// The kernel's arguments but for x, if the call is one for the kernel. `arguments` begin with the input.
+std::optional<kernels::RegressionLoss> kernel_arguments(Regression kind, Arguments arguments) {
+  const Tensor& x = arguments[0].toTensor();
+  const Tensor& target = arguments[1].toTensor();
+  if (!is_sum_or_mean(arguments[2].toInt()) || x.scalar_type() != at::kFloat || target.scalar_type() != at::kFloat ||
+      target.sizes() != x.sizes() || is_lazy(target) || !target.is_contiguous() || !is_reordered_image(x)) {
+    return std::nullopt;
+  }
+  // The kernel transposes whole vectors of one sample's pixels.
+  constexpr int64_t kFewestPixels = 16;
+  if (x.numel() < kFewestPixels * x.size(0) * x.size(1)) return std::nullopt;
+  const float* const target_values = values_of(target).const_data_ptr<float>();
+  if (kind == Regression::squared_error)
+    return kernels::RegressionLoss{{}, target_values, std::numeric_limits<float>::infinity(), 1, 1};
+  const float threshold = arguments[3].toDouble();
+  if (!std::isnormal(threshold) || threshold < 0) return std::nullopt;  // the kernel multiplies by its inverse
+  return kind == Regression::huber ? kernels::RegressionLoss{{}, target_values, threshold, 0.5f, threshold}
+                                   : kernels::RegressionLoss{{}, target_values, threshold, 0.5f / threshold, 1};
 }
 
-Term smooth_l1(A a) {
-  if (!(a.number(3) > 0)) return {};
-  const Term size = apply(Op::abs, {a[0] - a[1]});
-  return select(greater(a[3], size), 0.5 * size * size / a[3], size - 0.5 * a.number(3));
+template <Regression Kind>
+Results regression_loss(const CapturedCall& call) {
+  auto raw = kernel_arguments(Kind, call.a);
+  if (!raw) return loss<regression_formula<Kind>, 2>(call);
+  const Tensor& x = call.a[0].toTensor();
+  const Reader reader(readable(expression_of(x)));
+  raw->x = reader.input();
+  return {reduced_loss(kernels::table().regression_loss(*raw), call.a[2].toInt(), x.numel())};
 }
 
-Term smooth_l1_derivative(A a) { return a.number(4) > 0 ? huber_derivative(a) / a[4] : Term(); }
-
-// Stock raises unless all values are probabilities. It bounds each logarithm, and the denominator of the derivative.
-Term binary_cross_entropy(A a) {
-  const auto is_probability = [](const Term& x) { return at_least(x, 0.0) * at_least(1.0, x); };
-  if (total_of(1.0 - is_probability(a[0]) * is_probability(a[1])) != 0) return {};
-  constexpr double kLeastLogarithm = -100;
-  const Term of_yes = maximum(apply(Op::log, {a[0]}), kLeastLogarithm);
-  const Term of_no = maximum(apply(Op::log1p, {a[0] * -1.0}), kLeastLogarithm);
-  return weighted((a[1] - 1.0) * of_no - a[1] * of_yes, a, 2);
+template <Regression Kind>
+Results regression_loss_backward(const CapturedCall& call) {
+  const Tensor& grad = call.a[0].toTensor();
+  const bool has_one_gradient = grad.dim() == 0 && grad.scalar_type() == at::kFloat;
+  auto raw = has_one_gradient ? kernel_arguments(Kind, call.a.slice(1)) : std::nullopt;
+  if (!raw) return extend(call, arithmetic, {loss_backward<regression_derivative<Kind>, 3>});
+  const Tensor& x = call.a[1].toTensor();
+  const Reader reader(readable(expression_of(x)));
+  raw->x = reader.input();
+  const float scale = call.a[3].toInt() == at::Reduction::Mean ? 1.0 / x.numel() : 1;
+  Tensor grad_x = pooled_channels_last(x.sizes(), at::kFloat);
+  kernels::table().regression_loss_backward(*raw, scale, *values_of(grad).const_data_ptr<float>(), image_of(grad_x));
+  return {lazy(std::move(grad_x), contiguous_strides(x.sizes()))};
 }
 
-Term binary_cross_entropy_derivative(A a) {
-  constexpr double kLeastDenominator = 1e-12;
-  return weighted((a[1] - a[2]) / maximum((1.0 - a[1]) * a[1], kLeastDenominator), a, 3);
+// Multiplies by the optional argument number `weight`.
+Term weighted(const Term& term, Args args, size_t weight) { return args.has(weight) ? term * args[weight] : term; }
+
+// Arguments: the input, the target, the weight and the reduction.
+Term binary_cross_entropy(Args args) {
+  const Term x = args[0], target = args[1];
+  // Stock raises an error unless all values are probabilities.
+  const auto is_probability = [](const Term& value) { return at_least(value, 0.0) * at_least(1.0, value); };
+  if (total_of(1.0 - is_probability(x) * is_probability(target)) != 0) return {};
+  constexpr double kLeastLogarithm = -100;  // torch's bound, which nn.BCELoss documents
+  const Term log_positive = maximum(apply(Op::log, {x}), kLeastLogarithm);
+  const Term log_negative = maximum(apply(Op::log1p, {x * -1.0}), kLeastLogarithm);
+  return weighted((target - 1.0) * log_negative - target * log_positive, args, 2);
 }
 
-// Argument 3 is the weight of the positive examples.
-Term binary_cross_entropy_with_logits(A a) {
-  const Term of_yes = a.has(3) ? log_sigmoid(a[0]) * ((a[3] - 1.0) * a[1] + 1.0) : log_sigmoid(a[0]);
-  return weighted((1.0 - a[1]) * a[0] - of_yes, a, 2);
+Term binary_cross_entropy_derivative(Args args) {
+  constexpr double kLeastDenominator = 1e-12;  // torch's bound
+  const Term x = args[1], target = args[2];
+  return weighted((x - target) / maximum((1.0 - x) * x, kLeastDenominator), args, 3);
 }
 
-Term squared_error_derivative(A a) { return (a[1] - a[2]) * 2.0; }
+// Arguments: the input, the target, the weight, the weight of the positive examples and the reduction.
+Term binary_cross_entropy_with_logits(Args args) {
+  const Term x = args[0], target = args[1];
+  const Term log_positive = args.has(3) ? log_sigmoid(x) * ((args[3] - 1.0) * target + 1.0) : log_sigmoid(x);
+  return weighted((1.0 - target) * x - log_positive, args, 2);
+}
 
 const RegisterCaptures loss_captures{
-    {"mse_loss", loss<squared_error, 2>},
-    {"mse_loss_backward", formula(loss_backward<squared_error_derivative, 3>)},
-    {"huber_loss", loss<huber, 2>},
-    {"huber_loss_backward", formula(loss_backward<huber_derivative, 3>)},
-    {"smooth_l1_loss", loss<smooth_l1, 2>},
-    {"smooth_l1_loss_backward", formula(loss_backward<smooth_l1_derivative, 3>)},
+    {"mse_loss", regression_loss<Regression::squared_error>},
+    {"mse_loss_backward", regression_loss_backward<Regression::squared_error>},
+    {"huber_loss", regression_loss<Regression::huber>},
+    {"huber_loss_backward", regression_loss_backward<Regression::huber>},
+    {"smooth_l1_loss", regression_loss<Regression::smooth_l1>},
+    {"smooth_l1_loss_backward", regression_loss_backward<Regression::smooth_l1>},
     {"binary_cross_entropy", loss<binary_cross_entropy, 3>},
     {"binary_cross_entropy_backward", formula(loss_backward<binary_cross_entropy_derivative, 4>)},
     {"binary_cross_entropy_with_logits", loss<binary_cross_entropy_with_logits, 4>},

@@ -3,7 +3,6 @@
 
 #include "dispatch/capture.h"
 #include "lazy/scope.h"
-#include "ops/matrices.h"
 #include "ops/node.h"
 
 namespace mkldnn_ext {
@@ -20,34 +19,12 @@ bool gains_over_dimension(const Tensor& x, int64_t dim) {
 
 namespace {
 
-// A dimension of which gains_over_dimension approves, as the channels of an image. Rows are the pixels of one sample.
-class Channels {
- public:
-  Channels(const Tensor& model, int64_t dim) : sizes_(model.sizes()), is_last_(dim == -1 || dim == model.dim() - 1) {}
-
-  Expression read(const Tensor& tensor) const {
-    return is_last_ ? buffer(as_sequence(matrix_of(tensor, sizes_.back()))) : readable(expression_of(tensor));
-  }
-
-  // Calls write(image) on new memory. Stock's result is contiguous.
-  template <class F>
-  Tensor result(at::ScalarType dtype, F write) const {
-    Tensor memory = is_last_ ? pooled(sizes_, dtype) : pooled_channels_last(sizes_, dtype);
-    write(image_of(is_last_ ? as_sequence(memory) : memory));
-    return lazy(std::move(memory), contiguous_strides(sizes_));
-  }
-
- private:
-  const at::DimVector sizes_;
-  const bool is_last_;
-};
-
 // Arguments: x, the dimension, and whether to widen the result.
 template <bool Logarithm>
 Results channel_softmax(const CapturedCall& call) {
   const Tensor& x = call.tensors[0];
   if (call.a[2].toBool() || !gains_over_dimension(x, call.a[1].toInt())) return {};
-  const Channels channels(x, call.a[1].toInt());
+  const DimensionAsChannels channels(x, call.a[1].toInt());
   const Reader reader(channels.read(x));
   return {channels.result(x.scalar_type(), [&](const kernels::Image& y) {
     kernels::table().channel_softmax(reader.input(), Logarithm, y);
@@ -63,7 +40,7 @@ Results channel_softmax_backward(const CapturedCall& call) {
       (!gains_over_dimension(y, dim) && !gains_over_dimension(grad, dim))) {
     return {};
   }
-  const Channels channels(y, dim);
+  const DimensionAsChannels channels(y, dim);
   const Reader grads(channels.read(grad)), results(channels.read(y));
   return {channels.result(y.scalar_type(), [&](const kernels::Image& out) {
     kernels::table().channel_softmax_backward(grads.input(), results.input(), Logarithm, out);
@@ -83,8 +60,8 @@ Results channel_maxima(const CapturedCall& call) {
   *reduced = 1;
   if (!call.a[2].toBool()) sizes.erase(reduced);
   const Tensor maxima = pooled(sizes, at::kFloat), winners = pooled(sizes, at::kFloat);
-  kernels::table().channel_maxima(Reader(Channels(x, dim.toInt()).read(x)).input(), maxima.mutable_data_ptr<float>(),
-                                  winners.mutable_data_ptr<float>());
+  kernels::table().channel_maxima(Reader(DimensionAsChannels(x, dim.toInt()).read(x)).input(),
+                                  maxima.mutable_data_ptr<float>(), winners.mutable_data_ptr<float>());
   const BelowAutogradGuard below_autograd;
   Results results;
   if (GivesValues) results.push_back(maxima.to(x.scalar_type()));

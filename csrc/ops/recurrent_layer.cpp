@@ -153,7 +153,13 @@ class RecurrentLayerBackward final : public MultiOutputNode {
       result[bias] = bias_gradient(as_pixels(grad).expression, saved[bias].scalar_type(), /*is_linear=*/true);
     };
     set_bias_gradient(index.input_bias, steps.input_product);
-    set_bias_gradient(index.recurrent_bias, steps.recurrent_product);
+    if (options_.cell == kernels::Cell::lstm && options_.has_biases && wanted(index.input_bias) &&
+        saved[index.input_bias].dtype() == saved[index.recurrent_bias].dtype()) {
+      // An LSTM adds its two biases to the same sums, so they have the same gradient.
+      result[index.recurrent_bias] = result[index.input_bias].clone();
+    } else {
+      set_bias_gradient(index.recurrent_bias, steps.recurrent_product);
+    }
     set_weight_gradient(index.recurrent_weight, steps.recurrent_product, saved[index.previous_hidden]);
     set_weight_gradient(index.input_weight, steps.input_product, x);
     if (options_.is_projected) set_weight_gradient(index.projection_weight, steps.projected, steps.unprojected);

@@ -1,15 +1,30 @@
 """Losses, and softmax and maxima over the channels: against float64, and their strides and errors against stock's."""
 
 import itertools
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, Lambda, as_lazy, channels_last, check_function, gradient_at, like_stock, routed, rows_of
+from helpers import (
+    BF16,
+    F32,
+    RAN,
+    Lambda,
+    as_lazy,
+    assert_same_bits,
+    channels_last,
+    check_function,
+    gradient_at,
+    like_stock,
+    routed,
+    rows_of,
+    threads,
+)
 
 import torch_mkldnn_ext as ext
 
-SIZES = [(2, 21, 40, 41), (3, 2, 20, 25, 23), (2, 70, 500), (1, 600, 11, 11)]
+SIZES = [(2, 21, 40, 41), (3, 2, 20, 25, 23), (2, 70, 500), (1, 600, 11, 11), (3, 8, 37, 29), (2, 13, 1001)]
 REDUCTIONS = ["none", "mean", "sum"]
 
 
@@ -76,6 +91,49 @@ def test_a_loss_has_stocks_strides_and_special_values(name):
             return x, LOSSES[name](x, y, reduction=reduction)
 
         like_stock(use, Lambda(forward))
+
+
+REGRESSIONS = ["mse_loss", "huber_loss", "smooth_l1_loss"]
+
+
+def random_size(rng):
+    channels = rng.choice([2, 3, 7, 8, 9, 16, 19, 32, 70, 150])
+    pixels = rng.choice([16, 17, 63, 100, 1031, 5000])
+    return 20000 // (channels * pixels) + 1, channels, pixels
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_regression_loss_reads_a_contiguous_target_without_a_copy(seed):
+    rng = random.Random(seed)
+    size, name, reduction = random_size(rng), rng.choice(REGRESSIONS), rng.choice(["mean", "sum"])
+    target = torch.rand(size)
+    # The loss reads plain memory, an expression, or a slice of the channels.
+    prepare = rng.choice([as_lazy, lambda x: as_lazy(x).tanh(), lambda x: as_lazy(torch.cat([x, x], 1))[:, : size[1]]])
+
+    def loss(x):
+        return 3 * LOSSES[name](prepare(x), target.to(x.dtype), reduction=reduction)
+
+    with threads(rng.choice([1, 2, 5])), ext.report() as report:
+        check_function(loss, torch.randn(size), run=routed(loss))
+    assert rows_of(report, name) == RAN
+    assert not any(row.bytes_copied for row in report.rows if row.operator == name)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
+@pytest.mark.parametrize("channels", [3, 19])
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_a_reduced_regression_loss_has_stocks_special_values(name, channels, value):
+    x, target = torch.randn(2, channels, 3001), torch.rand(2, channels, 3001)
+    x[1, -1, -1] = value
+
+    def use(model):
+        leaf = x.clone().requires_grad_()
+        loss = model(leaf)
+        return [t.nan_to_num(7, 8, 9).clamp(-1e6, 1e6) for t in (loss, *torch.autograd.grad(loss, leaf))]
+
+    with ext.report() as report:
+        like_stock(use, Lambda(lambda _, t: LOSSES[name](as_lazy(t), target, reduction="sum")))
+    assert rows_of(report, name) == RAN
 
 
 @pytest.mark.parametrize("value", [1.001, -1e-9, torch.nan])
@@ -175,10 +233,78 @@ def test_cross_entropy_is_stocks(case, reduction):
     with ext.report() as report:
         model = Lambda(lambda _, t, y: F.cross_entropy(as_lazy(t), y, reduction=reduction))
         like_stock(use, model, limit=1e-2 if case == "autocast" else 2e-5)
-    assert rows_of(report, "cross_entropy") == {("forward", "fused")}
+    backward = "dense fallback" if case == "second derivative" else "fused"
+    assert rows_of(report, "cross_entropy") == {("forward", "fused"), ("backward", backward)}
 
 
-@pytest.mark.parametrize("wrong", [21, -1])
+@pytest.mark.parametrize("seed", range(30))
+def test_cross_entropy_of_random_shapes_matches_float64(seed):
+    rng = random.Random(seed)
+    size, reduction = random_size(rng), rng.choice(REDUCTIONS)
+    ignored = rng.choice([-100, 0, 255, 2**32])
+    target = classes_for(size, ignored)
+    prepare = rng.choice([lambda x: x, lambda x: x * 2, lambda x: torch.cat([x, x], 1)[:, 1 : size[1] + 1]])
+
+    def loss(x):
+        return F.cross_entropy(prepare(as_lazy(x)), target, ignore_index=ignored, reduction=reduction)
+
+    with threads(rng.choice([1, 2, 5])), ext.report() as report:
+        check_function(loss, torch.randn(size) + 30, run=routed(loss))
+    assert rows_of(report, "cross_entropy") == RAN
+
+
+@pytest.mark.parametrize("size", [SIZES[0], SIZES[2]], ids=str)
+def test_cross_entropy_in_bf16_matches_float64(size):
+    target = classes_for(size, -100)
+    check_fused("cross_entropy", lambda x: F.cross_entropy(x, target, reduction="none"), torch.randn(size).to(BF16))
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("size", [SIZES[0], SIZES[2]], ids=str)
+def test_cross_entropy_of_hard_values(size, smoothing):
+    x, target = hard_scores(size), classes_for(size, -100)
+
+    def use(model):
+        leaf = x.clone().requires_grad_()
+        loss = model(leaf)
+        results = loss, *torch.autograd.grad(loss, leaf, torch.ones_like(loss))
+        return [t.nan_to_num(70, 80, 90).clamp(-100, 100) for t in results]
+
+    with ext.report() as report:
+        options = {"reduction": "none", "label_smoothing": smoothing}
+        like_stock(use, Lambda(lambda _, t: F.cross_entropy(as_lazy(t), target, **options)))
+    assert rows_of(report, "cross_entropy") == RAN
+
+
+def test_the_logits_may_be_written_after_cross_entropy_and_the_target_may_not():
+    target = classes_for(SIZES[0], -100)
+
+    def loss(x):
+        result = F.cross_entropy(x, target)
+        x.mul_(2)
+        return result
+
+    check_fused("cross_entropy", loss, torch.randn(SIZES[0]))
+    result = routed(lambda x: F.cross_entropy(as_lazy(x), target))(torch.randn(SIZES[0], requires_grad=True))
+    target.data[0, 0, 0] = 21
+    with pytest.raises(IndexError, match=r"now has a class outside \[0, 20\]"):
+        result.backward(retain_graph=True)
+    target.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.backward()
+
+
+def test_a_reduced_loss_has_the_same_bits_on_any_number_of_threads():
+    x, target, classes = torch.randn(SIZES[0]), torch.rand(SIZES[0]), classes_for(SIZES[0], -100)
+    losses = routed(lambda t: torch.stack([F.mse_loss(as_lazy(t), target), F.cross_entropy(as_lazy(t), classes)]))
+    results = []
+    for count in (1, 3):
+        with threads(count):
+            results.append(losses(x))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("wrong", [21, -1, 2**32 + 3, 2**32 - 100])
 def test_a_class_out_of_range_gets_stocks_error(wrong):
     target = classes_for(SIZES[0], -100)
     target[1, 2, 3] = wrong

@@ -24,10 +24,14 @@ from torch import nn
 import torch_mkldnn_ext as ext
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 def test_pixel_shuffle_and_its_inverse(seed):
     rng = random.Random(seed)
-    factor, channels, width = rng.choice([2, 2, 3, 4]), rng.choice([1, 3, 16, 21, 70]), rng.choice([2, 13, 90])
+    factor, channels, width = (
+        rng.choice([2, 2, 3, 4]),
+        rng.choice([1, 2, 3, 4, 7, 13, 16, 21, 70]),
+        rng.choice([2, 13, 90, 700]),
+    )
     size = (2, channels * factor**2, 9000 // (channels * width) + 1, width)
     x, order = torch.randn(size).to(rng.choice([F32, BF16])), rng.choice([torch.clone, channels_last])
 

@@ -27,7 +27,10 @@ def around_the_layers(x, points):
     fine = F.pixel_shuffle(x, 2)
     warped = [F.grid_sample(image, points, align_corners=False) for image in (fine[:, :3], x)]
     patches = F.fold(F.unfold(x, 3, 2, 1, 2), x.shape[2:], 3, 2, 1, 2)
-    return F.cross_entropy(x, (-x).argmax(1)) + F.mse_loss(x.softmax(1), patches) + sum(t.sum() for t in warped)
+    losses = [F.cross_entropy(x, (-x).argmax(1)), F.mse_loss(x.softmax(1), patches)]
+    losses += [F.huber_loss(part.softmax(1), torch.ones(part.shape)) for part in (x, x[:, :8], torch.cat([x, x], 1))]
+    product = patches.flatten(1, 2).bmm(patches[:, :1].flatten(1, 2).mT)
+    return sum(losses) + sum(t.sum() for t in warped) + product.mean()
 
 
 def main():

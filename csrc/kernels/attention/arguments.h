@@ -1,4 +1,4 @@
-// The arguments of the attention kernel.
+// The arguments of the kernels of attention.
 #pragma once
 
 #include "kernels/image.h"
@@ -35,6 +35,19 @@ struct Attention {
   Heads statistics;  // two f32 rows: each query's largest score, and the inverse of its softmax's denominator
   Heads mask;        // is added to the scores, and has a row for each query; optional
   Heads grad_out = {}, grad_query = {}, grad_key = {}, grad_value = {};
+};
+
+// A batch of matrices, in which either the rows or the columns are contiguous.
+struct StridedMatrices {
+  const float* data;
+  int64_t matrix_stride, row_stride, column_stride;
+};
+
+// c = a b, where a is rows x terms, b is terms x columns, and c is contiguous.
+struct BatchedProduct {
+  int64_t batch, rows, columns, terms;
+  StridedMatrices a, b;
+  float* c;
 };
 
 }  // namespace mkldnn_ext::kernels

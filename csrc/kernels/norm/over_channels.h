@@ -1,93 +1,90 @@
-// Softmax, its gradient and maxima over the channels of each pixel, in one pass over memory. A run of pixels is
-// transposed in scratch, so that lanes are pixels. Then no sum crosses lanes, and few channels leave none empty.
+// Softmax, its gradient and maxima over the channels of each pixel. pixel_blocks.h has their loops and layouts.
 #pragma once
 
-#include "kernels/io/pixels.h"
-#include "kernels/io/transpose.h"
+#include "kernels/norm/pixel_blocks.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
-// One vector of pixels.
-struct ChannelRows {
-  float* first;
-  int64_t pitch;
+// Returns the denominator of each pixel's softmax, and calls keep(position, numerator) for each vector.
+template <class Block, class F>
+ALWAYS_INLINE Vec sum_of_exponentials(const Block& block, BlockOperand x, Vec maximum, F keep) {
+  return sum_over_channels(block, [=](auto at) INLINE_LAMBDA {
+    const Vec exponential = exp(at.read(x) - at.of_pixel(maximum));
+    keep(at, exponential);
+    return exponential;
+  });
+}
 
-  ALWAYS_INLINE Vec operator[](int64_t channel) const { return load(first + channel * pitch); }
-  ALWAYS_INLINE void set(int64_t channel, Vec values) const { store(first + channel * pitch, values); }
+// Writes the numerators of the softmax to `result`, and returns the inverse of each pixel's denominator.
+template <class Block>
+ALWAYS_INLINE Vec write_softmax_numerators(const Block& block, BlockOperand x, BlockOperand result) {
+  const auto keep = [=](auto at, Vec exponential) INLINE_LAMBDA { at.write(result, exponential); };
+  return 1.f / sum_of_exponentials(block, x, max_over_channels(block, x), keep);
+}
+
+// Turns logits into log-probabilities. The two subtractions stay apart, since a large maximum would swallow the second.
+struct LogSoftmax {
+  Vec maximum, log_denominator;
+
+  template <class Block>
+  ALWAYS_INLINE static LogSoftmax of(const Block& block, BlockOperand x) {
+    const Vec maximum = max_over_channels(block, x);
+    return {maximum, log(sum_of_exponentials(block, x, maximum, [](auto, Vec) INLINE_LAMBDA {}))};
+  }
+
+  ALWAYS_INLINE Vec operator()(auto at, BlockOperand x) const {
+    return at.read(x) - at.of_pixel(maximum) - at.of_pixel(log_denominator);
+  }
 };
 
-// Calls body(the planes of each input, the first pixel's number in the batch, lanes). What it leaves in the first
-// input's planes goes to `out`, if that has memory.
-template <size_t Count, class F>
-void for_channel_rows(const std::array<const Input*, Count>& inputs, const Image& out, F body) {
-  constexpr int64_t kRunFloats = 2048;  // so that a run and its transposes stay in the L1 cache
-  constexpr int64_t kRunsInTask = 8;
-  const Image& x = *inputs[0];
-  const int64_t pixels = volume(x.size), channels = x.channels;
-  const int64_t length = std::max<int64_t>(kRunFloats / channels & -kLanes, kLanes), floats = length * channels;
-  const int64_t parts = ceil_div(pixels, kRunsInTask * length);
-  const bool streamed = out.data && streams(out);
-  const auto run_task = [&](int64_t task, float* rows) {
-    for_blocks(piece(pixels, kRunsInTask * length, task % parts), length, [&](Range block) {
-      const Run run{task / parts, block.first, block.count};
-      const auto planes_of = [&](size_t input) { return rows + (input + 1) * floats; };
-      for (size_t i = 0; i < Count; i++) {
-        if (run.count % kLanes) fill(planes_of(i), 0, floats);
-        load_pixels(*inputs[i], run, {0, channels}, rows, channels);
-        transpose_matrix(run.count, channels, rows, channels, planes_of(i), length);
-      }
-      for_vectors(run.count, [&](int64_t pixel, auto lanes) INLINE_LAMBDA {
-        std::array<ChannelRows, Count> planes;
-        for (size_t i = 0; i < Count; i++) planes[i] = {planes_of(i) + pixel, length};
-        body(planes, run.sample * pixels + run.pixel + pixel, lanes);
-      });
-      if (!out.data) return;
-      transpose_matrix(channels, run.count, planes_of(0), length, rows, channels);
-      store_pixels(rows, channels, out, run, {0, channels}, streamed);
-    });
-  };
-  parallel_tasks(threads_for(1.0 * x.pixels() * channels), x.batch * parts, (Count + 1) * floats, run_task);
-}
-
-inline void channel_softmax(const Input& x, bool logarithm, const Image& y) {
-  for_channel_rows<1>({&x}, y, [=, channels = x.channels](const auto& planes, int64_t, auto) INLINE_LAMBDA {
-    const ChannelRows values = planes[0];
-    Vec top = values[0], sum{};
-    for (int64_t c = 1; c < channels; c++) top = max(top, values[c]);
-    for (int64_t c = 0; c < channels; c++) {
-      const Vec shifted = values[c] - top, exponential = exp(shifted);
-      values.set(c, logarithm ? shifted : exponential);
-      sum += exponential;
+inline void channel_softmax(const Input& input, bool logarithm, const Image& y) {
+  for_pixel_blocks<1>({&input}, y, [=](auto block, BlockArguments<1> arguments) INLINE_LAMBDA {
+    const BlockOperand x = arguments.inputs[0];
+    const BlockOperand result = arguments.result;
+    if (logarithm) {
+      const LogSoftmax log_softmax = LogSoftmax::of(block, x);
+      block.for_each([=](auto at) INLINE_LAMBDA { at.write(result, log_softmax(at, x)); });
+    } else {
+      const Vec inverse = write_softmax_numerators(block, x, result);
+      block.for_each([=](auto at) INLINE_LAMBDA { at.write(result, at.read(result) * at.of_pixel(inverse)); });
     }
-    const Vec common = logarithm ? log(sum) : 1.f / sum;
-    for (int64_t c = 0; c < channels; c++) values.set(c, logarithm ? values[c] - common : values[c] * common);
   });
 }
 
-inline void channel_softmax_backward(const Input& grad, const Input& y, bool logarithm, const Image& out) {
-  for_channel_rows<2>({&grad, &y}, out, [=, channels = y.channels](const auto& planes, int64_t, auto) INLINE_LAMBDA {
-    const ChannelRows grads = planes[0], results = planes[1];
-    Vec sum{};
-    for (int64_t c = 0; c < channels; c++) sum += logarithm ? grads[c] : grads[c] * results[c];
-    for (int64_t c = 0; c < channels; c++)
-      grads.set(c, logarithm ? grads[c] - exp(results[c]) * sum : results[c] * (grads[c] - sum));
+inline void channel_softmax_backward(const Input& grad_y, const Input& saved_y, bool logarithm, const Image& grad_x) {
+  for_pixel_blocks<2>({&grad_y, &saved_y}, grad_x, [=](auto block, BlockArguments<2> arguments) INLINE_LAMBDA {
+    const BlockOperand grad = arguments.inputs[0];
+    const BlockOperand y = arguments.inputs[1];
+    const BlockOperand result = arguments.result;
+    if (logarithm) {
+      const Vec sum = sum_over_channels(block, [=](auto at) INLINE_LAMBDA { return at.read(grad); });
+      block.for_each([=](auto at)
+                         INLINE_LAMBDA { at.write(result, at.read(grad) - exp(at.read(y)) * at.of_pixel(sum)); });
+    } else {
+      const Vec dot = sum_over_channels(block, [=](auto at) INLINE_LAMBDA { return at.read(grad) * at.read(y); });
+      block.for_each([=](auto at) INLINE_LAMBDA { at.write(result, at.read(y) * (at.read(grad) - at.of_pixel(dot))); });
+    }
   });
 }
 
-// As in torch, the first NaN wins, or else the first of equal values.
-inline void channel_maxima(const Input& x, float* maxima, float* winners) {
-  for_channel_rows<1>(
-      {&x}, {}, [=, channels = x.channels](const auto& planes, int64_t pixel, auto lanes) INLINE_LAMBDA {
-        Vec best = planes[0][0], winner{};
-        for (int64_t c = 1; c < channels; c++) {
-          const Vec value = planes[0][c];
-          const Vec rival = best == best ? value : splat(-kInfinity), bar = best == best ? best : splat(kInfinity);
-          winner = rival <= bar ? winner : splat(c);
-          best = rival <= bar ? best : value;
-        }
-        store(maxima + pixel, best, lanes);
-        store(winners + pixel, winner, lanes);
-      });
+// As in torch, the first NaN wins, or else the first of equal values. So the channels have to be visited in order.
+inline void channel_maxima(const Input& input, float* maxima, float* winners) {
+  for_pixel_blocks_in<PixelsInLanes, 1>({&input}, {},
+                                        [=](PixelsInLanes block, BlockArguments<1> arguments) INLINE_LAMBDA {
+                                          Vec best = splat(-kInfinity);
+                                          Vec winner{};
+                                          block.for_each([&](PixelsInLanes::Position at) INLINE_LAMBDA {
+                                            const Vec value = at.read(arguments.inputs[0]);
+                                            // Once `best` is NaN, the comparison is of -inf with +inf, and so nothing
+                                            // replaces it.
+                                            const Vec challenger = best == best ? value : splat(-kInfinity);
+                                            const Vec holder = best == best ? best : splat(kInfinity);
+                                            winner = challenger <= holder ? winner : splat(at.channel);
+                                            best = challenger <= holder ? best : value;
+                                          });
+                                          store(maxima + arguments.first_pixel, best, block.pixels);
+                                          store(winners + arguments.first_pixel, winner, block.pixels);
+                                        });
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/pointwise/evaluator.h"
+#include "kernels/rearrange/planes.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -41,24 +42,17 @@ ALWAYS_INLINE Bits tempered(Bits y) {
   return y ^ (y >> 18);
 }
 
-// Takes every other word of two vectors, beginning with word `First`.
-template <int First, int... I>
-ALWAYS_INLINE Bits every_other_word(Bits a, Bits b, std::integer_sequence<int, I...>) {
-  return __builtin_shufflevector(a, b, (First + 2 * I)...);
-}
-
 // Returns one bit for each of kLanes pairs of words. The high word gives 21 of the 53 bits, so the low word matters
 // only on a tie, which has a probability of 2^-21.
 ALWAYS_INLINE unsigned pairs_below_limit(const std::uint32_t* pairs, std::uint32_t limit_high,
                                          std::uint32_t limit_low) {
   constexpr std::uint32_t kHighBits = (1 << 21) - 1;
-  constexpr std::make_integer_sequence<int, kLanes> kAllLanes;
   const Bits first = words_at(pairs);
   const Bits second = words_at(pairs + kLanes);
-  const Ints high = Ints(tempered(every_other_word<0>(first, second, kAllLanes)) & kHighBits);
+  const Ints high = Ints(tempered(every_other_lane<0>(first, second)) & kHighBits);
   Vec is_below = high < static_cast<int>(limit_high) ? splat(1) : Vec{};
   if (any_zero_lane(Bits(high) ^ limit_high)) [[unlikely]] {
-    const Vec wins_tie = tempered(every_other_word<1>(first, second, kAllLanes)) < limit_low ? splat(1) : Vec{};
+    const Vec wins_tie = tempered(every_other_lane<1>(first, second)) < limit_low ? splat(1) : Vec{};
     is_below = Bits(high) == limit_high ? wins_tie : is_below;
   }
   return nonzero_lanes(is_below);
