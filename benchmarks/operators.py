@@ -2,6 +2,9 @@
 
 Each runs on the result of a 1x1 depthwise convolution, as it would in a network, and hands its gradient back to that.
 Stock gets the better of its two orders of memory, and a malloc that keeps its pages.
+
+The last column compares with stock on channels-last memory, which is what our convolution leaves. So it shows whether
+a fallback would be faster.
 """
 
 import argparse
@@ -47,7 +50,7 @@ def patches(size: Size) -> Operator:
     return lambda x: F.fold(F.unfold(x, kernel, 1, 1, stride), size[2:], kernel, 1, 1, stride)
 
 
-# Each with the ranks that it takes.
+# For each operator: a function that makes it for an input's size, and the spatial ranks that it takes.
 OPERATORS: dict[str, tuple[Callable[[Size], Operator], tuple[int, ...]]] = {
     "softmax": (lambda _: lambda x: x.softmax(1), (1, 2, 3)),
     "argmax": (lambda _: lambda x: x[:, :1] + x.argmax(1, keepdim=True), (2, 3)),
@@ -63,12 +66,16 @@ OPERATORS: dict[str, tuple[Callable[[Size], Operator], tuple[int, ...]]] = {
 
 
 def random_size(rank: int) -> Size:
-    batch, channels = random.choice([1, 1, 2, 4, 8]), random.choice([2, 3, 4, 8, 19, 32, 64, 150])
+    """Return the size of an image with 2^15 to 2^21 elements, whose sides are equal and even."""
+    batch = random.choice([1, 1, 2, 4, 8])
+    channels = random.choice([2, 3, 4, 8, 19, 32, 64, 150])
     pixels = 2 ** random.uniform(15, 21) / batch / channels
-    return (batch, channels, *[2 * max(round(pixels ** (1 / rank) / 2), 2)] * rank)
+    side = 2 * max(round(pixels ** (1 / rank) / 2), 2)
+    return (batch, channels, *[side] * rank)
 
 
-def speed_up(operator: Operator, size: Size, rounds: int) -> float:
+def speed_up(operator: Operator, size: Size, rounds: int) -> tuple[float, float]:
+    """Return our speed over that of stock in its better order of memory, and over that of stock on channels-last."""
     weight = torch.randn(size[1], *[1] * (len(size) - 1), requires_grad=True)
     convolve = getattr(F, f"conv{len(size) - 2}d")
     contiguous = torch.randn(size)
@@ -81,8 +88,11 @@ def speed_up(operator: Operator, size: Size, rounds: int) -> float:
         ends.append(time.perf_counter())
 
     def seconds(x: Tensor, is_ours: bool) -> float:
-        """Of the operator alone. Ours may leave work to whoever reads its results, so reading them is counted too."""
-        torch_mkldnn_ext.enable() if is_ours else torch_mkldnn_ext.disable()
+        """Time the operator alone. Ours may leave work to whoever reads its results, so reading them counts too."""
+        if is_ours:
+            torch_mkldnn_ext.enable()
+        else:
+            torch_mkldnn_ext.disable()
         given = convolve(x, weight, groups=size[1])
         start = time.perf_counter()
         result = operator(given)
@@ -95,7 +105,8 @@ def speed_up(operator: Operator, size: Size, rounds: int) -> float:
     for _ in range(rounds):
         times = seconds(contiguous, False), seconds(channels_last, False), seconds(contiguous, True)
         best = list(map(min, best, times))
-    return min(best[:2]) / best[2]
+    stock_contiguous, stock_channels_last, ours = best
+    return min(stock_contiguous, stock_channels_last) / ours, stock_channels_last / ours
 
 
 def main() -> None:
@@ -105,16 +116,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
     keep_pages()
-    print("| Operator | Geometric mean | Worst | Its shape |\n|---|--:|--:|---|")
+    print("| Operator | Geometric mean | Worst | Its shape | Worst against channels-last |\n|---|--:|--:|---|--:|")
     for name in args.names or OPERATORS:
         random.seed(name)
         make, ranks = OPERATORS[name]
         sizes = [random_size(random.choice(ranks)) for _ in range(args.shapes)]
-        speeds = {size: speed_up(make(size), size, args.rounds) for size in sizes}
-        worst = min(speeds, key=speeds.__getitem__)
-        print(
-            f"| {name} | {statistics.geometric_mean(speeds.values()):.2f} | {speeds[worst]:.2f} | {worst} |", flush=True
-        )
+        results = [speed_up(make(size), size, args.rounds) for size in sizes]
+        speeds, against_channels_last = zip(*results, strict=True)
+        worst, worst_size = min(zip(speeds, sizes, strict=True))
+        mean = statistics.geometric_mean(speeds)
+        print(f"| {name} | {mean:.2f} | {worst:.2f} | {worst_size} | {min(against_channels_last):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class RoundGradient final : public torch::autograd::FunctionPreHook {
     return grad.defined() && dtype && grad.scalar_type() != dtype ? grad.to(*dtype) : grad;
   }
 
-  at::TensorImpl* const leaf_;  // the hook's owner
+  at::TensorImpl* const leaf_;  // owns this hook, so a strong reference would be a cycle
 };
 
 bool rounds_its_gradient(const at::Tensor& tensor) {

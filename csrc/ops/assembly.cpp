@@ -1,5 +1,5 @@
-// Operators that move or make values without arithmetic: concatenation, copies and zeros, which write nothing, and
-// constant padding.
+// Operators that move or make values without arithmetic. Concatenation, copies and zeros become expressions, and write
+// nothing. Constant padding has a kernel.
 #include <c10/core/Contiguity.h>
 
 #include "dispatch/operator_table.h"
@@ -9,18 +9,19 @@
 namespace mkldnn_ext {
 namespace {
 
-constexpr size_t kMostParts = 64;  // each has a program of its own
+constexpr size_t kMostParts = 64;  // each part needs a separate program, which has a cost for each run of pixels
 
+// Arguments: the tensors and the dimension, which has to be that of the channels.
 Results cat(const CapturedCall& call) {
   const auto inputs = call.tensors;
-  const auto model = std::ranges::find_if(inputs, is_reordered_image);
-  if (model == inputs.end() || !may_be_lazy() || inputs.size() > kMostParts || !call.a[1].isInt()) return {};
-  if (call.a[1].toInt() != 1 && call.a[1].toInt() != 1 - model->dim()) return {};
-  auto format = model->suggest_memory_format();
+  const auto first_image = std::ranges::find_if(inputs, is_reordered_image);
+  if (first_image == inputs.end() || !may_be_lazy() || inputs.size() > kMostParts || !call.a[1].isInt()) return {};
+  if (call.a[1].toInt() != 1 && call.a[1].toInt() != 1 - first_image->dim()) return {};
+  auto format = first_image->suggest_memory_format();
   auto dtype = at::kBFloat16;
   for (const Tensor& t : inputs) {
-    if (t.dim() != model->dim() || t.size(0) != model->size(0) || !is_f32_or_bf16(t) ||
-        t.sizes().slice(2) != model->sizes().slice(2)) {
+    if (t.dim() != first_image->dim() || t.size(0) != first_image->size(0) || !is_f32_or_bf16(t) ||
+        t.sizes().slice(2) != first_image->sizes().slice(2)) {
       return {};
     }
     if (t.suggest_memory_format() != format) format = at::MemoryFormat::Contiguous;
@@ -30,51 +31,59 @@ Results cat(const CapturedCall& call) {
   for (const Tensor& t : inputs) {
     Expression part = as_image(expression_of(t));
     make_room(part);
-    const auto own = parts_of(part);
-    if (parts.size() + own.size() + inputs.size() > 2 * kMostParts && own.size() > 1) {
-      materialized(part), parts.push_back(part);
+    const auto subparts = parts_of(part);
+    // An operand that is itself a concatenation is flattened into this one, unless the parts would become too many.
+    if (parts.size() + subparts.size() + inputs.size() > 2 * kMostParts && subparts.size() > 1) {
+      materialized(part);
+      parts.push_back(part);
     } else {
-      parts.insert(parts.end(), own.begin(), own.end());
+      parts.insert(parts.end(), subparts.begin(), subparts.end());
     }
   }
   Expression whole = parts.size() > 1 ? concatenation(parts, dtype) : parts[0];
   const Strides strides = strides_in(whole->sizes(), format);
-  parts.clear();
+  parts.clear();  // these references would count as other readers of the parts
   return {lazy(std::move(whole), strides)};
 }
 
 Tensor lazy_zeros(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
   const BelowAutogradGuard below_autograd;
-  return lazy(restrided(pooled({1}, dtype).zero_(), sizes, Strides(sizes.size(), 0), 0), strides);
+  const Tensor one_zero = pooled({1}, dtype).zero_();
+  return lazy(restrided(one_zero, sizes, Strides(sizes.size(), 0), 0), strides);
 }
 
-// A derivative that is zero would otherwise be written out, and then added to another in stock's order.
+// torch's derivatives use this for a gradient that is zero. If that were written out, in stock's order, it would draw
+// the gradient that it is added to into that order too. Arguments: the prototype, four options, and the memory format.
 Results zeros_like(const CapturedCall& call) {
-  const Tensor& model = call.tensors[0];
+  const Tensor& prototype = call.tensors[0];
   const bool is_alike =
-      has_plain_options(call, 1, model.scalar_type()) &&
+      has_plain_options(call, 1, prototype.scalar_type()) &&
       call.a[5].toOptional<at::MemoryFormat>().value_or(at::MemoryFormat::Preserve) == at::MemoryFormat::Preserve;
-  if (!in_backward() || !may_be_lazy() || !is_alike || !is_f32_or_bf16(model)) return {};
-  return {lazy_zeros(model.sizes(), preserved_strides(model), model.scalar_type())};
+  if (!in_backward() || !may_be_lazy() || !is_alike || !is_f32_or_bf16(prototype)) return {};
+  return {lazy_zeros(prototype.sizes(), preserved_strides(prototype), prototype.scalar_type())};
 }
 
-// The backward pass of a write to a view copies its gradient to new memory, twice. Every result of a tensor subclass is
-// a view. Arguments: the gradient, the sizes, perhaps the strides, and the options.
+// The backward pass of a write to a view makes new tensors, and copies its gradient into them. Every result of a tensor
+// subclass is a view, so this is common. If the new tensor is lazy, then so is the copy (see below). Arguments: the
+// gradient, the sizes, for new_empty_strided the strides, and four options.
 Results new_zeros(const CapturedCall& call) {
-  const Tensor& model = call.tensors[0];
+  const Tensor& prototype = call.tensors[0];
   const at::DimVector sizes = call.a[1].toDimVector();
-  if (!in_backward() || !may_be_lazy() || !has_plain_options(call, call.a.size() - 4, model.scalar_type()) ||
-      !is_f32_or_bf16(model) || sizes.empty() || std::ranges::min(sizes) < 1 ||
-      c10::multiply_integers(sizes) != model.numel()) {
+  if (!in_backward() || !may_be_lazy() || !has_plain_options(call, call.a.size() - 4, prototype.scalar_type()) ||
+      !is_f32_or_bf16(prototype) || sizes.empty() || std::ranges::min(sizes) < 1 ||
+      c10::multiply_integers(sizes) != prototype.numel()) {
     return {};
   }
-  const Strides strides = call.a.size() > 6 ? call.a[2].toDimVector() : contiguous_strides(sizes);
+  const bool has_strides = call.a.size() > 6;
+  const Strides strides = has_strides ? call.a[2].toDimVector() : contiguous_strides(sizes);
   if (strides.size() != sizes.size() || !c10::_compute_non_overlapping_and_dense<int64_t>(sizes, strides)) return {};
-  return {lazy_zeros(sizes, strides, model.scalar_type())};
+  return {lazy_zeros(sizes, strides, prototype.scalar_type())};
 }
 
+// A copy between whole lazy tensors shares the source's expression.
 Results copy(const CapturedCall& call) {
-  const Tensor &to = call.tensors[0], &from = call.tensors[1];
+  const Tensor& to = call.tensors[0];
+  const Tensor& from = call.tensors[1];
   if (!call.rule.written || !is_lazy(to) || !fills_storage(to) || !is_whole(from) || same_storage(to, from) ||
       to.sizes() != from.sizes() || to.dtype() != from.dtype()) {
     return {};
@@ -89,25 +98,28 @@ const RegisterCaptures assembly_captures{
 // The gradient is a copy of the part that is not padding.
 class PadBackward final : public KernelNode {
  public:
-  PadBackward(const Tensor& x, at::DimVector first)
-      : KernelNode("pad", x), first_(std::move(first)), sizes_(x.sizes()) {}
+  PadBackward(const Tensor& x, at::DimVector padding_before)
+      : KernelNode("pad", x), padding_before_(std::move(padding_before)), sizes_(x.sizes()) {}
 
  private:
   variable_list gradients(Tensor grad, const variable_list&) override {
-    const Tensor view = inside(grad);
+    const Tensor view = without_padding(grad);
     return {lazy(expression_of(view), preserved_strides(view))};
   }
 
-  variable_list dense_gradients(const Tensor& grad, const variable_list&) override { return {inside(grad).clone()}; }
+  variable_list dense_gradients(const Tensor& grad, const variable_list&) override {
+    return {without_padding(grad).clone()};
+  }
 
-  Tensor inside(Tensor grad) const {
-    for (int64_t d = 2; d < grad.dim(); d++) grad = grad.narrow(d, first_[d], sizes_[d]);
+  Tensor without_padding(Tensor grad) const {
+    for (int64_t d = 2; d < grad.dim(); d++) grad = grad.narrow(d, padding_before_[d], sizes_[d]);
     return grad;
   }
 
-  const at::DimVector first_, sizes_;
+  const at::DimVector padding_before_, sizes_;
 };
 
+// Arguments: x, the amounts before and after each dimension from the last one backward, the mode, and the value.
 class ConstantPad final : public Route {
  public:
   explicit ConstantPad(const RouteCall& call) : Route(call, "pad", Saves::as_stock) {}
@@ -123,19 +135,23 @@ class ConstantPad final : public Route {
 
  private:
   Tensor run() override {
-    at::DimVector first(x_.dim(), 0), sizes(x_.sizes());
-    for (size_t i = 0, d = x_.dim() - 1; i < amounts_.size(); i += 2, d--)
-      first[d] = amounts_[i], sizes[d] += amounts_[i] + amounts_[i + 1];
+    at::DimVector padding_before(x_.dim(), 0), sizes(x_.sizes());
+    for (size_t i = 0; i < amounts_.size(); i += 2) {
+      const size_t d = x_.dim() - 1 - i / 2;
+      padding_before[d] = amounts_[i];
+      sizes[d] += amounts_[i] + amounts_[i + 1];
+    }
     Tensor result;
     if (sizes == x_.sizes()) {
       result = lazy(expression_of(x_), preserved_strides(x_));
     } else {
       Tensor padded = pooled_channels_last(sizes, x_.scalar_type());
-      kernels::table().pad(Reader(readable(expression_of(x_))).input(), extent_of(at::IntArrayRef(first).slice(2), 0),
-                           a[3].isNone() ? 0 : a[3].toDouble(), image_of(padded));
+      kernels::table().pad(Reader(readable(expression_of(x_))).input(),
+                           extent_of(at::IntArrayRef(padding_before).slice(2), 0), a[3].isNone() ? 0 : a[3].toDouble(),
+                           image_of(padded));
       result = lazy(std::move(padded), suggested_strides(sizes, x_));
     }
-    if (needs_history(x_)) c10::make_intrusive<PadBackward>(x_, first)->attach(result);
+    if (needs_history(x_)) c10::make_intrusive<PadBackward>(x_, padding_before)->attach(result);
     return result;
   }
 

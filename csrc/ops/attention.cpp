@@ -18,7 +18,7 @@ namespace {
 constexpr const char* kAttention = "attention";
 constexpr double kRemovedScore = -std::numeric_limits<double>::infinity();
 
-// Contiguous but for two dimensions, which have changed places.
+// The strides of a tensor that is contiguous once two of its dimensions are swapped.
 Strides swapped_strides(at::DimVector sizes, int first, int second) {
   std::swap(sizes[first], sizes[second]);
   Strides strides = contiguous_strides(sizes);
@@ -26,11 +26,13 @@ Strides swapped_strides(at::DimVector sizes, int first, int second) {
   return strides;
 }
 
-// Rows with their heads side by side, as the linear layers before and after attention have them.
+// Allocates [sample][head][row][column] with the heads of a row side by side in memory, as the linear layers before and
+// after attention have them.
 Tensor new_heads(at::IntArrayRef sizes, at::ScalarType dtype) {
   return pooled(sizes, swapped_strides(at::DimVector(sizes), 1, 2), dtype);
 }
 
+// The tensor's values, in memory with contiguous rows.
 Tensor readable_heads(const Tensor& tensor) {
   const Tensor values = values_of(tensor);
   return values.stride(3) == 1 ? values : as_contiguous(values);
@@ -70,14 +72,15 @@ kernels::Heads heads_of(const Tensor& memory) {
           {memory.stride(0), memory.stride(1), memory.stride(2)}};
 }
 
-// The kernel's Attention::parts. There is more than one only if the key heads are too few to occupy the threads.
+// Chooses kernels::Attention::parts. There is more than one part only if the key heads are too few to occupy the
+// threads.
 int64_t attention_parts(const Tensor& query, const Tensor& key) {
-  constexpr int64_t kQueriesPerPart = 64;  // a block of the kernel's
-  const int64_t most = query.size(1) / key.size(1) * std::max<int64_t>(query.size(2) / kQueriesPerPart, 1);
-  return std::min(ceil_div(thread_count(), key.size(0) * key.size(1)), most);
+  constexpr int64_t kQueriesPerPart = 64;  // the kernel's usual block of queries
+  const int64_t most_parts = query.size(1) / key.size(1) * std::max<int64_t>(query.size(2) / kQueriesPerPart, 1);
+  return std::min(ceil_div(thread_count(), key.size(0) * key.size(1)), most_parts);
 }
 
-// What the node saves, in this order, and the kernel reads. The mask is optional.
+// The tensors that the kernel reads, in the order in which the node saves them. The mask is optional.
 struct AttentionTensors {
   Tensor query, key, value, result, statistics, mask;
 
@@ -90,9 +93,9 @@ struct AttentionTensors {
 };
 
 struct AttentionOptions {
-  double scale, kept;
+  double scale, keep_probability;
   bool is_flash, is_causal;
-  Tensor bits = {};  // dropout's, as the kernel reads them
+  Tensor bits = {};  // dropout's mask, laid out as kernels::Attention::kept_bits
 
   kernels::Attention raw(const AttentionTensors& memory) const {
     using kernels::Causal;
@@ -104,7 +107,7 @@ struct AttentionOptions {
             .width = memory.query.size(3),
             .parts = attention_parts(memory.query, memory.key),
             .scale = static_cast<float>(scale),
-            .keep_probability = static_cast<float>(kept),
+            .keep_probability = static_cast<float>(keep_probability),
             .kept_bits = bits.defined() ? bits.const_data_ptr() : nullptr,
             .causal = is_causal ? (is_flash ? Causal::overwrites : Causal::adds) : Causal::no,
             .query = heads_of(memory.query),
@@ -137,13 +140,15 @@ class AttentionBackward final : public KernelNode {
     raw.grad_key = heads_of(result[1]);
     raw.grad_value = heads_of(result[2]);
     kernels::table().attend(raw);
-    for (int i = 0; i < 3; i++) {
-      if (i > 0 && raw.parts > 1) result[i] = result[i].unflatten(1, {raw.key_heads, raw.parts}).sum(2).to(dtype);
+    enum Input { kQuery, kKey, kValue };
+    for (const Input i : {kQuery, kKey, kValue}) {
+      if (i != kQuery && raw.parts > 1) result[i] = result[i].unflatten(1, {raw.key_heads, raw.parts}).sum(2).to(dtype);
       const at::DimVector sizes(saved[i].sizes());
-      // The composite multiplies by the transposed keys, unless it has first repeated them for a group.
-      const bool is_transposed = i == 1 && raw.heads == raw.key_heads;
-      const Strides strides =
-          options_.is_flash ? swapped_strides(sizes, 1, 2) : swapped_strides(sizes, is_transposed ? 2 : 3, 3);
+      // The composite multiplies by the transposed keys, so their gradient is transposed, unless it has first repeated
+      // them for a group of heads.
+      const bool is_transposed = i == kKey && raw.heads == raw.key_heads;
+      const Strides composite_strides = is_transposed ? swapped_strides(sizes, 2, 3) : contiguous_strides(sizes);
+      const Strides strides = options_.is_flash ? swapped_strides(sizes, 1, 2) : composite_strides;
       result[i] = lazy(std::exchange(result[i], {}), strides);
     }
     return result;
@@ -151,18 +156,18 @@ class AttentionBackward final : public KernelNode {
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
     const AttentionTensors tensors = AttentionTensors::from(saved);
-    return differentiate(grad, {tensors.query, tensors.key, tensors.value}, [&](const variable_list& in) {
-      const int64_t group = in[0].size(1) / in[1].size(1);
+    return differentiate(grad, {tensors.query, tensors.key, tensors.value}, [&](const variable_list& inputs) {
+      const int64_t group = inputs[0].size(1) / inputs[1].size(1);
       const auto repeated = [&](const Tensor& t) { return group > 1 ? t.repeat_interleave(group, 1) : t; };
-      const Tensor scores = (in[0] * options_.scale).matmul(repeated(in[1]).mT());
+      const Tensor scores = (inputs[0] * options_.scale).matmul(repeated(inputs[1]).mT());
       Tensor weights = at::_safe_softmax(masked(scores, tensors.mask), 3);
       if (options_.bits.defined()) {
         const Grid grid{{weights.size(0) * weights.size(1), weights.size(2), weights.size(3)}};
         const Expression noise =
-            dropout_noise(options_.bits, grid, round_up(grid.channels(), 16), options_.kept, at::kFloat);
+            dropout_noise(options_.bits, grid, round_up(grid.channels(), 16), options_.keep_probability, at::kFloat);
         weights = weights * evaluated(noise, weights.scalar_type()).view(weights.sizes());
       }
-      return weights.matmul(repeated(in[2]));
+      return weights.matmul(repeated(inputs[2]));
     });
   }
 
@@ -177,7 +182,6 @@ class AttentionBackward final : public KernelNode {
   const AttentionOptions options_;
 };
 
-// Arguments: query, key, value, the mask, dropout's probability, is_causal, the scale, enable_gqa.
 class Attention final : public Route {
  public:
   explicit Attention(const RouteCall& call) : Route(call, kAttention, Saves::own) {}
@@ -187,16 +191,18 @@ class Attention final : public Route {
     if (!has_kernel_dtypes()) return "the dtype is not float32 or bfloat16";
     if (!has_usual_shapes()) return "the shapes are unusual";
     if (mask_.defined() && mask_.requires_grad()) return "the mask needs a gradient";
+    // The kernel's lanes are queries, and its products sum over a head's width.
     if (query.size(2) < 16 || query.size(3) < 8 || query.numel() < kSmallestActivation)
       return "the queries are few or short";
     // A checkpoint may draw another mask when it recomputes.
-    if (kept_ != 1 && !(kept_ > 0 && kept_ < 1 && may_choose() && stock_uses_twister()))
+    const bool drops_some = keep_probability_ > 0 && keep_probability_ < 1;
+    if (keep_probability_ != 1 && !(drops_some && may_choose() && stock_uses_twister()))
       return "its dropout is unusual";
     cast_as_autocast_would();
     const auto backend = static_cast<at::SDPBackend>(
         at::_fused_sdp_choice(stand_in(query), stand_in(key), stand_in(value),
-                              mask_.defined() ? std::optional(stand_in(mask_)) : std::nullopt, a[4].toDouble(),
-                              is_causal_, {}, a[7].toBool()));
+                              mask_.defined() ? std::optional(stand_in(mask_)) : std::nullopt, a[kDropout].toDouble(),
+                              is_causal_, {}, a[kEnableGqa].toBool()));
     is_flash_ = backend == at::SDPBackend::flash_attention;
     if (!is_flash_ && backend != at::SDPBackend::math) return "another backend is chosen";
     if (!is_flash_ && is_causal_ && mask_.defined()) return "stock's composite refuses a mask with is_causal";
@@ -207,17 +213,20 @@ class Attention final : public Route {
   }
 
  private:
+  enum Argument { kQuery, kKey, kValue, kMask, kDropout, kIsCausal, kScale, kEnableGqa };
+
   bool has_kernel_dtypes() const {
-    const auto fits = [&](const Tensor& t) {
+    const auto has_usable_dtype = [&](const Tensor& t) {
       return is_f32_or_bf16(t) && (route_state.autocast || t.scalar_type() == inputs_[0].scalar_type());
     };
-    return std::ranges::all_of(inputs_, fits) && (!mask_.defined() || mask_.scalar_type() == at::kBool || fits(mask_));
+    return std::ranges::all_of(inputs_, has_usable_dtype) &&
+           (!mask_.defined() || mask_.scalar_type() == at::kBool || has_usable_dtype(mask_));
   }
 
   bool has_usual_shapes() const {
     const auto& [query, key, value] = inputs_;
     if (query.dim() != 4 || key.dim() != 4 || value.sizes() != key.sizes() || key.numel() == 0) return false;
-    const bool heads_match = a[7].toBool() ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
+    const bool heads_match = a[kEnableGqa].toBool() ? query.size(1) % key.size(1) == 0 : query.size(1) == key.size(1);
     if (!heads_match || key.size(0) != query.size(0) || key.size(3) != query.size(3)) return false;
     return !mask_.defined() || (mask_.dim() >= 2 && at::is_expandable_to(mask_.sizes(), score_sizes(query, key)));
   }
@@ -231,16 +240,17 @@ class Attention final : public Route {
   Tensor reference() override {
     Stack arguments(a.begin(), a.end());
     std::ranges::copy(inputs_, arguments.begin());
-    if (mask_.defined()) arguments[3] = mask_;
+    if (mask_.defined()) arguments[kMask] = mask_;
     return in_float64(op, arguments)[0];
   }
 
   Tensor run() override {
     const auto& [query, key, value] = inputs_;
-    AttentionOptions options{a[6].toOptional<double>().value_or(1 / std::sqrt(query.size(3))), kept_, is_flash_,
-                             is_causal_};
-    if (kept_ < 1)
-      options.bits = transposed_dropout_bits(kept_, {query.size(0) * query.size(1), query.size(2), key.size(2)});
+    AttentionOptions options{a[kScale].toOptional<double>().value_or(1 / std::sqrt(query.size(3))), keep_probability_,
+                             is_flash_, is_causal_};
+    if (keep_probability_ < 1)
+      options.bits =
+          transposed_dropout_bits(keep_probability_, {query.size(0) * query.size(1), query.size(2), key.size(2)});
     if (mask_.defined() && mask_.scalar_type() == at::kBool)
       mask_ = additive_mask(without_repeats(mask_), query.scalar_type());
     const Tensor values = new_heads(query.sizes(), query.scalar_type());
@@ -254,16 +264,16 @@ class Attention final : public Route {
     // The composite saves copies, so these may be written afterwards.
     for (const Tensor* t : {&query, &key, &value, &result}) node->save(is_flash_ ? *t : snapshot(*t));
     node->save(statistics);
-    // So may the mask. Stock saves the user's own only in flash attention, and only if it needs no cast.
-    const bool is_users_mask = mask_.defined() && same_storage(mask_, a[3].toTensor());
+    // So may the mask. Stock saves the user's tensor itself only in flash attention, and only if that needs no cast.
+    const bool is_users_mask = mask_.defined() && same_storage(mask_, a[kMask].toTensor());
     node->save(is_users_mask && !is_flash_ ? without_repeats(mask_).clone() : mask_);
     return result;
   }
 
-  std::array<Tensor, 3> inputs_{a[0].toTensor(), a[1].toTensor(), a[2].toTensor()};
-  Tensor mask_ = optional_tensor(a[3]);
-  const double kept_ = 1 - a[4].toDouble();
-  const bool is_causal_ = a[5].toBool();
+  std::array<Tensor, 3> inputs_{a[kQuery].toTensor(), a[kKey].toTensor(), a[kValue].toTensor()};
+  Tensor mask_ = optional_tensor(a[kMask]);
+  const double keep_probability_ = 1 - a[kDropout].toDouble();
+  const bool is_causal_ = a[kIsCausal].toBool();
   bool is_flash_ = false;
 };
 

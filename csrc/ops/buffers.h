@@ -22,6 +22,7 @@ inline void check_buffer(const char* op, const char* name, const Tensor& buffer,
               " requires grad, but the write would not be recorded");
 }
 
+// Whether the two are known to share some memory.
 inline bool overlaps(const Tensor& a, const Tensor& b) {
   if (!is_ordinary(a) || !is_ordinary(b) || a.numel() == 0) return false;
   const auto status = at::get_overlap_status(a, b);

@@ -1,17 +1,20 @@
-// Dropout's mask as stock draws it, but on vectors and as bits. Drawing leaves the generator as bernoulli_ would.
+// Draws the mask that stock's dropout would draw, but on vectors and as bits. The generator ends in stock's state too.
 #pragma once
 
 #include "lazy/expression.h"
 
 namespace mkldnn_ext {
 
-// Some builds of torch draw with MKL instead, and then nothing else here may be used.
+// Whether torch's bernoulli_ draws from its Mersenne Twister. Some builds use MKL instead, and then the functions below
+// must not be used.
 bool stock_uses_twister();
 
-// Draws for contiguous [sample][channel][pixel], and returns [sample][pixel][channel] with the channels padded to 16.
-Tensor transposed_dropout_bits(double kept, const kernels::Extent& shape);
+// Draws the mask of a contiguous [sample][channel][pixel] tensor, and returns it as [sample][pixel][channel], with the
+// channels padded to a multiple of 16.
+Tensor transposed_dropout_bits(double keep_probability, const kernels::Extent& shape);
 
-// The factor that dropout multiplies by.
-Expression dropout_noise(const Tensor& bits, const Grid& grid, int64_t pitch, double kept, at::ScalarType dtype);
+// What dropout multiplies by: 0, or 1 / keep_probability. Each pixel's bits begin `pitch` after the previous pixel's.
+Expression dropout_noise(const Tensor& bits, const Grid& grid, int64_t pitch, double keep_probability,
+                         at::ScalarType dtype);
 
 }  // namespace mkldnn_ext

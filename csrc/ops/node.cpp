@@ -26,7 +26,7 @@ MultiOutputNode::MultiOutputNode(const char* operator_name, at::ArrayRef<Tensor>
 
 void MultiOutputNode::save(const Tensor& tensor) {
   const bool is_output = tensor.defined() && !tensor.is_view() && autograd::impl::grad_fn_unsafe(tensor) == this;
-  const OwnCode pack_hook(false);
+  const OwnCode in_pack_hook(false);  // a saved-tensor hook is the user's code
   saved_.emplace_back(tensor, is_output);
   saved_shapes_.push_back(tensor.defined() ? Shape{at::DimVector(tensor.sizes()), tensor.scalar_type()} : Shape{});
 }
@@ -64,15 +64,15 @@ variable_list MultiOutputNode::differentiate_all(
   const bool create_graph = at::GradMode::is_enabled();
   const at::AutoGradMode record(true);
   const auto dtype = first_defined(grads).scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-  variable_list values(inputs.size()), targets;
+  variable_list values(inputs.size()), wanted_inputs;
   for (size_t i = 0; i < inputs.size(); i++) {
     if (!inputs[i].defined()) continue;
     // The alias stops differentiation here, short of the input's hooks and of its other paths to this node.
     values[i] = as_input(i, inputs[i]).to(dtype).alias();
-    if (wanted(i)) targets.push_back(values[i]);
+    if (wanted(i)) wanted_inputs.push_back(values[i]);
   }
   variable_list result(num_outputs());
-  if (targets.empty()) return result;
+  if (wanted_inputs.empty()) return result;
   const variable_list outputs = forward(values);
   variable_list used_outputs, used_grads;
   for (size_t i = 0; i < grads.size(); i++) {
@@ -80,9 +80,13 @@ variable_list MultiOutputNode::differentiate_all(
     used_outputs.push_back(outputs[i]);
     used_grads.push_back(grads[i].to(dtype));
   }
-  const variable_list found = autograd::grad(used_outputs, targets, used_grads, create_graph, create_graph);
-  for (size_t i = 0, next = 0; i < inputs.size(); i++) {
-    if (values[i].defined() && wanted(i)) result[i] = found[next++];
+  const variable_list computed =
+      autograd::grad(used_outputs, wanted_inputs, used_grads, /*retain_graph=*/create_graph, create_graph);
+  auto next_computed = computed.begin();
+  for (size_t i = 0; i < inputs.size(); i++) {
+    if (!values[i].defined() || !wanted(i)) continue;
+    result[i] = *next_computed;
+    ++next_computed;
   }
   return result;
 }
@@ -103,8 +107,8 @@ variable_list MultiOutputNode::apply(variable_list&& grads) {
   return apply_to(std::move(grads), std::move(saved));
 }
 
-variable_list MultiOutputNode::apply_to(variable_list&& grads, variable_list saved) {
-  // An unpack hook, or an assignment to `.data`, may have put anything in a saved tensor's place.
+// An unpack hook, or an assignment to `.data`, may have put anything in a saved tensor's place.
+void MultiOutputNode::restore_saved(variable_list& saved) const {
   for (size_t i = 0; i < saved.size(); i++) {
     if (!saved[i].defined()) continue;
     const at::IntArrayRef sizes = saved_shapes_[i].sizes;
@@ -112,41 +116,58 @@ variable_list MultiOutputNode::apply_to(variable_list&& grads, variable_list sav
                 " was saved for backward, but it now has size ", saved[i].sizes());
     if (saved[i].scalar_type() != saved_shapes_[i].dtype) saved[i] = saved[i].to(saved_shapes_[i].dtype);
   }
+}
+
+// The gradients from torch's operators, which autograd can record and vmap can batch.
+variable_list MultiOutputNode::transformable_gradients(const variable_list& grads, const variable_list& saved,
+                                                       bool is_transformed) {
+  std::optional<Trace> trace;
+  if (!has_fused_derivatives() || is_transformed) {
+    trace.emplace(operator_name_, "backward", "dense fallback", first_defined(grads),
+                  "the backward pass is itself transformed");
+  }
+  variable_list result = dense_gradients_from(grads, saved);
+  Tensor& grad_input = result[0];
+  if (!grad_input.defined() || input_strides_.empty() || !is_ordinary(grad_input) ||
+      grad_input.strides() == at::IntArrayRef(input_strides_)) {
+    return result;
+  }
+  grad_input = input_strides_ == contiguous_strides(grad_input.sizes())
+                   ? grad_input.clone(at::MemoryFormat::Contiguous)
+                   : grad_input.new_empty_strided(grad_input.sizes(), input_strides_).copy_(grad_input);
+  return result;
+}
+
+variable_list MultiOutputNode::verified_gradients(variable_list grads, const variable_list& saved) {
+  variable_list result = traced_gradients(grads, saved);
+  const Tensor first_grad = first_defined(grads);
+  for (Tensor& grad : grads) {
+    if (grad.defined()) grad = grad.to(at::kDouble);
+  }
+  const variable_list expected = dense_gradients_from(grads, saved);
+  for (size_t i = 0; i < result.size(); i++) {
+    if (!wanted(i)) continue;
+    verify(operator_name_, c10::str("gradient ", i), first_grad, result[i], expected[i],
+           terms(i, expected[i].numel(), first_grad, saved));
+  }
+  return result;
+}
+
+variable_list MultiOutputNode::apply_to(variable_list&& grads, variable_list saved) {
+  restore_saved(saved);
   const Override same_flags(flags, flags_);
   const Override same_module(running_module, module_);
   const NoRoutingGuard no_routing;
   for (Tensor& grad : grads) {
     grad = densified(grad);
-    if (grad.defined() && grad._is_zerotensor()) grad = grad.clone();  // some of torch's kernels read past its end
+    // A ZeroTensor has no memory, and some of torch's kernels would read it all the same.
+    if (grad.defined() && grad._is_zerotensor()) grad = grad.clone();
   }
-  const auto unusual = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };
-  const bool is_transformed = std::ranges::any_of(grads, unusual) || std::ranges::any_of(saved, unusual);
-  if (at::GradMode::is_enabled() || is_transformed) {
-    std::optional<Trace> trace;
-    if (!has_fused_derivatives() || is_transformed)
-      trace.emplace(operator_name_, "backward", "dense fallback", first_defined(grads),
-                    "the backward pass is itself transformed");
-    variable_list result = dense_gradients_from(grads, saved);
-    if (Tensor& first = result[0]; first.defined() && !input_strides_.empty() && is_ordinary(first) &&
-                                   first.strides() != at::IntArrayRef(input_strides_)) {
-      first = input_strides_ == contiguous_strides(first.sizes())
-                  ? first.clone(at::MemoryFormat::Contiguous)
-                  : first.new_empty_strided(first.sizes(), input_strides_).copy_(first);
-    }
-    return result;
-  }
-
-  if (!verifying(operator_name_) || checks_itself()) return traced_gradients(std::move(grads), saved);
-  variable_list result = traced_gradients(grads, saved);
-  const Tensor grad = first_defined(grads);
-  for (Tensor& each : grads) each = each.defined() ? each.to(at::kDouble) : each;
-  const variable_list expected = dense_gradients_from(grads, saved);
-  for (size_t i = 0; i < result.size(); i++) {
-    if (!wanted(i)) continue;
-    verify(operator_name_, c10::str("gradient ", i), grad, result[i], expected[i],
-           terms(i, expected[i].numel(), grad, saved));
-  }
-  return result;
+  const auto is_wrapper = [](const Tensor& t) { return t.defined() && !is_ordinary(t); };
+  const bool is_transformed = std::ranges::any_of(grads, is_wrapper) || std::ranges::any_of(saved, is_wrapper);
+  if (at::GradMode::is_enabled() || is_transformed) return transformable_gradients(grads, saved, is_transformed);
+  if (verifying(operator_name_) && !checks_itself()) return verified_gradients(std::move(grads), saved);
+  return traced_gradients(std::move(grads), saved);
 }
 
 }  // namespace mkldnn_ext

@@ -11,12 +11,15 @@
 
 namespace mkldnn_ext {
 
-// Whether the tensor is an image that kernels can read as it lies, in an order other than the contiguous one.
+// Whether the tensor is an image whose values lie channels-last, and has enough channels and pixels for that to differ
+// from the contiguous order. Our kernels read such an image without a copy, and torch's mostly would not.
 bool is_reordered_image(const Tensor& tensor);
 
+// Whether autograd has to record an operator with these inputs. They may be undefined.
 bool needs_history(at::ArrayRef<Tensor> inputs);
 
-// The tensor's values without its history, for a node to save where stock lets the user write to the tensor afterwards.
+// Returns the tensor's values without its history or version counter. A node saves this where stock would not save the
+// tensor, so that the user may still write to it. A lazy tensor's values are shared, and others are copied.
 Tensor snapshot(const Tensor& tensor);
 
 // The node of an operator that has any number of outputs. Most have one, and their nodes derive from KernelNode.
@@ -46,7 +49,8 @@ class MultiOutputNode : public OwnNode {
   // Whether `dense_gradients_from` is made of operators that run on our kernels.
   virtual bool has_fused_derivatives() const { return false; }
 
-  // The terms that make up gradient `index`, which has `size` elements. `grad` is the first that is defined.
+  // For verify(): the size and number of the terms in each element of gradient `index`, which has `size` elements.
+  // `grad` is the first of the outputs' gradients that is defined.
   virtual Terms terms(size_t index, int64_t size, const Tensor& grad, const variable_list& saved) const;
 
   bool wanted(size_t index) const { return task_should_compute_output(index); }
@@ -54,21 +58,24 @@ class MultiOutputNode : public OwnNode {
   // Lets go of `grad`, so that its memory may be reused, and returns its values as channels-last kernels can read them.
   static Expression consume(Tensor& grad);
 
-  // The values with the history of input `index`.
+  // Returns a tensor with these values and with the history of input `index`.
   Tensor as_input(size_t index, const Tensor& values) const;
 
-  // Dense gradients by running `forward` on the inputs' values again.
+  // Computes dense gradients by running `forward` on the inputs' values again, and differentiating that.
   variable_list differentiate_all(const variable_list& grads, const variable_list& inputs,
                                   const std::function<variable_list(const variable_list&)>& forward) const;
 
   const char* const operator_name_;
-  const Flags flags_ = flags;  // of the forward pass
-  Strides input_strides_;      // stock's for the first gradient, if they are known in the forward pass
+  const Flags flags_ = flags;  // as they were in the forward pass
+  Strides input_strides_;  // those that stock gives the first input's gradient; empty if they are not known in advance
 
  private:
   variable_list apply(variable_list&& grads) final;
   variable_list apply_to(variable_list&& grads, variable_list saved) final;
+  void restore_saved(variable_list& saved) const;
+  variable_list transformable_gradients(const variable_list& grads, const variable_list& saved, bool is_transformed);
   variable_list traced_gradients(variable_list grads, const variable_list& saved);
+  variable_list verified_gradients(variable_list grads, const variable_list& saved);
   bool breaks_graph() const final { return OwnNode::breaks_graph() || verifying(operator_name_); }
 
   struct Shape {

@@ -9,7 +9,9 @@ namespace mkldnn_ext {
 
 bool gains_over_dimension(const Tensor& x, int64_t dim) {
   // torch's kernels read a contiguous row once too, and their cost for each row matters only while rows are short.
-  constexpr int64_t kLongestRow = 96, kMostChannels = 4096, kFewestPixels = 16;
+  constexpr int64_t kLongestRow = 96;
+  // The kernels work on 16 pixels at a time, whose channels have to stay in the L2 cache.
+  constexpr int64_t kFewestPixels = 16, kMostChannels = 4096;
   if (!is_lazy(x) || !is_f32_or_bf16(x) || x.dim() < 2 || dim < -x.dim() || dim >= x.dim() || x.size(dim) < 2)
     return false;
   if (dim == -1 || dim == x.dim() - 1) return x.size(dim) <= kLongestRow && values_of(x).is_contiguous();
@@ -34,16 +36,18 @@ Results channel_softmax(const CapturedCall& call) {
 // Arguments: the gradient, the forward pass's result, the dimension, and its input's dtype.
 template <bool Logarithm>
 Results channel_softmax_backward(const CapturedCall& call) {
-  const Tensor &grad = call.tensors[0], &y = call.tensors[1];
+  const Tensor& grad = call.tensors[0];
+  const Tensor& y = call.tensors[1];
   const int64_t dim = call.a[2].toInt();
   if (grad.sizes() != y.sizes() || grad.dtype() != y.dtype() || call.a[3].toScalarType() != y.scalar_type() ||
       (!gains_over_dimension(y, dim) && !gains_over_dimension(grad, dim))) {
     return {};
   }
   const DimensionAsChannels channels(y, dim);
-  const Reader grads(channels.read(grad)), results(channels.read(y));
+  const Reader grad_reader(channels.read(grad));
+  const Reader y_reader(channels.read(y));
   return {channels.result(y.scalar_type(), [&](const kernels::Image& out) {
-    kernels::table().channel_softmax_backward(grads.input(), results.input(), Logarithm, out);
+    kernels::table().channel_softmax_backward(grad_reader.input(), y_reader.input(), Logarithm, out);
   })};
 }
 
@@ -59,7 +63,8 @@ Results channel_maxima(const CapturedCall& call) {
   const auto reduced = sizes.begin() + (dim.toInt() + x.dim()) % x.dim();
   *reduced = 1;
   if (!call.a[2].toBool()) sizes.erase(reduced);
-  const Tensor maxima = pooled(sizes, at::kFloat), winners = pooled(sizes, at::kFloat);
+  const Tensor maxima = pooled(sizes, at::kFloat);
+  const Tensor winners = pooled(sizes, at::kFloat);
   kernels::table().channel_maxima(Reader(DimensionAsChannels(x, dim.toInt()).read(x)).input(),
                                   maxima.mutable_data_ptr<float>(), winners.mutable_data_ptr<float>());
   const BelowAutogradGuard below_autograd;
@@ -74,9 +79,9 @@ const RegisterCaptures channel_captures{
     {"_log_softmax", channel_softmax<true>},
     {"_softmax_backward_data", channel_softmax_backward<false>},
     {"_log_softmax_backward_data", channel_softmax_backward<true>},
-    {"amax", channel_maxima<true, false>},
-    {"argmax", channel_maxima<false, true>},
-    {"max", channel_maxima<true, true>},
+    {"amax", channel_maxima</*GivesValues=*/true, /*GivesIndices=*/false>},
+    {"argmax", channel_maxima</*GivesValues=*/false, /*GivesIndices=*/true>},
+    {"max", channel_maxima</*GivesValues=*/true, /*GivesIndices=*/true>},
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Pointwise operators, as the steps that they add to an expression.
+// Pointwise operators, as the steps that they add to an expression. args[i] is argument i of the operator's schema.
+// Each formula does stock's operations in stock's order, so that it rounds as stock does.
 #include "ops/formula.h"
 
 namespace mkldnn_ext::formulas {
@@ -24,7 +25,7 @@ Term activation_backward(Args args) {
   return derivative(Kind, args[0], args[1]);
 }
 
-// Without vector instructions, stock rounds to bf16 inside some operators too.
+// Whether stock rounds intermediate results to bf16, as its kernels without vector instructions do in some operators.
 bool rounds_inside(Args args) {
   return args.dtype == at::kBFloat16 && std::string_view(kernels::table().name) == "portable";
 }
@@ -38,7 +39,7 @@ Term inverse_root(Args args) {
   return 1.0 / rounded_to(rounds_inside(args) ? args.dtype : at::kFloat, apply(Op::sqrt, {args[0]}));
 }
 
-// a[first] + sign * a[2] * a[second]
+// args[first] + sign * alpha * args[second], where alpha is argument 2.
 Term scaled_sum(Args args, size_t first, size_t second, double sign) {
   if (args.argument(2).isBool()) return {};
   if (args.number(2) == 1) return sign > 0 ? args[first] + args[second] : args[first] - args[second];
@@ -47,21 +48,26 @@ Term scaled_sum(Args args, size_t first, size_t second, double sign) {
   return apply(Op::multiply_add, {args[second], factor, args[first]});
 }
 
-// The exponents for which stock does not call pow.
+// Covers the exponents for which stock does not call pow, and declines the others.
 Term power(Args args) {
   const double exponent = args.argument(1).isScalar() ? args.number(1) : kNoBound;
-  const double size = std::abs(exponent);
-  if (size != 0.5 && size != 1 && size != 2 && exponent != 3) return {};
+  const double magnitude = std::abs(exponent);
+  if (magnitude != 0.5 && magnitude != 1 && magnitude != 2 && exponent != 3) return {};
   if (exponent == -0.5) return inverse_root(args);
-  const Term x = args[0], square = rounded_to(args.dtype, x * x);  // stock rounds each product
-  const Term value = size == 0.5 ? apply(Op::sqrt, {x}) : size == 1 ? x : size == 2 ? square : square * x;
+  const Term x = args[0];
+  const Term square = rounded_to(args.dtype, x * x);  // stock rounds each product
+  const Term value = magnitude == 0.5 ? apply(Op::sqrt, {x})
+                     : magnitude == 1 ? x
+                     : magnitude == 2 ? square
+                                      : square * x;
   return exponent < 0 ? 1.0 / value : value;
 }
 
-// A bound that is NaN gives NaN, and one that is missing has no effect.
+// `low` and `high` number the bounds' arguments. A bound that is NaN gives NaN, and one that is missing has no effect.
 Term clamp(Args args, size_t low, size_t high) {
   if (!args.has(low) && !args.has(high)) return {};
-  // Of two zeros the second wins. Stock lets that be the bound if it is a tensor.
+  // Between 0 and -0, the second operand of a maximum or minimum wins. In stock that is the bound if the bound is a
+  // tensor, and otherwise x.
   const auto bounded = [&](Op op, const Term& x, size_t bound) {
     if (!args.has(bound)) return x;
     return args.argument(bound).isTensor() ? apply(op, {x, args[bound]}) : apply(op, {args[bound], x});
@@ -73,18 +79,19 @@ Term hardtanh(Args args) {
   return args.number(1) < args.number(2) ? activate(Act::clamp, args[0], args[1], args[2]) : Term();
 }
 
-// The arguments from `first` on are alpha, the scale and the input's scale.
-Term elu(Args args, size_t first, const std::function<Term(const Term&)>& with_limit) {
+// The arguments from `first` on are alpha, the scale and the input's scale. Returns scale * with_asymptote(-alpha).
+Term elu(Args args, size_t first, const std::function<Term(const Term&)>& with_asymptote) {
   if (args.number(first + 2) != 1 || !(args.number(first) > 0) || !(args.number(first + 1) > 0)) return {};
-  const Term value = with_limit(-args.number(first));
+  const Term value = with_asymptote(-args.number(first));
   return args.number(first + 1) == 1 ? value : value * args.parameter(first + 1);
 }
 
+// Arguments: the gradient, alpha, the scale, the input's scale, is_result, and the forward pass's input or result.
 Term elu_backward(Args args) {
   if (!args.argument(4).toBool())
-    return elu(args, 1, [&](const Term& limit) { return derivative(Act::elu, args[0], args[5], limit); });
-  return elu(args, 1, [&](const Term& limit) {
-    return select(greater(args[5], 0.0), args[0], args[0] * (args[5] / args.parameter(2) - limit));
+    return elu(args, 1, [&](const Term& asymptote) { return derivative(Act::elu, args[0], args[5], asymptote); });
+  return elu(args, 1, [&](const Term& asymptote) {
+    return select(greater(args[5], 0.0), args[0], args[0] * (args[5] / args.parameter(2) - asymptote));
   });
 }
 
@@ -93,13 +100,16 @@ std::optional<Act> gelu_kind(const c10::IValue& approximation) {
   return name == "none" ? std::optional(Act::gelu) : name == "tanh" ? std::optional(Act::gelu_tanh) : std::nullopt;
 }
 
+// Arguments: x, beta and the threshold. The backward operator takes the gradient first.
 Term softplus(Args args) {
-  const Term beta = args.parameter(1), scaled = args[0] * beta;
+  const Term beta = args.parameter(1);
+  const Term scaled = args[0] * beta;
   return select(greater(scaled, args.parameter(2)), args[0], apply(Op::log1p, {apply(Op::exp, {scaled})}) / beta);
 }
 
 Term softplus_backward(Args args) {
-  const Term scaled = args[1] * args.parameter(2), exponential = apply(Op::exp, {scaled});
+  const Term scaled = args[1] * args.parameter(2);
+  const Term exponential = apply(Op::exp, {scaled});
   return select(greater(scaled, args.parameter(3)), args[0], args[0] * exponential / (exponential + 1.0));
 }
 
@@ -117,11 +127,18 @@ Term masked_fill(Args args) {
 
 // The third argument is e^-|x|, which the forward pass has saved.
 Term log_sigmoid_backward(Args args) {
-  const Term share = args[2] / (args[2] + 1.0);
-  return select(greater(0.0, args[1]), 1.0 - share, share) * args[0];
+  const Term fraction = args[2] / (args[2] + 1.0);
+  return select(greater(0.0, args[1]), 1.0 - fraction, fraction) * args[0];
 }
 
-Results convert(const CapturedCall& call) {
+// The bitwise operators also take a number, which is left to stock.
+template <Op O>
+Term logical_binary(Args args) {
+  return args.argument(0).isTensor() && args.argument(1).isTensor() ? binary<O>(args) : Term();
+}
+
+// Arguments: x, the dtype, the layout, the device, pin_memory, non_blocking and the memory format.
+Results convert_dtype(const CapturedCall& call) {
   const auto dtype = call.a[1].toOptional<at::ScalarType>();
   const bool keeps_order =
       call.a[6].toOptional<at::MemoryFormat>().value_or(at::MemoryFormat::Preserve) == at::MemoryFormat::Preserve;
@@ -132,7 +149,7 @@ Results convert(const CapturedCall& call) {
 }
 
 const RegisterCaptures pointwise_captures{
-    {"_to_copy", convert},
+    {"_to_copy", convert_dtype},
     {"add", formula([](Args args) { return scaled_sum(args, 0, 1, 1); })},
     {"sub", formula([](Args args) { return scaled_sum(args, 0, 1, -1); })},
     {"rsub", formula([](Args args) { return scaled_sum(args, 1, 0, -1); })},
@@ -171,16 +188,8 @@ const RegisterCaptures pointwise_captures{
     {"le", formula([](Args args) { return at_least(args[1], args[0]); }, comparing)},
     {"eq", formula([](Args args) { return apply(Op::equal, {args[0], args[1]}); }, comparing)},
     {"ne", formula([](Args args) { return 1.0 - apply(Op::equal, {args[0], args[1]}); }, comparing)},
-    {"and", formula(
-                [](Args args) {
-                  return args.argument(0).isTensor() && args.argument(1).isTensor() ? args[0] * args[1] : Term();
-                },
-                logical)},
-    {"or", formula(
-               [](Args args) {
-                 return args.argument(0).isTensor() && args.argument(1).isTensor() ? binary<Op::maximum>(args) : Term();
-               },
-               logical)},
+    {"and", formula(logical_binary<Op::multiply>, logical)},
+    {"or", formula(logical_binary<Op::maximum>, logical)},
     {"not", formula([](Args args) { return 1.0 - args[0]; }, logical)},
     {"where", formula(where, masking)},
     {"masked_fill", formula(masked_fill, masking)},
@@ -209,7 +218,7 @@ const RegisterCaptures pointwise_captures{
     {"mish", formula(activation<Act::mish>)},
     {"mish_backward", formula(activation_backward<Act::mish>)},
     {"elu", formula([](Args args) {
-       return elu(args, 1, [&](const Term& limit) { return activate(Act::elu, args[0], limit); });
+       return elu(args, 1, [&](const Term& asymptote) { return activate(Act::elu, args[0], asymptote); });
      })},
     {"elu_backward", formula(elu_backward)},
     {"gelu", formula([](Args args) {
@@ -223,8 +232,8 @@ const RegisterCaptures pointwise_captures{
     {"hardsigmoid", formula([](Args args) { return activate(Act::clamp, args[0] + 3.0, 0.0, 6.0) / 6.0; })},
     {"hardsigmoid_backward",
      formula([](Args args) { return select(greater(3.0, apply(Op::abs, {args[1]})), args[0] * (1.0 / 6), 0.0); })},
-    {"log_sigmoid_forward",
-     formula([](Args args) { return log_sigmoid(args[0]); }, arithmetic, [](Args args) { return decay(args[0]); })},
+    {"log_sigmoid_forward", formula([](Args args) { return log_sigmoid(args[0]); }, arithmetic,
+                                    [](Args args) { return exp_of_negative_magnitude(args[0]); })},
     {"log_sigmoid_backward", formula(log_sigmoid_backward)},
     {"softplus", formula(softplus)},
     {"softplus_backward", formula(softplus_backward)},

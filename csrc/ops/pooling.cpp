@@ -6,70 +6,79 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/node.h"
+#include "ops/window_arguments.h"
 
 namespace mkldnn_ext {
 namespace {
 
-// Each winner's position in its input plane, as torch's indices, shaped [sample][channel][window].
-Tensor positions(const Tensor& taps, const kernels::Window& w, at::IntArrayRef x_size) {
-  const kernels::Extent size = extent_of(x_size.slice(2)), windows = extent_of(taps.sizes().slice(2));
-  Tensor rest =
-      taps.view(at::kBFloat16).to(at::kLong).reshape({taps.size(0), taps.size(1), windows[0], windows[1], windows[2]});
-  Tensor position = rest * 0;
-  for (int64_t d = 2, step = 1; d >= 0; step *= size[d--]) {
-    at::DimVector shape(3, 1);
-    shape[d] = windows[d];
-    const Tensor start = at::arange(windows[d], at::kLong).view(shape) * w.stride[d] - w.padding[d];
-    position += (start + rest.remainder(w.kernel[d]) * w.dilation[d]) * step;
-    rest = rest.div(w.kernel[d], "floor");
+// The kernel numbers the winning taps in bf16, which holds whole numbers exactly up to this one.
+constexpr int64_t kMostPoolingTaps = 256;
+
+// Converts the winning taps to torch's indices, which are positions in an input plane, as [sample][channel][window].
+Tensor winning_positions(const Tensor& winners, const kernels::Window& window, at::IntArrayRef x_sizes) {
+  const kernels::Extent image = extent_of(x_sizes.slice(2));
+  const kernels::Extent windows = extent_of(winners.sizes().slice(2));
+  Tensor taps = winners.view(at::kBFloat16).to(at::kLong);
+  taps = taps.reshape({winners.size(0), winners.size(1), windows[0], windows[1], windows[2]});
+  Tensor positions = taps * 0;
+  int64_t image_stride = 1;
+  for (int64_t d = 2; d >= 0; d--) {
+    at::DimVector along_axis(3, 1);
+    along_axis[d] = windows[d];
+    const Tensor starts = at::arange(windows[d], at::kLong).view(along_axis) * window.stride[d] - window.padding[d];
+    positions += (starts + taps.remainder(window.kernel[d]) * window.dilation[d]) * image_stride;
+    taps = taps.div(window.kernel[d], "floor");
+    image_stride *= image[d];
   }
-  return position.flatten(2);
+  return positions.flatten(2);
 }
 
-// Saved: the winning taps. They pass for integers, which no saved-tensor hook would round.
+// Saved: the winning taps. Their tensor is declared as int16, so that no saved-tensor hook quantizes it.
 class MaxPoolBackward final : public KernelNode {
  public:
   MaxPoolBackward(const Tensor& x, const kernels::Window& window)
-      : KernelNode("max_pool", x), x_size_(x.sizes()), window_(window) {
-    input_strides_ = suggested_strides(x_size_, x);
+      : KernelNode("max_pool", x), x_sizes_(x.sizes()), window_(window) {
+    input_strides_ = suggested_strides(x_sizes_, x);
   }
 
  private:
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    const Tensor values = materialized(consume(grad)), taps = as_channels_last(values_of(saved[0]));
-    Tensor result = pooled_channels_last(x_size_, values.scalar_type());
-    kernels::table().max_pool_backward(image_of(values), image_of(taps), window_, image_of(result));
+    const Tensor values = materialized(consume(grad));
+    const Tensor winners = as_channels_last(values_of(saved[0]));
+    Tensor result = pooled_channels_last(x_sizes_, values.scalar_type());
+    kernels::table().max_pool_backward(image_of(values), image_of(winners), window_, image_of(result));
     return {lazy(std::move(result), input_strides_)};
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
-    const Tensor zeros =
-        grad.new_zeros({x_size_[0], x_size_[1], c10::multiply_integers(x_size_.begin() + 2, x_size_.end())});
-    const Tensor values = grad.reshape({x_size_[0], x_size_[1], -1});
-    const Tensor result = zeros.scatter_add(2, positions(saved[0], window_, x_size_), values).view(x_size_);
+    const int64_t pixels = c10::multiply_integers(x_sizes_.begin() + 2, x_sizes_.end());
+    const Tensor zeros = grad.new_zeros({x_sizes_[0], x_sizes_[1], pixels});
+    const Tensor values = grad.reshape({x_sizes_[0], x_sizes_[1], -1});
+    const Tensor result = zeros.scatter_add(2, winning_positions(saved[0], window_, x_sizes_), values).view(x_sizes_);
     if (!at::GradMode::is_enabled()) return {result};
-    // Stock's gradient depends on the input too, with a derivative of zero.
-    const Tensor input = as_input(0, at::zeros({}, grad.scalar_type()).expand(x_size_));
+    // In stock's graph the gradient depends on the input too, with a derivative of zero.
+    const Tensor input = as_input(0, at::zeros({}, grad.scalar_type()).expand(x_sizes_));
     return {at::where(at::ones({}, at::kBool), result, input)};
   }
 
-  const at::DimVector x_size_;
+  const at::DimVector x_sizes_;
   const kernels::Window window_;
 };
 
-Tensor pool(const Tensor& input, const kernels::Window& w, at::IntArrayRef sizes, const Strides& strides) {
-  Tensor result = pooled_channels_last(sizes, input.scalar_type());
-  const Tensor taps = needs_history(input) ? pooled_channels_last(sizes, at::kShort) : Tensor();
-  kernels::table().max_pool(Reader(readable(expression_of(input))).input(), w, image_of(result), image_of(taps));
+Tensor max_pool_once(const Tensor& x, const kernels::Window& window, at::IntArrayRef sizes, const Strides& strides) {
+  Tensor result = pooled_channels_last(sizes, x.scalar_type());
+  const Tensor winners = needs_history(x) ? pooled_channels_last(sizes, at::kShort) : Tensor();
+  kernels::table().max_pool(Reader(readable(expression_of(x))).input(), window, image_of(result), image_of(winners));
   result = lazy(std::move(result), strides);
-  if (taps.defined()) {
-    const auto node = c10::make_intrusive<MaxPoolBackward>(input, w);
-    node->save(taps);
+  if (winners.defined()) {
+    const auto node = c10::make_intrusive<MaxPoolBackward>(x, window);
+    node->save(winners);
     node->attach(result);
   }
   return result;
 }
 
+// Arguments: x, the kernel, the stride, the padding, the dilation and ceil_mode.
 class MaxPool final : public Route {
  public:
   explicit MaxPool(const RouteCall& call) : Route(call, "max_pool", Saves::own) {}
@@ -80,45 +89,54 @@ class MaxPool final : public Route {
     if (x_.size(1) < 4 || (may_choose() && !lies_channels_last(x_, /*sliced=*/true)))
       return "not channels-last with 4 channels or more";
     if (rank == 1 && !is_row_major(x_)) return "the sequence is transposed";
-    std::array<at::DimVector, 4> lists;  // kernel, stride, padding, dilation
-    for (int i = 0; i < 4; i++) {
-      lists[i] = i == 1 && a[2].toListRef().empty() ? lists[0] : a[i + 1].toDimVector();
-      if (lists[i].size() == 1) lists[i].assign(rank, int64_t{lists[i][0]});
-      if (std::ssize(lists[i]) != rank || std::ranges::min(lists[i]) < (i != 2) || std::ranges::max(lists[i]) > 256)
-        return "the window is invalid or very wide";
-    }
-    w_ = {extent_of(lists[0]), extent_of(lists[1]), extent_of(lists[2], 0), extent_of(lists[3])};
-    if (kernels::volume(w_.dilation) > 1) return "the window is dilated";
+    const auto window = pooling_window(a, rank, /*has_dilation=*/true, kMostPoolingTaps);
+    if (!window) return "the window is invalid or very wide";
+    window_ = *window;
+    if (kernels::volume(window_.dilation) > 1) return "the window is dilated";
+    const bool ceil_mode = a[5].toBool();
     for (int64_t d = 0; d < rank; d++) {
-      if (lists[2][d] > lists[0][d] / 2) return "the padding is invalid";
-      sizes_[d + 2] = at::native::pooling_output_shape(sizes_[d + 2], lists[0][d], lists[2][d], lists[1][d],
-                                                       lists[3][d], a[5].toBool());
-      if (sizes_[d + 2] < 1) return "the window is larger than the input";
+      const int64_t axis = kernel_axis(d, rank);
+      if (window_.padding[axis] > window_.kernel[axis] / 2) return "the padding is invalid";
+      result_sizes_[d + 2] =
+          at::native::pooling_output_shape(x_.size(d + 2), window_.kernel[axis], window_.padding[axis],
+                                           window_.stride[axis], window_.dilation[axis], ceil_mode);
+      if (result_sizes_[d + 2] < 1) return "the window is larger than the input";
     }
     return {};
   }
 
  private:
-  // A large window is taken axis by axis. From the last to the first, the same of equal values wins.
   Tensor run() override {
-    Tensor result = x_;
-    if (kernels::volume(w_.kernel) <= 2 * kernels::volume(w_.stride) + 14 && kernels::volume(w_.kernel) <= 256) {
-      result = pool(x_, w_, sizes_, suggested_strides(sizes_, x_));
-    } else {
-      at::DimVector part(x_.sizes());
-      for (int64_t d = 2; d >= 3 - rank; d--) {
-        kernels::Window line;
-        line.kernel[d] = w_.kernel[d], line.stride[d] = w_.stride[d], line.padding[d] = w_.padding[d];
-        part[d + rank - 1] = sizes_[d + rank - 1];
-        result = pool(result, line, part, suggested_strides(part, x_));
-      }
-    }
+    // Pooling the axes in turn visits fewer taps, but makes more passes over memory. With this allowance, windows up to
+    // 4 x 4 at stride 1 are pooled at once.
+    constexpr int64_t kTapsOfFurtherPasses = 14;
+    const int64_t taps = kernels::volume(window_.kernel);
+    const bool is_small =
+        taps <= 2 * kernels::volume(window_.stride) + kTapsOfFurtherPasses && taps <= kMostPoolingTaps;
+    const Tensor result = is_small ? max_pool_once(x_, window_, result_sizes_, suggested_strides(result_sizes_, x_))
+                                   : pool_axis_by_axis();
     return rank == 3 && route_state.autocast ? result.to(at::kFloat) : result;  // as autocast does
   }
 
+  // Going from the last axis to the first, the winner among equal values is the same as in the whole window.
+  Tensor pool_axis_by_axis() const {
+    Tensor result = x_;
+    at::DimVector sizes(x_.sizes());
+    for (int64_t d = rank - 1; d >= 0; d--) {
+      const int64_t axis = kernel_axis(d, rank);
+      kernels::Window line;
+      line.kernel[axis] = window_.kernel[axis];
+      line.stride[axis] = window_.stride[axis];
+      line.padding[axis] = window_.padding[axis];
+      sizes[d + 2] = result_sizes_[d + 2];
+      result = max_pool_once(result, line, sizes, suggested_strides(sizes, x_));
+    }
+    return result;
+  }
+
   const Tensor& x_ = a[0].toTensor();
-  at::DimVector sizes_{x_.sizes()};
-  kernels::Window w_;
+  at::DimVector result_sizes_{x_.sizes()};
+  kernels::Window window_;
 };
 
 const RegisterRoute<MaxPool> max_pool_route("max_pool");

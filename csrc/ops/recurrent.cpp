@@ -22,8 +22,6 @@ bool onednn_takes_lstm(const Tensor& x) {
   return x.scalar_type() == at::kFloat || kSupportsBf16;
 }
 
-// Arguments: the input, the batch sizes if it is packed, the initial states, the parameters, has_biases, the number of
-// layers, dropout's probability, train, bidirectional, and batch_first if it is not packed.
 template <kernels::Cell kCell>
 class Recurrent final : public MultiOutputRoute {
  public:
@@ -37,7 +35,7 @@ class Recurrent final : public MultiOutputRoute {
     options_.stock_is_fused = suits_onednn && !is_packed_;
     if (route_state.autocast && suits_onednn && is_packed_ && options_.batch_sizes.back() == options_.batch_sizes[0] &&
         states_.back().scalar_type() == at::kFloat) {
-      return "the dtype of stock's results differs between its versions";  // the later ones unpack equal lengths
+      return "the dtype of stock's results differs between its versions";  // later versions unpack equal lengths
     }
     if (options_.stock_is_fused && is_bf16() && kernels::machine_for(kernels::table()).bf16_matrix_instructions)
       return "torch's kernel uses the CPU's matrix instructions";
@@ -47,19 +45,22 @@ class Recurrent final : public MultiOutputRoute {
  private:
   static constexpr bool kIsLstm = kCell == kernels::Cell::lstm;
 
-  // Counted as if the input were not packed.
-  const c10::IValue& argument(size_t position) const { return a[position + is_packed_]; }
+  // The arguments after the input. The overload for packed sequences has their batch sizes before these, and lacks the
+  // last.
+  enum Argument { kStates = 1, kParameters, kHasBiases, kLayers, kDropout, kTrains, kIsBidirectional, kIsBatchFirst };
+  const c10::IValue& argument(Argument position) const { return a[position + is_packed_]; }
 
   bool is_bf16() const { return route_state.autocast || x_.scalar_type() == at::kBFloat16; }
 
   bool has_kernel_dtypes() const {
-    const auto fits = [&](const Tensor& t) {
+    const auto has_usable_dtype = [&](const Tensor& t) {
       return t.defined() && is_f32_or_bf16(t) && (route_state.autocast || t.scalar_type() == x_.scalar_type());
     };
-    return fits(x_) && std::ranges::all_of(states_, fits) && std::ranges::all_of(parameters_, fits);
+    return has_usable_dtype(x_) && std::ranges::all_of(states_, has_usable_dtype) &&
+           std::ranges::all_of(parameters_, has_usable_dtype);
   }
 
-  // Returns whether they describe the input.
+  // Sets the batch size of each time step, and returns whether those describe the input.
   bool read_batch_sizes() {
     std::vector<int64_t>& sizes = options_.batch_sizes;
     if (x_.dim() != (is_packed_ ? 2 : 3) || x_.numel() == 0) return false;
@@ -81,7 +82,8 @@ class Recurrent final : public MultiOutputRoute {
              t.size(1) == options_.batch_sizes[0];
     };
     if (states_.size() != options_.state_count() || !std::ranges::all_of(states_, is_state)) return false;
-    const int64_t outputs = states_[0].size(2), units = states_.back().size(2);
+    const int64_t outputs = states_[0].size(2);
+    const int64_t units = states_.back().size(2);
     const int64_t gate_rows = kernels::gate_count(kCell) * units;
     options_.is_projected = outputs != units;
     std::vector<at::DimVector> expected;
@@ -96,9 +98,8 @@ class Recurrent final : public MultiOutputRoute {
     });
   }
 
-  // oneDNN packs the weights too. Stock's other code reads them as they lie, and with few rows and a weight that is
-  // larger than a core's cache, that reading is all of its time. Packing reads and writes them, and so costs several
-  // such steps.
+  // oneDNN packs the weights, as we do. Stock's other code does not. With few rows and a weight that is larger than a
+  // core's cache, a time step of that code takes as long as reading the weight, and packing takes several times that.
   bool is_worth_packing() const {
     constexpr size_t kFewSteps = 8;
     constexpr int64_t kFewRows = 64;  // as for a linear layer
@@ -118,8 +119,9 @@ class Recurrent final : public MultiOutputRoute {
 
   std::vector<Tensor> run_all() override {
     choose_result_dtypes();
-    const int64_t directions = options_.directions, per_layer = directions * options_.parameters_per_direction();
-    const double dropout = argument(6).toBool() ? argument(5).toDouble() : 0;
+    const int64_t directions = options_.directions;
+    const int64_t per_layer = directions * options_.parameters_per_direction();
+    const double dropout = argument(kTrains).toBool() ? argument(kDropout).toDouble() : 0;
     Tensor x = is_batch_first_ ? x_.transpose(0, 1) : x_;
     std::vector<variable_list> final_states(states_.size());
     for (int64_t layer = 0; layer < layers_; layer++) {
@@ -144,13 +146,15 @@ class Recurrent final : public MultiOutputRoute {
   Terms terms() const override { return {.tolerance = recurrent_tolerance(is_bf16())}; }
 
   const bool is_packed_ = op.schema().overload_name() == "data";
-  const bool is_batch_first_ = !is_packed_ && a[8].toBool();
+  const bool is_batch_first_ = !is_packed_ && a[kIsBatchFirst].toBool();
   const Tensor& x_ = a[0].toTensor();
-  const variable_list states_ = kIsLstm ? argument(1).toTensorVector() : variable_list{argument(1).toTensor()};
-  const variable_list parameters_ = argument(2).toTensorVector();
-  const int64_t layers_ = argument(4).toInt();
-  RecurrentOptions options_{
-      .cell = kCell, .directions = argument(7).toBool() ? 2 : 1, .has_biases = argument(3).toBool()};
+  const variable_list states_ =
+      kIsLstm ? argument(kStates).toTensorVector() : variable_list{argument(kStates).toTensor()};
+  const variable_list parameters_ = argument(kParameters).toTensorVector();
+  const int64_t layers_ = argument(kLayers).toInt();
+  RecurrentOptions options_{.cell = kCell,
+                            .directions = argument(kIsBidirectional).toBool() ? 2 : 1,
+                            .has_biases = argument(kHasBiases).toBool()};
 };
 
 const RegisterRoute<Recurrent<kernels::Cell::lstm>> lstm_route("lstm");

@@ -21,10 +21,13 @@ struct RecurrentIndices {
         projection_weight(input_weight + options.parameters_per_direction() - 1),
         gates(1 + options.state_count() + options.directions * options.parameters_per_direction() + 3 * direction) {}
 
-  const size_t input_weight, recurrent_weight = input_weight + 1;
+  const size_t input_weight;
+  const size_t recurrent_weight = input_weight + 1;
   const size_t input_bias = input_weight + 2, recurrent_bias = input_weight + 3;  // if it has biases
   const size_t projection_weight;                                                 // if it is projected
-  const size_t gates, previous_hidden = gates + 1, gated = gates + 2;
+  const size_t gates;
+  const size_t previous_hidden = gates + 1;
+  const size_t gated = gates + 2;
 };
 
 // Collects the arguments of the kernel, and keeps their memory alive.
@@ -50,17 +53,17 @@ class RecurrentCall {
     }
   }
 
-  // A tensor's rows, from that column on. They are the tensor's own memory if that is plain and contiguous.
+  // Returns a tensor's rows, from that column on. A plain contiguous tensor is not copied, so the kernel may write it.
   kernels::Matrix matrix(const Tensor& tensor, int64_t first_column = 0) {
     if (!tensor.defined()) return {};
-    const Tensor& rows = kept_.emplace_back(matrix_of(tensor, tensor.size(-1)));
+    const Tensor& rows = matrices_.emplace_back(matrix_of(tensor, tensor.size(-1)));
     char* const data = static_cast<char*>(const_cast<void*>(rows.const_data_ptr()));
     return {data + first_column * rows.element_size(), dtype_of(rows), rows.size(1)};
   }
 
   kernels::RecurrentLayer layer() const { return {options_.cell, units, outputs, options_.batch_sizes, directions}; }
 
-  // What the kernel has left in state `index`.
+  // Copies out what the kernel has left in state `index`.
   Tensor state(size_t index, at::ScalarType dtype) const {
     return pooled(states_[index].sizes(), dtype).copy_(states_[index]);
   }
@@ -74,7 +77,7 @@ class RecurrentCall {
   }
 
   const RecurrentOptions& options_;
-  variable_list states_, kept_;
+  variable_list states_, matrices_;
 };
 
 int64_t row_count(const Tensor& x) { return x.numel() / x.size(-1); }
@@ -117,7 +120,8 @@ class RecurrentLayerBackward final : public MultiOutputNode {
       direction.previous_hidden = call.matrix(saved[index.previous_hidden]);
       direction.gated = call.matrix(saved[index.gated]);
       StepGradients& written = steps[d];
-      written.input_product = written.recurrent_product = new_rows(saved[index.gates].size(1));
+      written.input_product = new_rows(saved[index.gates].size(1));
+      written.recurrent_product = written.input_product;  // in an LSTM the two gradients are equal
       direction.grad_input_product = call.matrix(written.input_product);
       if (options_.cell == kernels::Cell::gru) {
         written.recurrent_product = new_rows(saved[index.gates].size(1));
@@ -167,25 +171,28 @@ class RecurrentLayerBackward final : public MultiOutputNode {
     const ConvolutionPass pass{
         .pass = kernels::Pass::input_gradient, .dtype = x.scalar_type(), .flags = flags_, .is_linear = true};
     const ConvolutionOperands operands{as_pixels(steps.input_product), {}, as_filters(saved[index.input_weight])};
-    const Tensor share = as_rows(convolve(geometry(index.input_weight), pass, operands), x.sizes());
-    result[0] = result[0].defined() ? result[0].add_(share) : share;
+    const Tensor grad_x = as_rows(convolve(geometry(index.input_weight), pass, operands), x.sizes());
+    result[0] = result[0].defined() ? result[0].add_(grad_x) : grad_x;
   }
 
   variable_list dense_gradients_from(const variable_list& grads, const variable_list& saved) override {
     const variable_list inputs(saved.begin(), saved.begin() + num_outputs());
-    return differentiate_all(grads, inputs, [&](const variable_list& in) {
-      const Tensor rows = in[0].flatten(0, -2), batch_sizes = at::tensor(options_.batch_sizes, at::kLong);
-      const at::TensorList parameters = at::TensorList(in).slice(1 + options_.state_count());
+    return differentiate_all(grads, inputs, [&](const variable_list& values) {
+      const Tensor rows = values[0].flatten(0, -2);
+      const Tensor batch_sizes = at::tensor(options_.batch_sizes, at::kLong);
+      const at::TensorList parameters = at::TensorList(values).slice(1 + options_.state_count());
       const bool is_bidirectional = options_.directions == 2;
       variable_list out(1 + options_.state_count());
       if (options_.cell == kernels::Cell::lstm) {
-        std::tie(out[0], out[1], out[2]) = at::lstm(rows, batch_sizes, {in[1], in[2]}, parameters, options_.has_biases,
-                                                    /*num_layers=*/1, /*dropout=*/0, /*train=*/true, is_bidirectional);
+        std::tie(out[0], out[1], out[2]) =
+            at::lstm(rows, batch_sizes, {values[1], values[2]}, parameters, options_.has_biases,
+                     /*num_layers=*/1, /*dropout=*/0, /*train=*/true, is_bidirectional);
       } else {
-        std::tie(out[0], out[1]) = at::gru(rows, batch_sizes, in[1], parameters, options_.has_biases, /*num_layers=*/1,
-                                           /*dropout=*/0, /*train=*/true, is_bidirectional);
+        std::tie(out[0], out[1]) =
+            at::gru(rows, batch_sizes, values[1], parameters, options_.has_biases, /*num_layers=*/1,
+                    /*dropout=*/0, /*train=*/true, is_bidirectional);
       }
-      out[0] = out[0].unflatten(0, in[0].sizes().slice(0, in[0].dim() - 1));
+      out[0] = out[0].unflatten(0, values[0].sizes().slice(0, values[0].dim() - 1));
       return out;
     });
   }
@@ -200,7 +207,7 @@ class RecurrentLayerBackward final : public MultiOutputNode {
   const std::vector<ConvolutionPass> weight_passes_;  // for each input that is a weight
 };
 
-// The node for these inputs, which has saved their `values`.
+// Makes the node for these inputs, and saves their `values`.
 c10::intrusive_ptr<RecurrentLayerBackward> recurrent_node(const RecurrentOptions& options, const variable_list& inputs,
                                                           variable_list values, const Tensor& given_x) {
   std::vector<ConvolutionPass> weight_passes(inputs.size());
@@ -260,7 +267,7 @@ variable_list recurrent_layer(const RecurrentOptions& options, const Tensor& giv
   at::DimVector sizes(x.sizes());
   sizes.back() = options.directions * call.outputs;
   const Tensor output = pooled(sizes, options.hidden_dtype);
-  variable_list kept;
+  variable_list saved_matrices;
   for (int64_t d = 0; d < options.directions; d++) {
     const RecurrentIndices index(options, d);
     const Tensor& weight = values[index.input_weight];
@@ -277,14 +284,14 @@ variable_list recurrent_layer(const RecurrentOptions& options, const Tensor& giv
     direction.gates = call.matrix(gates);
     direction.previous_hidden = call.matrix(previous_hidden);
     direction.gated = call.matrix(gated);
-    kept.insert(kept.end(), {gates, previous_hidden, gated});
+    saved_matrices.insert(saved_matrices.end(), {gates, previous_hidden, gated});
   }
   kernels::table().recur(call.layer());
 
   variable_list results{result_of(output, contiguous_strides(sizes)), call.state(0, options.hidden_dtype)};
   if (states.size() > 1) results.push_back(call.state(1, options.cell_dtype));
   if (!node) return results;
-  for (const Tensor& matrix : kept) node->save(matrix);
+  for (const Tensor& matrix : saved_matrices) node->save(matrix);
   for (const Tensor& result : results) node->attach(result);
   return results;
 }

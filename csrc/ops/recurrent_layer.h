@@ -8,9 +8,10 @@ namespace mkldnn_ext {
 struct RecurrentOptions {
   kernels::Cell cell;
   int64_t directions;
-  bool has_biases, is_projected = false;
+  bool has_biases;
+  bool is_projected = false;
   std::vector<int64_t> batch_sizes = {};                              // the sequences at each time step
-  at::ScalarType hidden_dtype = at::kFloat, cell_dtype = at::kFloat;  // of the results; the output has the first
+  at::ScalarType hidden_dtype = at::kFloat, cell_dtype = at::kFloat;  // of the results; the output has hidden_dtype
 
   // Whether stock would run oneDNN's kernel. That saves all its operands, and the input's gradient is contiguous.
   bool stock_is_fused = false;

@@ -1,5 +1,5 @@
-// A weight over a number that is itself computed, as in a spectral norm. torch's derivative by the number makes four
-// temporaries of the weight's size and sums the last. Here it is one dot product.
+// A weight divided by a number that needs a gradient, as in a spectral norm. torch's derivative by the number makes
+// four temporaries of the weight's size and sums the last. Here it is one dot product.
 #include "dispatch/capture.h"
 #include "ops/node.h"
 
@@ -17,17 +17,19 @@ class RescaleBackward final : public KernelNode {
 
  private:
   variable_list gradients(Tensor grad, const variable_list& saved) override {
-    const Tensor &weight = saved[0], &divisor = saved[1];
+    const Tensor& weight = saved[0];
+    const Tensor& divisor = saved[1];
     variable_list result{grad.div(divisor), Tensor()};
     if (!wanted(1)) return result;
     const Tensor products = result[0].reshape(-1).dot(weight.reshape(-1));
     result[1] = products.div(divisor).neg_();
-    // The order of the divisions decides where a zero or an extreme divisor gives NaN or infinity.
+    // With a divisor that is zero or extreme, only torch's order of the divisions gives torch's NaN or infinity.
     return std::isfinite(result[1].item<float>()) ? result : dense_gradients(grad, saved);
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
-    const Tensor &weight = saved[0], &divisor = saved[1];
+    const Tensor& weight = saved[0];
+    const Tensor& divisor = saved[1];
     return {grad.div(divisor), grad.neg().mul(weight.div(divisor).div(divisor)).sum()};
   }
 
@@ -44,7 +46,8 @@ class Rescale final : public Route {
   explicit Rescale(const RouteCall& call) : Route(call, kRescale, Saves::own) {}
 
   Acceptance accepts() override {
-    const Tensor &weight = a[0].toTensor(), &divisor = a[1].toTensor();
+    const Tensor& weight = a[0].toTensor();
+    const Tensor& divisor = a[1].toTensor();
     // An activation is better left to the capture.
     const bool suits = divisor.dim() == 0 && needs_history(divisor) && divisor.scalar_type() == at::kFloat &&
                        weight.scalar_type() == at::kFloat && weight.numel() >= kSmallestActivation &&

@@ -1,60 +1,71 @@
-// torchvision's roi_align. Its arguments: the images, the boxes as rows of (sample, left, top, right, bottom), the
-// scale of their coordinates, the bins down and across, the points along a bin's side, and whether pixels are aligned.
+// torchvision's roi_align. The boxes become stencils here, and the kernels apply those.
 #include "ops/node.h"
 
 namespace mkldnn_ext {
 namespace {
 
+// The boxes are rows of (sample, left, top, right, bottom). The sampling ratio is the number of points along each side
+// of a bin; if it is not positive, there is about one point for each pixel.
+enum RoiAlignArgument { kRoiInput, kRoiBoxes, kRoiScale, kRoiBinRows, kRoiBinColumns, kRoiSamplingRatio, kRoiAligned };
+
 // More points along a side of a box are left to torchvision, as are coordinates that are not finite.
-constexpr double kMostPoints = 1 << 20;
+constexpr double kMostPointsAlongBox = 1 << 20;
 
 // The points along one side of a box. They are placed in f32, as torchvision does, since a point's weight drops to zero
 // at once when it leaves the image.
 struct BoxSide {
-  BoxSide(float from, float to, int64_t bin_count, Arguments a) : bins(bin_count) {
-    const float scale = a[2].toDouble(), shift = a[6].toBool() ? 0.5f : 0.0f;
+  BoxSide(float from, float to, int64_t bin_count, Arguments arguments) : bins(bin_count) {
+    const float scale = arguments[kRoiScale].toDouble();
+    const float shift = arguments[kRoiAligned].toBool() ? 0.5f : 0.0f;
     start = from * scale - shift;
     const float length = to * scale - shift - start;
-    bin_length = (a[6].toBool() ? length : std::max(length, 1.0f)) / bins;
-    points = a[5].toInt() > 0 ? a[5].toInt() : std::max(std::ceil(bin_length), 0.0f);
+    bin_length = (arguments[kRoiAligned].toBool() ? length : std::max(length, 1.0f)) / bins;
+    points = arguments[kRoiSamplingRatio].toInt() > 0 ? arguments[kRoiSamplingRatio].toInt()
+                                                      : std::max(std::ceil(bin_length), 0.0f);
   }
 
-  bool is_usual() const { return std::isfinite(start + bin_length) && 1.0 * points * bins <= kMostPoints; }
+  bool is_usual() const { return std::isfinite(start + bin_length) && 1.0 * points * bins <= kMostPointsAlongBox; }
 
+  // The stencil along an axis of that many pixels.
   kernels::Region::Axis axis(int64_t size) const {
     kernels::Region::Axis result;
     std::map<int64_t, double> weights;  // neighbouring points share pixels
     for (int64_t bin = 0; bin < bins; bin++) {
       result.leaves_image.push_back(false);
       for (int point = 0; point < points; point++) {
-        const float place = start + bin * bin_length + (point + 0.5f) * bin_length / points;
-        if (!(place >= -1 && place <= size)) {
+        const float coordinate = start + bin * bin_length + (point + 0.5f) * bin_length / points;
+        if (!(coordinate >= -1 && coordinate <= size)) {
           result.leaves_image.back() = true;
           continue;
         }
-        const double inside = std::clamp<double>(place, 0, size - 1);
+        const double inside = std::clamp<double>(coordinate, 0, size - 1);
         const int64_t before = inside;
-        weights[before] += before + 1 - inside, weights[std::min(before + 1, size - 1)] += inside - before;
+        weights[before] += before + 1 - inside;
+        weights[std::min(before + 1, size - 1)] += inside - before;
       }
-      for (const auto& [position, weight] : std::exchange(weights, {})) result.taps.add(position, weight / points);
+      for (const auto& [position, weight] : weights) result.taps.add(position, weight / points);
+      weights.clear();
       result.taps.end_result();
     }
     return result;
   }
 
   int64_t bins;
-  float start, bin_length, points;
+  float start, bin_length;
+  float points;  // along one bin. A huge box may have more than an integer holds
 };
 
-// Nothing if torchvision has to take these boxes.
-std::optional<std::vector<kernels::Region>> regions_of(const Tensor& boxes, at::IntArrayRef sizes, Arguments a) {
+// Returns nothing if torchvision has to take these boxes.
+std::optional<std::vector<kernels::Region>> regions_of(const Tensor& boxes, at::IntArrayRef sizes,
+                                                       Arguments arguments) {
   const std::vector<float> values = channel_values(boxes, boxes.numel());
   std::vector<kernels::Region> regions;
   for (int64_t i = 0; i < boxes.size(0); i++) {
     const float* const box = &values[5 * i];
     TORCH_CHECK_INDEX(box[0] > -1 && box[0] < sizes[0], "roi_align: box ", i, " names image ", box[0],
                       ", but the batch has ", sizes[0]);
-    const BoxSide down(box[2], box[4], a[3].toInt(), a), across(box[1], box[3], a[4].toInt(), a);
+    const BoxSide down(box[2], box[4], arguments[kRoiBinRows].toInt(), arguments);
+    const BoxSide across(box[1], box[3], arguments[kRoiBinColumns].toInt(), arguments);
     if (!down.is_usual() || !across.is_usual()) return std::nullopt;
     regions.push_back({static_cast<int64_t>(box[0]), {down.axis(sizes[2]), across.axis(sizes[3])}});
     // A box without points reads nothing.
@@ -74,8 +85,10 @@ Tensor stock_roi_align(const RepeatableCall& call, const Tensor& x, const Tensor
 class RoiAlignBackward final : public KernelNode {
  public:
   explicit RoiAlignBackward(const RouteCall& call)
-      : KernelNode("roi_align", call.a[0].toTensor()), stock_(call, 2), sizes_(call.a[0].toTensor().sizes()) {
-    save(call.a[1].toTensor());
+      : KernelNode("roi_align", call.a[kRoiInput].toTensor()),
+        stock_(call, 2),
+        sizes_(call.a[kRoiInput].toTensor().sizes()) {
+    save(call.a[kRoiBoxes].toTensor());
   }
 
  private:
@@ -110,7 +123,8 @@ class RoiAlign final : public Route {
   Acceptance accepts() override {
     if (!is_f32_or_bf16(x_) || !is_f32_or_bf16(boxes_)) return "the dtype is not float32 or bfloat16";
     if (x_.dim() != 4 || x_.numel() == 0 || boxes_.dim() != 2 || boxes_.size(1) != 5 ||
-        std::min(a[3].toInt(), a[4].toInt()) < 1 || std::max(a[3].toInt(), a[4].toInt()) > kMostPoints)
+        std::min(a[kRoiBinRows].toInt(), a[kRoiBinColumns].toInt()) < 1 ||
+        std::max(a[kRoiBinRows].toInt(), a[kRoiBinColumns].toInt()) > kMostPointsAlongBox)
       return "the shapes are unusual";
     if (needs_history(boxes_)) return "the boxes require a gradient";
     // torchvision would refuse bf16, which a converted model may give it.
@@ -131,7 +145,7 @@ class RoiAlign final : public Route {
   }
 
   Tensor run() override {
-    Tensor result = pooled_regions({boxes_.size(0), x_.size(1), a[3].toInt(), a[4].toInt()});
+    Tensor result = pooled_regions({boxes_.size(0), x_.size(1), a[kRoiBinRows].toInt(), a[kRoiBinColumns].toInt()});
     if (needs_history(x_)) c10::make_intrusive<RoiAlignBackward>(static_cast<const RouteCall&>(*this))->attach(result);
     return result;
   }
@@ -139,7 +153,8 @@ class RoiAlign final : public Route {
   Tensor reference() override { return stock_roi_align({*this, 2}, exact_values(x_), boxes_); }
   Terms terms() const override { return {root_mean_square(exact_values(x_)) / 8}; }
 
-  const Tensor &x_ = a[0].toTensor(), &boxes_ = a[1].toTensor();
+  const Tensor& x_ = a[kRoiInput].toTensor();
+  const Tensor& boxes_ = a[kRoiBoxes].toTensor();
   std::optional<std::vector<kernels::Region>> regions_;
 };
 

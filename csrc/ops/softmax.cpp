@@ -1,4 +1,4 @@
-// mkldnn_ext::softmax_backward_into.
+// The operator mkldnn_ext::softmax_backward_into, which writes or adds a softmax's gradient to a caller's buffer.
 #include <ATen/ops/_softmax_backward_data.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/library.h>
@@ -13,18 +13,22 @@ namespace {
 
 constexpr const char* kSoftmaxBackward = "softmax_backward_into";
 
-void run(const Tensor& grad_output, const Tensor& output, int64_t dim, const Tensor& grad_input, bool accumulate) {
+void run_softmax_backward(const Tensor& grad_output, const Tensor& output, int64_t dim, const Tensor& grad_input,
+                          bool accumulate) {
   const Trace trace(kSoftmaxBackward, "backward", "fused", output);
-  // The kernel walks all three in one order: the buffer's if it has no gaps.
+  // The kernel walks all three tensors in one order, which is the buffer's if that has no gaps. An operand may be the
+  // buffer itself, but may not overlap it otherwise.
   const bool in_place = grad_input.is_non_overlapping_and_dense();
   const Tensor out = in_place ? grad_input : as_contiguous(grad_input);
-  const auto matching = [&](const Tensor& t) {
+  const auto in_order_of_out = [&](const Tensor& t) {
     const bool usable =
         t.strides() == out.strides() && (!t.is_alias_of(out) || t.const_data_ptr() == out.const_data_ptr());
     return usable ? t : pooled(out.sizes(), out.strides(), out.scalar_type()).copy_(t);
   };
-  const Tensor grad = matching(grad_output), y = matching(output);
-  const int64_t size = out.dim() ? out.size(dim) : 1, inner = size > 1 ? out.stride(dim) : 1;
+  const Tensor grad = in_order_of_out(grad_output);
+  const Tensor y = in_order_of_out(output);
+  const int64_t size = out.dim() ? out.size(dim) : 1;
+  const int64_t inner = size > 1 ? out.stride(dim) : 1;
   kernels::table().softmax_backward(grad.const_data_ptr(), y.const_data_ptr(), out.mutable_data_ptr(), dtype_of(out),
                                     {out.numel() / size / inner, size, inner}, accumulate);
   if (!in_place) grad_input.copy_(out);
@@ -50,8 +54,12 @@ void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output,
   TORCH_CHECK(grad_input.is_cpu(), kSoftmaxBackward, ": grad_input must be on the CPU, got ", grad_input.device());
 
   const at::NoGradGuard no_grad;
-  const Tensor grad = densified(given_grad), output = densified(given_output);
-  for (const Tensor* t : {&grad, &output, &grad_input}) materialize(*t), check_allocated(*t);
+  const Tensor grad = densified(given_grad);
+  const Tensor output = densified(given_output);
+  for (const Tensor* t : {&grad, &output, &grad_input}) {
+    materialize(*t);
+    check_allocated(*t);
+  }
   Tensor expected;
   Terms terms;
   if (verifying(kSoftmaxBackward)) {
@@ -59,7 +67,7 @@ void softmax_backward_into(const Tensor& given_grad, const Tensor& given_output,
     if (accumulate) expected += grad_input;
     terms.magnitude = root_mean_square(grad * output);
   }
-  run(grad, output, dim, grad_input, accumulate);
+  run_softmax_backward(grad, output, dim, grad_input, accumulate);
   if (!grad_input.is_inference()) torch::autograd::impl::bump_version(grad_input);
   if (expected.defined()) verify(kSoftmaxBackward, "backward", output, grad_input, expected, terms);
 }

@@ -23,7 +23,7 @@ OTHERS = {name: getattr(optim, name) for name in NAMES}
 
 
 def parameters():
-    """In several orders of memory, with gaps, and in dtypes that stay with torch's own loop."""
+    """Return parameters in several orders of memory, with gaps, and in dtypes that stay with torch's own loop."""
     weights = torch.randn(4, 5, 7, 3, 3)
     usual = [weights[0], channels_last(weights[1]), weights[2].mT, weights[3, :, ::2], torch.randn(()), torch.randn(33)]
     return [t.clone(memory_format=torch.preserve_format) if i < 3 else t for i, t in enumerate(usual)] + [
@@ -32,14 +32,16 @@ def parameters():
 
 
 def train(make, surroundings):
-    """200 steps, of which the second half runs on a new optimizer, from a checkpoint and in `surroundings[1]`."""
+    """Run 100 steps in each of two contexts. The second half uses a new optimizer, loaded from a checkpoint."""
     torch.default_generator.manual_seed(0)
-    params, checkpoint = [t.detach().requires_grad_() for t in parameters()], None
+    params = [t.detach().requires_grad_() for t in parameters()]
+    checkpoint = None
     for half, surrounding in enumerate(surroundings):
         optimizer = make([{"params": params[:4]}, {"params": params[4:], "lr": 0.003}], lr=0.01)
         scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
         if checkpoint:
-            optimizer.load_state_dict(checkpoint[0]), scheduler.load_state_dict(checkpoint[1])
+            optimizer.load_state_dict(checkpoint[0])
+            scheduler.load_state_dict(checkpoint[1])
         with surrounding():
             for step in range(100 * half, 100 * half + 100):
                 for i, p in enumerate(params):
@@ -112,7 +114,8 @@ def test_a_step_invalidates_the_graph_that_saved_the_weight(name):
 def test_a_compiled_step():
     def stepped():
         weight = torch.ones(50, requires_grad=True)
-        optimizer, weight.grad = optim.AdamW([weight], lr=0.1), torch.arange(50.0)
+        weight.grad = torch.arange(50.0)
+        optimizer = optim.AdamW([weight], lr=0.1)
         torch.compile(optimizer.step, backend="aot_eager")()
         return weight
 

@@ -1,4 +1,4 @@
-"""bmm, baddbmm and the nn.MultiheadAttention that is made of them: against float64, and their strides against stock's."""
+"""bmm, baddbmm and nn.MultiheadAttention: against float64, and their strides against stock's."""
 
 import random
 

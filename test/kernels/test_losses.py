@@ -224,8 +224,9 @@ def test_cross_entropy_is_stocks(case, reduction):
     x = channels_last(x) if case == "channels-last" else x.to(BF16) if case == "autocast" else x
 
     def use(model):
+        leaf = x.clone().requires_grad_()
         with torch.autocast("cpu", enabled=case == "autocast"):
-            loss = model(leaf := x.clone().requires_grad_(), target * 0 - 100 if case == "all ignored" else target)
+            loss = model(leaf, target * 0 - 100 if case == "all ignored" else target)
         (grad,) = torch.autograd.grad(loss.sum(), leaf, create_graph=case == "second derivative")
         second = torch.autograd.grad(grad.square().sum(), leaf) if grad.requires_grad else ()
         return loss.isnan(), loss.nan_to_num(), grad, second

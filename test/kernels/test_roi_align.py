@@ -76,7 +76,8 @@ def test_values_and_strides_are_stocks(points, count):
     align = aligning(random_boxes(count, samples=2), 0.25, 4, 3, points, False)
 
     def use(model):
-        y = model(x := torch.randn(3, 16, 23, 19, requires_grad=True))
+        x = torch.randn(3, 16, 23, 19, requires_grad=True)
+        y = model(x)
         return y, torch.autograd.grad(y, x, torch.randn(y.shape))
 
     with ext.report() as report, ext.verify():
@@ -88,7 +89,8 @@ def test_a_nan_spreads_as_on_stock():
     x, align = torch.randn(3, 16, 23, 19), aligning(random_boxes(20), 0.25, 4, 3, 2, True)
     x[0, 3, 0, 0] = x[1, 5, 11, 9] = torch.nan
     with ext.report() as report:
-        assert_close(routed(align)(x), expected := align(x.double()))
+        expected = align(x.double())
+        assert_close(routed(align)(x), expected)
     assert expected[:, 3].isnan().any() and rows_of(report, "roi_align") == {("forward", "fused")}
 
 

@@ -1,1 +1,1 @@
-"""float32 state for 16-bit parameters."""
+"""What the package does for optimizers: torch's fused kernels by default, and float32 sums for 16-bit parameters."""

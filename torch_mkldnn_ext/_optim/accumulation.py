@@ -1,7 +1,7 @@
 """Adds up a 16-bit parameter's gradients in float32, within one backward pass and over several.
 
 `.grad` keeps the parameter's dtype, which DistributedDataParallel and code that assigns to it require. It holds the
-rounded sum, and has the last word: an element that is cleared, clipped or reduced there replaces the float32 one.
+rounded sum. An element that is changed there, by clearing, clipping or reducing, replaces the float32 one.
 """
 
 import functools
@@ -15,11 +15,14 @@ from torch.nn.parameter import is_lazy
 from .._native import ops
 from .float32 import LOW_PRECISION, dense, follow, is_distributed, widen
 
-_HANDLE = "torch_mkldnn_ext.accumulation"  # in the metadata of an AccumulateGrad node
+_HANDLE_KEY = "torch_mkldnn_ext.accumulation"  # of our hook's handle, in an AccumulateGrad node's metadata
 
 
-class _Sum:
-    """The float32 sum over several backward passes. A parameter owns it as a hook, and it does not refer back."""
+class _GradientSum:
+    """The float32 sum over several backward passes.
+
+    It is registered as a hook of its parameter, which thereby owns it. It has no reference to the parameter.
+    """
 
     __torch_unserializable__ = True  # torch.save drops it without a warning.
 
@@ -37,17 +40,20 @@ class _Sum:
     def attach(self, node: Any) -> None:
         """Make `_accumulate` the node's last hook, since it consumes the gradient."""
         with self._lock:
-            if handle := node.metadata.get(_HANDLE):
-                if max(handle.hooks_dict_ref()) == handle.id:
+            handle = node.metadata.get(_HANDLE_KEY)
+            if handle:
+                is_last = max(handle.hooks_dict_ref()) == handle.id
+                if is_last:
                     return
                 handle.remove()
             # Compiled autograd has to call the hook, whose side effects Dynamo cannot trace.
             hook = torch.compiler.disable(functools.partial(self._accumulate, node.variable))
-            node.metadata[_HANDLE] = node.register_prehook(hook)
+            node.metadata[_HANDLE_KEY] = node.register_prehook(hook)
 
     def widened(self, grad: Tensor) -> Tensor:
+        """Return `.grad` in float32, with the digits that the sum has kept."""
         total = self.total
-        if total is None or not _is_rounded(grad) or total.shape != grad.shape:
+        if total is None or not _is_dense_16_bit(grad) or total.shape != grad.shape:
             return widen(grad)
         return follow(total, grad)
 
@@ -58,22 +64,24 @@ class _Sum:
             return None
         with self._lock:
             grad = param.grad
-            if grad is None or not _is_rounded(grad):
+            if grad is None or not _is_dense_16_bit(grad):
                 self.total = None
                 return None
-            self.total = total = self.widened(grad).add_(dense(new))
-            if torch.is_grad_enabled():  # create_graph=True
-                param.grad = grad = grad + new
+            total = self.widened(grad).add_(dense(new))
+            self.total = total
+            if torch.is_grad_enabled():  # With create_graph=True, `.grad` needs the history of the sum.
+                grad = grad + new
+                param.grad = grad
             grad.detach().copy_(total.to_mkldnn(grad.dtype) if grad.is_mkldnn else total)
         return (None,)
 
 
-def _is_rounded(grad: Tensor) -> bool:
+def _is_dense_16_bit(grad: Tensor) -> bool:
     return grad.dtype in LOW_PRECISION and not grad.is_sparse
 
 
-def _sum_of(param: Tensor) -> _Sum | None:
-    return next((hook for hook in (param._backward_hooks or {}).values() if isinstance(hook, _Sum)), None)
+def _sum_of(param: Tensor) -> _GradientSum | None:
+    return next((hook for hook in (param._backward_hooks or {}).values() if isinstance(hook, _GradientSum)), None)
 
 
 def _widen_shard(param: Tensor) -> None:
@@ -99,15 +107,16 @@ def _follow_unsharding() -> None:
     FSDPParam.init_unsharded_param = init_unsharded_param  # type: ignore[method-assign]
 
 
-def _mark(param: Tensor) -> _Sum:
-    trains = param.requires_grad
+def _mark(param: Tensor) -> _GradientSum:
+    required_grad = param.requires_grad
     param.requires_grad_()  # torch refuses hooks on a frozen parameter, which may thaw later.
-    param.register_hook(own := _Sum())
+    gradient_sum = _GradientSum()
+    param.register_hook(gradient_sum)
     if is_distributed(param):
         param.register_post_accumulate_grad_hook(_widen_shard)
         _follow_unsharding()
-    param.requires_grad_(trains)
-    return own
+    param.requires_grad_(required_grad)
+    return gradient_sum
 
 
 def accumulate_in_float32(param: Tensor) -> object:
@@ -118,23 +127,24 @@ def accumulate_in_float32(param: Tensor) -> object:
     """
     if is_lazy(param) or not param.is_floating_point() or not param.is_leaf:
         return None
-    own, node = _sum_of(param) or _mark(param), None
+    gradient_sum = _sum_of(param) or _mark(param)
+    node = None
     if param.dtype in LOW_PRECISION and param.requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
             node = param.view_as(param).grad_fn
         while node is not None and node.next_functions:  # An MKLDNN tensor's view has several nodes.
             node = node.next_functions[0][0]
-        own.attach(node)
+        gradient_sum.attach(node)
     ops.sum_gradients_in_f32.default(param)
     return node
 
 
 def take_gradient(param: Tensor) -> Tensor | None:
     """Return the gradient in float32 for an optimizer's step. Accumulation after that goes on from `.grad`."""
-    own = _sum_of(param) or _Sum()
+    gradient_sum = _sum_of(param) or _GradientSum()
     # Ranks that have averaged `.grad` must step on the same values, and each has a float32 sum of its own.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        own.total = None
-    wide = None if param.grad is None else own.widened(param.grad)
-    own.total = None
-    return wide
+        gradient_sum.total = None
+    widened = None if param.grad is None else gradient_sum.widened(param.grad)
+    gradient_sum.total = None
+    return widened

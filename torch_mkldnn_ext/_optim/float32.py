@@ -1,4 +1,8 @@
-"""float32 copies of 16-bit tensors. A copy's element counts only while it rounds to the original's."""
+"""float32 copies of 16-bit tensors.
+
+A copy holds the digits that the original has lost. Other code may write to the original at any time, so an element of
+the copy is trusted only while it still rounds to the original's.
+"""
 
 import torch
 from torch import Tensor
@@ -7,6 +11,7 @@ LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 
 def dense(tensor: Tensor) -> Tensor:
+    """Return the values without history, as an ordinary tensor if they are in an MKLDNN one."""
     return tensor.detach().to_dense() if tensor.is_mkldnn else tensor.detach()
 
 
@@ -16,7 +21,7 @@ def is_distributed(tensor: Tensor) -> bool:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Return float32 for low precision, and always contiguous: fused kernels walk their arguments' memory in step."""
+    """Return the values in at least float32, and contiguous, since fused kernels walk their arguments side by side."""
     tensor = dense(tensor)
     if tensor.dtype in LOW_PRECISION:
         tensor = tensor.float()
@@ -24,7 +29,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def same(rounded: Tensor, original: Tensor) -> bool:
-    """Compare 16-bit tensors four elements at a time where possible, since torch.equal is not vectorized."""
+    """Whether two 16-bit tensors are equal. torch.equal is not vectorized, so it gets four elements as one int64."""
     if is_distributed(original):  # Each rank answers for its own shard.
         rounded, original = rounded.to_local(), original.to_local()  # type: ignore[attr-defined]
     count = original.numel()
@@ -39,5 +44,6 @@ def follow(wide: Tensor, original: Tensor) -> Tensor:
     Values are compared, not version counters, which miss writes through `.data` and would discard good copies when the
     original is loaded second.
     """
-    original, rounded = dense(original), wide.to(original.dtype)
+    original = dense(original)
+    rounded = wide.to(original.dtype)
     return wide if same(rounded, original) else wide.copy_(torch.where(rounded == original, wide, original))

@@ -7,14 +7,36 @@ what is wrapped, so the optimizer's groups and state stay exactly stock's.
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-# The fused kernels take none of these.
-_UNUSUAL = ("foreach", "fused", "grad_scale", "found_inf")
+# A script that sets one of these has chosen its implementation, or scales its gradients inside the kernel.
+_CHOSEN_OPTIONS = ("foreach", "fused", "grad_scale", "found_inf")
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+
+Update = Callable[..., None]
+
+
+class _Algorithm(NamedTuple):
+    """The function `torch.optim.NAME.NAME`. Each of its lists is empty, or has an entry for each parameter."""
+
+    name: str
+    list_count: int
+    counts_steps: bool  # in its last list
+
+
+# AdamW calls Adam's function.
+_ALGORITHMS = (_Algorithm("sgd", 3, False), _Algorithm("adam", 6, True), _Algorithm("adagrad", 4, True))
+
+
+class _Replacement(NamedTuple):
+    module: ModuleType
+    name: str
+    stock: Update
+    wrapper: Update
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -23,14 +45,17 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _suits_kernel(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether one parameter, its gradient and its state lie alike. The kernels walk them in step and check nothing."""
+    """Whether one parameter, its gradient and its state are plain float32 tensors in the same order of memory.
+
+    The fused kernels walk their memory side by side, and check none of this.
+    """
     strides = None
     for tensor in tensors:
         if tensor is None or type(tensor) not in _PLAIN_TYPES or tensor.dtype is not torch.float32:
             return False
         if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
             return False
-        if strides is None:
+        if strides is None:  # This is the parameter, which the others have to match.
             shape, strides, is_contiguous = tensor.shape, tensor.stride(), tensor.is_contiguous()
             if not is_contiguous and not _is_dense(tensor):
                 return False
@@ -45,61 +70,64 @@ def _is_step_count(tensor: Tensor) -> bool:
 
 def _has_plain_options(options: dict[str, Any]) -> bool:
     return (
-        all(options.get(name) is None for name in _UNUSUAL)
+        all(options.get(name) is None for name in _CHOSEN_OPTIONS)
         and not options.get("differentiable")
         and not options.get("capturable")
         and not any(isinstance(value, Tensor) for value in options.values())
     )
 
 
-def _wrap(update: Callable[..., None], list_count: int, counts_steps: bool) -> Callable[..., None]:
-    """`update` takes that many lists, each empty or with an entry for each parameter. The last may count the steps."""
+def _fused_options(options: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer's options for those of its parameters that suit the kernels, of which none is sparse or complex."""
+    ruled_out = {name: False for name in ("has_sparse_grad", "has_complex") if name in options}
+    return options | ruled_out | {"fused": True}
+
+
+def _wrap(update: Update, algorithm: _Algorithm) -> Update:
+    """Return a function that calls `update` once for the parameters that suit the kernels, and once for the others."""
 
     @functools.wraps(update)
     def update_fused(*lists: Any, **options: Any) -> None:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             return update(*lists, **options)
-        filled = [own for own in lists if own]
-        if len(lists) != list_count or not _has_plain_options(options) or len({len(own) for own in filled}) != 1:
+        filled_lists = [tensors for tensors in lists if tensors]
+        lengths = {len(tensors) for tensors in filled_lists}
+        if len(lists) != algorithm.list_count or len(lengths) != 1 or not _has_plain_options(options):
             return update(*lists, **options)
-        suits = [
-            _suits_kernel(row[:-1]) and _is_step_count(row[-1]) if counts_steps else _suits_kernel(row)
-            for row in zip(*filled, strict=True)
+        can_fuse = [
+            _suits_kernel(row[:-1]) and _is_step_count(row[-1]) if algorithm.counts_steps else _suits_kernel(row)
+            for row in zip(*filled_lists, strict=True)
         ]
-        for is_fused in set(suits):
-            places = [place for place, own in enumerate(suits) if own == is_fused]
-            parts = [[own[place] for place in places] if own else own for own in lists]
+        for is_fused in set(can_fuse):
+            indices = [i for i, verdict in enumerate(can_fuse) if verdict == is_fused]
+            sublists = [[tensors[i] for i in indices] if tensors else tensors for tensors in lists]
             if is_fused:
-                update(*parts, **options | {"fused": True} | _absent(options))
+                update(*sublists, **_fused_options(options))
                 # The kernels do not tell autograd of their writes, so a stale graph would go unnoticed.
-                torch.autograd.graph.increment_version(parts[0])
-                continue
-            update(*parts, **options)
-            for whole, part in zip(lists, parts, strict=True):  # SGD puts a new momentum buffer in its list.
-                for place, entry in zip(places, part, strict=False):
-                    whole[place] = entry
+                torch.autograd.graph.increment_version(sublists[0])
+            else:
+                update(*sublists, **options)
+                # SGD puts new momentum buffers in its list, from which the optimizer takes them.
+                for tensors, sublist in zip(lists, sublists, strict=True):
+                    for i, tensor in zip(indices, sublist, strict=False):
+                        tensors[i] = tensor
         return None
 
     return update_fused
 
 
-def _absent(options: dict[str, Any]) -> dict[str, bool]:
-    """What the optimizer has found among a group's parameters, and is not among those that suit the kernels."""
-    return {name: False for name in ("has_sparse_grad", "has_complex") if name in options}
-
-
 @functools.cache
-def _functions() -> list[tuple[Any, str, Callable[..., None], Callable[..., None]]]:
-    """Each module, with its function's name, torch's own function and ours. AdamW uses Adam's."""
-    found = []
-    for name, list_count, counts_steps in (("sgd", 3, False), ("adam", 6, True), ("adagrad", 4, True)):
-        module = importlib.import_module(f"torch.optim.{name}")
-        found.append((module, name, getattr(module, name), _wrap(getattr(module, name), list_count, counts_steps)))
-    return found
+def _replacements() -> list[_Replacement]:
+    replacements = []
+    for algorithm in _ALGORITHMS:
+        module = importlib.import_module(f"torch.optim.{algorithm.name}")
+        stock = getattr(module, algorithm.name)
+        replacements.append(_Replacement(module, algorithm.name, stock, _wrap(stock, algorithm)))
+    return replacements
 
 
 def use_fused_kernels(on: bool) -> None:
-    """A function that another library has put in place since then stays."""
-    for module, name, torchs, ours in _functions():
-        if getattr(module, name) in (torchs, ours):
-            setattr(module, name, ours if on else torchs)
+    """Install or remove the wrappers. A function that another library has replaced in the meantime is left alone."""
+    for module, name, stock, wrapper in _replacements():
+        if getattr(module, name) in (stock, wrapper):
+            setattr(module, name, wrapper if on else stock)
