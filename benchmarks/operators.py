@@ -2,9 +2,6 @@
 
 Each runs on the result of a 1x1 depthwise convolution, as it would in a network, and hands its gradient back to that.
 Stock gets the better of its two orders of memory, and a malloc that keeps its pages.
-
-The last column compares with stock on channels-last memory, which is what our convolution leaves. So it shows whether
-a fallback would be faster.
 """
 
 import argparse
@@ -74,8 +71,8 @@ def random_size(rank: int) -> Size:
     return (batch, channels, *[side] * rank)
 
 
-def speed_up(operator: Operator, size: Size, rounds: int) -> tuple[float, float]:
-    """Return our speed over that of stock in its better order of memory, and over that of stock on channels-last."""
+def speed_up(operator: Operator, size: Size, rounds: int) -> float:
+    """Return our speed over that of stock in its better order of memory."""
     weight = torch.randn(size[1], *[1] * (len(size) - 1), requires_grad=True)
     convolve = getattr(F, f"conv{len(size) - 2}d")
     contiguous = torch.randn(size)
@@ -106,7 +103,7 @@ def speed_up(operator: Operator, size: Size, rounds: int) -> tuple[float, float]
         times = seconds(contiguous, False), seconds(channels_last, False), seconds(contiguous, True)
         best = list(map(min, best, times))
     stock_contiguous, stock_channels_last, ours = best
-    return min(stock_contiguous, stock_channels_last) / ours, stock_channels_last / ours
+    return min(stock_contiguous, stock_channels_last) / ours
 
 
 def main() -> None:
@@ -116,16 +113,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
     keep_pages()
-    print("| Operator | Geometric mean | Worst | Its shape | Worst against channels-last |\n|---|--:|--:|---|--:|")
+    print("| Operator | Geometric mean | Worst | Its shape |\n|---|--:|--:|---|")
     for name in args.names or OPERATORS:
         random.seed(name)
         make, ranks = OPERATORS[name]
         sizes = [random_size(random.choice(ranks)) for _ in range(args.shapes)]
-        results = [speed_up(make(size), size, args.rounds) for size in sizes]
-        speeds, against_channels_last = zip(*results, strict=True)
+        speeds = [speed_up(make(size), size, args.rounds) for size in sizes]
         worst, worst_size = min(zip(speeds, sizes, strict=True))
         mean = statistics.geometric_mean(speeds)
-        print(f"| {name} | {mean:.2f} | {worst:.2f} | {worst_size} | {min(against_channels_last):.2f} |", flush=True)
+        print(f"| {name} | {mean:.2f} | {worst:.2f} | {worst_size} |", flush=True)
 
 
 if __name__ == "__main__":
