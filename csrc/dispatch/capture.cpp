@@ -18,8 +18,8 @@ bool should_verify(const Rule& rule, at::ArrayRef<Tensor> tensors) {
 }  // namespace
 
 bool has_plain_options(const CapturedCall& call, size_t first, at::ScalarType dtype) {
-  return call.a[first].toOptional<at::ScalarType>().value_or(dtype) == dtype &&
-         asks_for_plain_memory(call.a.slice(first + 1));
+  return call.arguments[first].toOptional<at::ScalarType>().value_or(dtype) == dtype &&
+         asks_for_plain_memory(call.arguments.slice(first + 1));
 }
 
 bool try_capture(const c10::OperatorHandle& op, const Rule& rule, at::ArrayRef<Tensor> tensors, Stack& stack) {

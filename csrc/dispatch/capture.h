@@ -19,7 +19,7 @@ struct Rule;
 
 struct CapturedCall {
   const Rule& rule;
-  Arguments a;                   // the arguments
+  Arguments arguments;
   at::ArrayRef<Tensor> tensors;  // the tensors among them. All are ordinary and not empty, and at least one is lazy
 };
 

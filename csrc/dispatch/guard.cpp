@@ -255,7 +255,7 @@ class CallOnBuffers {
 void run_guarded(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Rule& rule = rule_for(op);
   if (rule.reading != Reading::materialized) {
-    const OwnCode takes_no_pointer;
+    const MetadataOnlyScope takes_no_pointer;
     const bool passes_through = rule.reading == Reading::pass_through;
     if ((rule.capture || !passes_through) && CallOnBuffers(op, rule, keys, *stack).try_run()) return;
     if (passes_through) return op.redispatchBoxed(keys, stack);

@@ -13,7 +13,7 @@ bool MultiOutputRoute::may_choose() const { return saves_ == Saves::as_stock || 
 
 std::vector<Tensor> MultiOutputRoute::drive() {
   if (!name_) return run_all();
-  const Tensor input = a[0].toTensor();
+  const Tensor input = arguments[0].toTensor();
   std::vector<Tensor> expected, results;
   if (verifying(name_)) {
     // A random operator has to draw the same numbers twice.

@@ -13,7 +13,7 @@ namespace mkldnn_ext {
 
 struct RouteCall {
   const c10::OperatorHandle& op;
-  Arguments a;                 // the arguments. Their tensors are ordinary dense CPU tensors, which may be lazy
+  Arguments arguments;         // Their tensors are ordinary dense CPU tensors, which may be lazy
   int64_t rank;                // the number of spatial dimensions, or 0 if the table gives none
   bool is_transposed = false;  // the table says that the operator is a transposed convolution
 };
@@ -22,7 +22,8 @@ struct RouteCall {
 // `tensors`, which each repetition supplies.
 class RepeatableCall {
  public:
-  RepeatableCall(const RouteCall& call, size_t tensors) : op_(call.op), arguments_(call.a.begin(), call.a.end()) {
+  RepeatableCall(const RouteCall& call, size_t tensors)
+      : op_(call.op), arguments_(call.arguments.begin(), call.arguments.end()) {
     std::fill_n(arguments_.begin(), tensors, c10::IValue());
   }
 
@@ -52,7 +53,7 @@ struct Acceptance {
 class MultiOutputRoute : protected RouteCall {
  public:
   // Whether the route saves for backward the tensors that stock would save, or different ones.
-  enum class Saves { as_stock, own };
+  enum class Saves { as_stock, other_tensors };
 
   // `name` is the operator's in report() and verify(). It is null if the kernels trace and verify each of their passes.
   MultiOutputRoute(const RouteCall& call, const char* name, Saves saves)
@@ -69,7 +70,7 @@ class MultiOutputRoute : protected RouteCall {
   virtual std::vector<Tensor> run_all() = 0;
 
   // Returns the results that verify() expects, in float64. It is called before `run_all`.
-  virtual std::vector<Tensor> references() { return in_float64(op, a); }
+  virtual std::vector<Tensor> references() { return in_float64(op, arguments); }
 
   // Tells verify() of the terms that each element of a result sums.
   virtual Terms terms() const { return {}; }
@@ -93,7 +94,7 @@ class Route : public MultiOutputRoute {
  protected:
   // These are `run_all` and `references` for that result.
   virtual Tensor run() = 0;
-  virtual Tensor reference() { return in_float64(op, a)[0]; }
+  virtual Tensor reference() { return in_float64(op, arguments)[0]; }
 
  private:
   std::vector<Tensor> run_all() final { return {run()}; }

@@ -11,7 +11,6 @@ namespace mkldnn_ext::kernels {
 
 // `amx` has the words of bf16, and multiplies whole tiles of them.
 enum class Format { f32, bf16, int16, amx };
-using Product = Format;
 inline constexpr std::array kFormats{Format::f32, Format::bf16, Format::int16, Format::amx};
 
 constexpr const char* name_of(Format format) {

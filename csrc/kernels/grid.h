@@ -20,8 +20,8 @@ struct Range {
 
 // Part `index` of [0, total) cut into `parts` nearly equal pieces.
 inline Range share(int64_t total, int64_t parts, int64_t index) {
-  const int64_t first = total * index / parts;
-  return {first, total * (index + 1) / parts - first};
+  const int64_t first = share_start(total, parts, index);
+  return {first, share_start(total, parts, index + 1) - first};
 }
 
 // Part `index` of [0, total) cut into pieces of `size`.

@@ -2,9 +2,12 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
+#include "kernels/attention/batched_product.h"
 #include "kernels/conv/methods.h"
 #include "kernels/gemm/trial.h"
 #include "kernels/io/evaluate.h"
+#include "kernels/loss/cross_entropy.h"
+#include "kernels/loss/regression.h"
 #include "kernels/norm/layer_norm.h"
 #include "kernels/norm/norm.h"
 #include "kernels/norm/over_channels.h"
@@ -31,6 +34,7 @@ const Table kTable{
     .multiply_trial = multiply_trial,
     .methods = kMethods,
     .attend = attend,
+    .multiply_batches = multiply_batches,
     .recur = recur,
     .recur_backward = recur_backward,
     .evaluate = evaluate,
@@ -54,6 +58,10 @@ const Table kTable{
     .channel_softmax = channel_softmax,
     .channel_softmax_backward = channel_softmax_backward,
     .channel_maxima = channel_maxima,
+    .cross_entropy = cross_entropy,
+    .cross_entropy_backward = cross_entropy_backward,
+    .regression_loss = regression_loss,
+    .regression_loss_backward = regression_loss_backward,
     .transpose = transpose_batch,
     .softmax_backward = softmax_backward,
 };

@@ -52,7 +52,7 @@ bool runs_only_known_code(torch::autograd::Node& node) {
 
 bool is_engine_asking(const c10::TensorImpl& tensor) {
   const auto node = torch::autograd::get_current_node();
-  if (!node || OwnCode::running()) return false;
+  if (!node || MetadataOnlyScope::running()) return false;
   // A forced view's storage would hand out a pointer to stale values, so no guess is made for it.
   if (!as_lazy(tensor.unsafe_storage().unsafeGetStorageImpl())) return false;
   const bool is_last_reference = c10::raw::intrusive_ptr::use_count(const_cast<c10::TensorImpl*>(&tensor)) == 1;
@@ -75,7 +75,7 @@ class GuardedTensor final : public c10::TensorImpl {
 
   const c10::Storage& storage() const override {
     if (GuardedStorage* const storage = unmaterialized()) {
-      if (OwnCode* const scope = OwnCode::running()) {
+      if (MetadataOnlyScope* const scope = MetadataOnlyScope::running()) {
         scope->keep(storage->allow_null_pointer());
       } else if (!is_engine_asking(*this)) {
         storage->materialize();

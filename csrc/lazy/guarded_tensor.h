@@ -1,7 +1,7 @@
 // Native code can read a tensor's memory without passing the dispatcher. But each of torch's accessors first asks the
 // TensorImpl for its storage, through a virtual function. So the tensors on a GuardedStorage have a subclass of
 // TensorImpl, which materializes the storage at that point. It makes an exception for two callers that take no pointer:
-// our own code (OwnCode), and the autograd engine.
+// our own code (MetadataOnlyScope), and the autograd engine.
 #pragma once
 
 #include "lazy/keys.h"

@@ -34,14 +34,14 @@ inline bool same_storage(const Tensor& a, const Tensor& b) {
 
 // Marks code that may look at a lazy tensor's storage without materializing it, because it takes no pointer. The mark
 // does not cover Python code that is called from there, such as a dispatch mode, which shows by its taking the GIL.
-// OwnCode(false) suspends an outer mark.
-class OwnCode {
+// MetadataOnlyScope(false) suspends an outer mark.
+class MetadataOnlyScope {
  public:
-  explicit OwnCode(bool is_on = true) : is_on_(is_on), scope_(innermost_, this) {}
+  explicit MetadataOnlyScope(bool is_on = true) : is_on_(is_on), scope_(innermost_, this) {}
 
   // Returns the innermost mark if it covers the code that is running, and otherwise null.
-  static OwnCode* running() {
-    OwnCode* const mark = innermost_;
+  static MetadataOnlyScope* running() {
+    MetadataOnlyScope* const mark = innermost_;
     if (!mark || !mark->is_on_) return nullptr;
     const bool has_entered_python = !mark->began_with_gil_ && c10::impl::check_python_gil();
     return has_entered_python ? nullptr : mark;
@@ -51,16 +51,16 @@ class OwnCode {
   void keep(std::shared_ptr<void> object) { kept_.push_back(std::move(object)); }
 
  private:
-  static inline thread_local OwnCode* innermost_ = nullptr;
+  static inline thread_local MetadataOnlyScope* innermost_ = nullptr;
   const bool is_on_;
   const bool began_with_gil_ = c10::impl::check_python_gil();
-  const Override<OwnCode*> scope_;
+  const Override<MetadataOnlyScope*> scope_;
   c10::SmallVector<std::shared_ptr<void>, 2> kept_;
 };
 
 // Keeps the fallback and autocast out of the ATen calls that our own code makes.
 struct NoRoutingGuard {
-  OwnCode takes_no_pointer;
+  MetadataOnlyScope takes_no_pointer;
   c10::impl::ExcludeDispatchKeyGuard guard{c10::DispatchKeySet({kRouteKey, c10::DispatchKey::AutocastCPU})};
 };
 

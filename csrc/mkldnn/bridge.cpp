@@ -4,8 +4,8 @@
 
 #include <mutex>
 
+#include "lazy/extension_node.h"
 #include "lazy/lifetime.h"
-#include "lazy/own_node.h"
 #include "lazy/storage.h"
 #include "mkldnn/descriptor.h"
 #include "mkldnn/forced_view.h"
@@ -107,7 +107,7 @@ Tensor unwrap_values(const Tensor& mkldnn) {
   return alias_with_version_of(copy_from_stock(mkldnn), mkldnn);
 }
 
-struct WrapBackward final : OwnNode {
+struct WrapBackward final : ExtensionNode {
   std::string name() const override { return "mkldnn_ext::wrap_backward"; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
@@ -130,7 +130,7 @@ Tensor as_leaf_gradient(Tensor grad, const Tensor& leaf) {
   return pooled(grad.sizes(), strides, grad.scalar_type()).copy_(grad);
 }
 
-struct UnwrapBackward final : OwnNode {
+struct UnwrapBackward final : ExtensionNode {
   std::string name() const override { return "mkldnn_ext::unwrap_backward"; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
@@ -150,7 +150,7 @@ struct UnwrapBackward final : OwnNode {
 };
 
 // The node of an assignment. Its inputs are the old values, whose gradient is zero, and the new ones.
-struct OverwrittenBackward final : OwnNode {
+struct OverwrittenBackward final : ExtensionNode {
   std::string name() const override { return "mkldnn_ext::overwritten_backward"; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {

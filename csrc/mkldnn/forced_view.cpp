@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include "diagnostics/report.h"
+#include "lazy/extension_node.h"
 #include "lazy/guarded_tensor.h"
-#include "lazy/own_node.h"
 #include "lazy/storage.h"
 #include "runtime/fork_safe_mutex.h"
 #include "runtime/pool.h"
@@ -136,7 +136,7 @@ class StagingStorage final : public GuardedStorage {
   Moment filled_at_;
 };
 
-struct ForcedViewBackward final : OwnNode {
+struct ForcedViewBackward final : ExtensionNode {
   at::DimVector sizes;
 
   std::string name() const override { return "mkldnn_ext::view_backward"; }

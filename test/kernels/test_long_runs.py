@@ -78,7 +78,6 @@ def test_the_pool_keeps_what_alternating_steps_need(small_steps):
 
 def test_an_idle_process_gets_its_memory_back_and_so_does_its_child():
     run_steps("""
-        os.environ["_TORCH_MKLDNN_EXT_FAST_TIMER"] = "1"
         train(1)
         child = os.fork()
         train(100)

@@ -21,6 +21,7 @@ def test_tier(tier):
         "kernels",
         "pointwise",
         "attention",
+        "batched_product",
         "recurrent",
         "roi_align",
         "microkernel",

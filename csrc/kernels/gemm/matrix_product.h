@@ -6,7 +6,7 @@
 namespace mkldnn_ext::kernels::TIER {
 
 // The format for operands that are stored as `dtype`.
-inline Format product_for(Dtype dtype) {
+inline Format format_for(Dtype dtype) {
   return dtype == Dtype::bf16 && is_fast(Format::bf16) ? Format::bf16 : Format::f32;
 }
 

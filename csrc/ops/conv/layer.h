@@ -11,7 +11,8 @@ struct Layer {
   Tensor input, weight, bias;
   Tensor trained = weight;  // that gets the weight's gradient, which so is never rounded to bf16 and widened again
 
-  explicit Layer(Arguments a) : input(a[0].toTensor()), weight(a[1].toTensor()), bias(optional_tensor(a[2])) {
+  explicit Layer(Arguments arguments)
+      : input(arguments[0].toTensor()), weight(arguments[1].toTensor()), bias(optional_tensor(arguments[2])) {
     widen_gradient_sum(weight);
     widen_gradient_sum(bias);
   }

@@ -17,7 +17,7 @@ class LinearBackward final : public KernelNode {
         weight_pass_(layer.weight_pass(false)),
         bias_dtype_(layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat) {
     weight_pass_.is_linear = true;
-    input_strides_ = lies_by_columns(layer.input) ? Strides(layer.input.strides()) : contiguous_strides(x_sizes_);
+    input_strides_ = is_column_major(layer.input) ? Strides(layer.input.strides()) : contiguous_strides(x_sizes_);
     save(layer.weight.requires_grad() ? layer.input : Tensor());
     save(layer.input.requires_grad() ? layer.weight : Tensor());
   }
@@ -59,7 +59,7 @@ class LinearBackward final : public KernelNode {
 
 class Linear final : public Route {
  public:
-  explicit Linear(const RouteCall& call) : Route(call, nullptr, Saves::own) {}
+  explicit Linear(const RouteCall& call) : Route(call, nullptr, Saves::other_tensors) {}
 
   Acceptance accepts() override {
     const auto& [x, w, bias, trained] = layer_;
@@ -73,12 +73,12 @@ class Linear final : public Route {
     const kernels::Machine machine = kernels::this_machine();
     const bool emulated = bf16 && machine.onednn_bf16_forward == 0;  // torch's own is then very slow
     // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
-    const bool few_rows = rows < 64 && (rows <= 2 || w.numel() < 1 << 19 || !needs_history(w));
+    const bool few_rows = needs_history(w) ? rows <= 2 || (rows < 32 && w.numel() < 1 << 19) : rows < 64;
     if (flags.onednn || (bf16 && machine.bf16_matrix_instructions) ||
         (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
       return "torch's matrix product is as fast";
     // Whether stock folds these dimensions into a matrix, and so the gradient's strides, differs between its versions.
-    if (x.dim() > 2 && !x.is_contiguous() && lies_by_columns(x) && needs_history(x) && !w.requires_grad())
+    if (x.dim() > 2 && !x.is_contiguous() && is_column_major(x) && needs_history(x) && !w.requires_grad())
       return "the weight is frozen and the input is transposed";
     return {};
   }
@@ -103,7 +103,7 @@ class Linear final : public Route {
     return result;
   }
 
-  Layer layer_{a};
+  Layer layer_{arguments};
 };
 
 const RegisterRoute<Linear> linear_route("linear");

@@ -183,7 +183,7 @@ Tensor run_layer(const Layer& layer, const Geometry& g, bool transposed) {
 // Every one of torch's convolutions, whose arguments are found by name.
 class Convolution final : public Route {
  public:
-  explicit Convolution(const RouteCall& call) : Route(call, nullptr, Saves::own) {}
+  explicit Convolution(const RouteCall& call) : Route(call, nullptr, Saves::other_tensors) {}
 
   Acceptance accepts() override {
     Tensor &input = layer_.input, &weight = layer_.weight;
@@ -228,7 +228,7 @@ class Convolution final : public Route {
     return nullptr;
   }
 
-  const c10::IValue& named(std::string_view name) const { return a[*op.schema().argumentIndexWithName(name)]; }
+  const c10::IValue& named(std::string_view name) const { return arguments[*op.schema().argumentIndexWithName(name)]; }
 
   // An even kernel needs one more position after the input than before it.
   bool pad_to_same_size(at::IntArrayRef stride, at::IntArrayRef dilation, at::DimVector& padding) {
@@ -254,24 +254,24 @@ class Convolution final : public Route {
     return is_unbatched_ ? result.squeeze(0) : result;
   }
 
-  Layer layer_{a};
+  Layer layer_{arguments};
   const bool is_unbatched_ = rank && layer_.input.dim() == rank + 1;
-  const bool transposed_ =
-      rank ? op.schema().name().find("transpose") != std::string::npos : named("transposed").toBool();
+  const bool transposed_ = rank ? is_transposed : named("transposed").toBool();
   std::optional<Geometry> g_;
 };
 
 class MkldnnConvolution final : public Route {
  public:
-  explicit MkldnnConvolution(const RouteCall& call) : Route(call, nullptr, Saves::own) {}
+  explicit MkldnnConvolution(const RouteCall& call) : Route(call, nullptr, Saves::other_tensors) {}
 
   Acceptance accepts() override { return {}; }
 
  private:
   Tensor run() override {
-    const Layer layer(a);
-    const Geometry g = Geometry::checked("mkldnn_convolution", layer.input.sizes(), layer.weight.sizes(),
-                                         a[3].toDimVector(), a[4].toDimVector(), a[5].toDimVector(), a[6].toInt());
+    const Layer layer(arguments);
+    const Geometry g =
+        Geometry::checked("mkldnn_convolution", layer.input.sizes(), layer.weight.sizes(), arguments[3].toDimVector(),
+                          arguments[4].toDimVector(), arguments[5].toDimVector(), arguments[6].toInt());
     check_convolution_dtypes("mkldnn_convolution", "self", layer.input.scalar_type(), layer.weight.scalar_type());
     return run_layer(layer, g, false);
   }

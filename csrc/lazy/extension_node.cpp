@@ -1,4 +1,4 @@
-#include "lazy/own_node.h"
+#include "lazy/extension_node.h"
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
@@ -47,7 +47,7 @@ variable_list apply_node(const Tensor& handle, variable_list grads, variable_lis
   const auto* context = handle.storage().data_ptr().cast_context<NodeHandle>(&NodeHandle::destroy);
   const auto node = context ? context->node.lock() : nullptr;
   TORCH_CHECK(node, "torch_mkldnn_ext: a graph from compiled autograd can only run within its backward pass");
-  return static_cast<OwnNode&>(*node).apply_to(std::move(grads), std::move(saved));
+  return static_cast<ExtensionNode&>(*node).apply_to(std::move(grads), std::move(saved));
 }
 
 // A compiler counts on an operator's results to be laid out as its meta kernel says, and to share no memory.
@@ -109,7 +109,7 @@ variable_list call_node(const variable_list& grads, c10::ArrayRef<c10::IValue> a
 void expect_dense_gradient(const torch::autograd::Edge& edge) {
   const torch::autograd::InputMetadata wanted = edge.function->input_metadata(edge.input_nr);
   if (wanted.layout() != at::kMkldnn) return;
-  TORCH_CHECK_NOT_IMPLEMENTED(dynamic_cast<OwnNode*>(edge.function.get()),
+  TORCH_CHECK_NOT_IMPLEMENTED(dynamic_cast<ExtensionNode*>(edge.function.get()),
                               "torch_mkldnn_ext: compiled autograd cannot pass an MKLDNN gradient to ",
                               edge.function->name(), "; differentiate with respect to a dense tensor");
   edge.function->clear_input_metadata();
@@ -119,8 +119,8 @@ void expect_dense_gradient(const torch::autograd::Edge& edge) {
 
 }  // namespace
 
-void OwnNode::compiled_args(compiled::CompiledNodeArgs& args) const {
-  graph_inputs_ = {handle_for(const_cast<OwnNode*>(this)->getptr())};
+void ExtensionNode::compiled_args(compiled::CompiledNodeArgs& args) const {
+  graph_inputs_ = {handle_for(const_cast<ExtensionNode*>(this)->getptr())};
   for (size_t i = 0; i < num_outputs(); i++) {
     Tensor& like = graph_inputs_.emplace_back();
     if (!task_should_compute_output(i)) continue;
@@ -135,7 +135,7 @@ void OwnNode::compiled_args(compiled::CompiledNodeArgs& args) const {
   args.collect(saved_, /*is_output=*/true);
 }
 
-variable_list OwnNode::apply_with_saved(const variable_list& grads, compiled::SwapSavedVariables& swap) {
+variable_list ExtensionNode::apply_with_saved(const variable_list& grads, compiled::SwapSavedVariables& swap) {
   swap.before(graph_inputs_);
   swap.before(saved_);
   std::vector<c10::IValue> args(graph_inputs_.begin(), graph_inputs_.end());
@@ -157,7 +157,7 @@ variable_list OwnNode::apply_with_saved(const variable_list& grads, compiled::Sw
                                  compiled::IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges())));
 }
 
-void OwnNode::release_resources() {
+void ExtensionNode::release_resources() {
   graph_inputs_.clear();
   saved_.clear();
   Node::release_resources();

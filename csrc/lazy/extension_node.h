@@ -19,7 +19,7 @@ inline Tensor first_defined(const variable_list& tensors) {
 }
 
 // A node receives a gradient for each output of the forward pass. The gradient of an unused output is undefined.
-class OwnNode : public torch::autograd::Node {
+class ExtensionNode : public torch::autograd::Node {
  public:
   // Does what `apply` does, on saved tensors that the caller supplies. Compiled autograd releases those that the node
   // holds before it runs the node.
