@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import IMAGE, ROOT, Lambda, mkldnn, routed, run_python
+from layers import favouring
 from PIL import Image
 from torch import nn
 from wrong_kernels import wrong_kernel
@@ -33,7 +34,8 @@ def everything(x, weight, gain):
 
 def train():
     inputs = [torch.randn(size, requires_grad=True) for size in ((2, 32, 24, 24), (32, 32, 3, 3), (32,))]
-    routed(everything)(*inputs).sum().backward()
+    with favouring("Winograd"):
+        routed(everything)(*inputs).sum().backward()
 
 
 def test_report_says_what_ran_and_why():

@@ -273,7 +273,7 @@ def test_large_results_with_fused_statistics_and_gates(rng, seed):
     second = torch.randn(channels if groups > 1 else 16, channels // groups, kernel, kernel)
     inputs = x, torch.randint(-3, 4, (channels, 3, 1, 1)) + 0.5, torch.randn(channels) / 2, second
     method = "depthwise" if groups > 1 else "Winograd" if kernel == 3 and seed % 2 else "direct"
-    with ext.report() as report, favouring(method):
+    with ext.report() as report, favouring(method) if groups == 1 else contextlib.nullcontext():
         check_function(block, *inputs, run=routed(block))
     assert {("input gradient", method), ("both gradients", method)} & rows_of(report, "convolution")
     assert sum(row.calls for row in report.rows if row.implementation == "in convolution") == (observer is None)

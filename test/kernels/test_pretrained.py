@@ -47,7 +47,8 @@ def test_every_layer_keeps_the_contract_and_few_results_are_repaired(layers, dty
             if suits_winograd(layer) and which < 2:
                 methods[row.implementation] += 1
                 results += operands[which].numel()
-                repaired += int(problem(layer, which, rounded).chosen().run().get("repaired", 0))
+                if "computed again" in row.reason:
+                    repaired += int(problem(layer, which, rounded).chosen().run()["repaired"])
     assert methods["Winograd"] >= 0.75 * methods.total() > 0
     assert repaired < 0.03 * results
 

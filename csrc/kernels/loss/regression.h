@@ -35,7 +35,7 @@ ALWAYS_INLINE void for_errors(const RegressionLoss& loss, Run run, float* scratc
   // The hardware's prefetcher follows neither so many planes, nor tiles of x. So each plane is prefetched a few tiles
   // ahead, and the next run of x and of the result is prefetched in order. From main memory that saves a third of the
   // time.
-  constexpr int64_t kPixelsAhead = 48, kLineFloats = 16;
+  constexpr int64_t kPixelsAhead = 48;
   int64_t prefetched = run.count * channels;
   for_vectors(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
     for (int64_t pixel = 0; pixel < run.count; pixel += kLanes) {

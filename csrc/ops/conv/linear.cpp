@@ -72,7 +72,8 @@ class Linear final : public Route {
     const bool bf16 = route_state.autocast || x.scalar_type() == at::kBFloat16 || w.scalar_type() == at::kBFloat16;
     const kernels::Machine machine = kernels::this_machine();
     const bool emulated = bf16 && machine.onednn_bf16_forward == 0;  // torch's own is then very slow
-    // With few rows the time goes into moving the weights, and we gain only by the pool's pages for their gradient.
+    // With few rows the time goes into moving the weights. Then we gain only by a large weight's gradient, whose pages
+    // come from the pool.
     const bool few_rows = needs_history(w) ? rows <= 2 || (rows < 32 && w.numel() < 1 << 19) : rows < 64;
     if (flags.onednn || (bf16 && machine.bf16_matrix_instructions) ||
         (!emulated && (few_rows || std::min(w.size(0), w.size(1)) == 1)))
