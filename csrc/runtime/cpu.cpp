@@ -25,6 +25,19 @@ bool has_amx() {
   return granted;
 }
 
+// AMD's cores can feed them from Zen 3 on, which is family 0x19.
+bool has_adding_pipes() {
+#ifdef __x86_64__
+  static const bool found = [] {
+    const cpuinfo_core* const core = kHasCpuinfo ? cpuinfo_get_core(0) : nullptr;
+    return core && core->vendor == cpuinfo_vendor_amd && (core->cpuid >> 8 & 0xf) + (core->cpuid >> 20 & 0xff) >= 0x19;
+  }();
+  return found;
+#else
+  return false;
+#endif
+}
+
 // The size is clamped to the range of caches on which the planner's prices were fitted.
 int64_t cache_floats() {
   static const int64_t bytes = cache_bytes(cpuinfo_get_l2_cache, 0);

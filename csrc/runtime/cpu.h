@@ -14,4 +14,7 @@ std::int64_t shared_cache_floats();
 // Whether AMX may be used. Linux requires a process to ask for permission, and the first call does so.
 bool has_amx();
 
+// Whether vector additions have pipes of their own, which the core can feed while both of those for FMAs are busy.
+bool has_adding_pipes();
+
 }  // namespace mkldnn_ext

@@ -46,6 +46,13 @@ def test_the_planner_follows_a_stored_file_of_version_1(own_file):
     assert not LAYER.chosen(0).describe().startswith("Winograd")
 
 
+def test_a_kind_of_work_that_a_stored_file_lacks_follows_the_other_prices(own_file):
+    defaults = _prices.built_in(ops.tier()).cycles
+    _prices.write(own_file, _prices.Prices({k: 10 * p for k, p in defaults.items() if k != "paired_fma"}, "older"))
+    _prices.load()
+    assert _prices.in_use[ops.tier()].cycles["paired_fma"] == pytest.approx(10 * defaults["paired_fma"])
+
+
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [

@@ -9,15 +9,27 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, as_lazy, assert_close, like_stock, routed, rows_of
-from layers import DIRECT_INT16, ENTRIES, SEEDS, WINOGRAD, Layer, assert_within_contract, favouring, random_layer
+from helpers import BF16, F32, as_lazy, assert_close, like_stock, routed, rows_of, threads
+from layers import (
+    DIRECT_INT16,
+    ENTRIES,
+    FORMATS,
+    PAIRED,
+    SEEDS,
+    WINOGRAD,
+    Layer,
+    assert_within_contract,
+    favouring,
+    random_layer,
+)
 from torch import nn
 
 import torch_mkldnn_ext as ext
 
 DIRECTIONS = ["forward", "input gradient", "weight gradient"]
-GUARDED = [entry for entry in ENTRIES if entry.method == "Winograd" or entry.format == "int16"]
+GUARDED = [entry for entry in ENTRIES if entry.is_guarded]
 IMAGE_LAYER = Layer([4, 64, 30, 30], [64, 64, 3, 3], [1, 1], [1, 1], [1, 1], 1)
+POINTWISE_LAYER = Layer([4, 200, 14, 14], [150, 200, 1, 1], [0, 0], [1, 1], [1, 1], 1)
 
 
 def region(rng, image):
@@ -149,7 +161,7 @@ def test_what_fails_a_guard_is_repaired(entry, kind):
     runs = []
     for seed in range(SEEDS // 2):
         rng = random.Random(f"{kind.__name__} {entry.format} {seed}")
-        layer = random_layer(rng, "Winograd")
+        layer = entry.random_layer(rng, "Winograd")
         operands = operands_of(kind, rng, layer, entry.dtype(rng))
         for which in range(3):
             rank, count = rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 5])
@@ -177,7 +189,7 @@ def test_other_methods_keep_nan_and_infinity_in_their_windows(entry):
     for seed in range(SEEDS // 2):
         rng = random.Random(f"not finite {entry} {seed}")
         layer = random_layer(rng, entry.method)
-        operands = operands_of(not_finite, rng, layer, F32 if entry.format == "f32" else BF16)
+        operands = operands_of(not_finite, rng, layer, entry.storage)
         for which in entry.passes:
             run = check_plan(
                 layer, entry, which, operands, rng.randrange(10000), rng.choice([1, 2, 5]), what=f"seed {seed}"
@@ -203,7 +215,7 @@ def test_windows_of_one_constant_give_one_result(entry):
     ties = 0
     for seed in range(SEEDS // 2):
         rng = random.Random(f"constant {entry} {seed}")
-        layer, dtype = random_layer(rng, entry.method), F32 if entry.format == "f32" else BF16
+        layer, dtype = random_layer(rng, entry.method), entry.storage
         operands = [torch.randn(size, dtype=dtype) for size in (layer.y, layer.x, layer.weight)]
         which = int(0 not in entry.passes or (max(layer.stride) == 1 and rng.random() < 0.5))
         if which:
@@ -225,10 +237,44 @@ def test_windows_of_one_constant_give_one_result(entry):
 
 @pytest.mark.parametrize("entry", GUARDED, ids=str)
 def test_ordinary_values_need_no_repair(entry):
-    dtype = F32 if entry.format == "f32" else BF16
-    operands = operands_of(lambda _, __, y, x, weight: x.relu_(), None, IMAGE_LAYER, dtype)
+    layer = POINTWISE_LAYER if entry == PAIRED else IMAGE_LAYER
+    operands = operands_of(lambda _, __, y, x, weight: x.relu_(), None, layer, entry.storage)
     for which in range(3):
-        assert not check_plan(IMAGE_LAYER, entry, which, operands, must=True).repaired
+        assert not check_plan(layer, entry, which, operands, must=True).repaired
+
+
+@pytest.mark.parametrize("whole", [slice(None), slice(70, 71)], ids=["all channels", "one channel"])
+@pytest.mark.parametrize("which", range(3))
+def test_paired_products_leave_whole_numbers_exact(which, whole):
+    """Either all of the result's channels have whole terms, or just one that no sample of the filters takes."""
+    operands = POINTWISE_LAYER.random_operands()
+    y, x, weight = operands
+    for part in [(x, weight[whole]), (y, weight[:, whole]), (y[:, whole], x[:, whole])][which]:
+        part.mul_(40).round_().add_(part == 0)
+    exact = [(slice(None), whole), (slice(None), whole), (whole, whole)][which]
+    run = POINTWISE_LAYER.run_as(PAIRED, which, operands)
+    assert run.plan.startswith("direct paired")
+    assert torch.equal(run.result[exact].double(), POINTWISE_LAYER.exact(which, operands)[exact])
+
+
+@pytest.mark.parametrize("spread", [0, 1, 3])
+def test_paired_products_are_about_as_accurate_as_plain_ones(spread):
+    """The values are positive, which would make the corrections large if they did not cancel."""
+    operands = [t.abs() * per_channel(t, spread / 3) for t in POINTWISE_LAYER.random_operands()]
+    for which in range(3):
+        expected = POINTWISE_LAYER.exact(which, operands)
+        got = POINTWISE_LAYER.run_as(PAIRED, which, operands, must=True).result
+        assert (got - expected).norm() < 1e-6 * expected.norm()
+
+
+@pytest.mark.skipif(not FORMATS["paired"], reason="the CPU has no spare pipes for additions")
+def test_a_wide_layer_multiplies_in_pairs_by_default():
+    layer = Layer([1, 384, 1024], [1536, 384, 1], [0], [1], [1], 1)
+    operands = layer.random_operands()
+    with threads(2):
+        assert "paired products" in check_pass(layer, 0, operands, "").reason
+        with ext.flags(winograd=False):
+            assert "paired" not in layer.chosen(0).describe()
 
 
 def test_a_layer_whose_tiles_mostly_fail_changes_its_plan():

@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import F32, assert_close, relative_error, routed, rows_of
+from helpers import BF16, F32, assert_close, relative_error, routed, rows_of
 from layers import DIRECT_INT16, ENTRIES, FORMATS, JOINT, SEEDS, WINOGRAD, Entry, Layer, favouring, random_layer
 from test_contract import KINDS, channels_of_any_size, check_plan, one_hot, operands_of
 
@@ -18,7 +18,7 @@ from torch_mkldnn_ext._planning.catalogue import BOTH_GRADIENTS
 
 CONTRACT = {"tf32": 1e-3, "bf16": 2e-2}
 LIMITS = {"tf32": 5e-4, "bf16": 1e-2}
-NARROW = [("bf16", entry) for entry in ENTRIES if entry.format != "f32"]
+NARROW = [("bf16", entry) for entry in ENTRIES if entry.storage == BF16]
 NARROW += [("tf32", entry) for entry in ENTRIES if entry == DIRECT_INT16]
 WIDE_LAYER = Layer([8, 512, 14, 14], [1024, 512, 1, 1], [0, 0], [1, 1], [1, 1], 1)
 needs_int16 = pytest.mark.skipif("int16" not in FORMATS, reason="the CPU has no VNNI")
@@ -177,6 +177,6 @@ def test_a_linear_layer_never_runs_on_onednn_at_a_convolutions_precision():
 
 
 def test_a_narrow_product_is_planned_only_where_the_cpu_gains():
-    assert " f32 " in WIDE_LAYER.chosen(1).describe()
+    assert WIDE_LAYER.chosen(1).describe().split()[1] in ("f32", "paired")
     with precision("tf32"):
         assert (" int16 " in WIDE_LAYER.chosen(1).describe()) == FORMATS.get("int16", False)

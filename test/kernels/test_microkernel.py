@@ -1,5 +1,7 @@
 """The microkernel alone, in each format, layout and tile. test_tiers.py runs this file on the other tiers."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from layers import FORMATS
@@ -26,8 +28,14 @@ def test_every_tile_gives_the_exact_product_of_whole_numbers(number_format, layo
 def test_the_formats_that_the_cpu_has_have_proved_themselves():
     features = torch.cpu.get_capabilities()
     has_amx = bool(features.get("amx_bf16") and torch.cpu._init_amx())
+    is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()  # all of whose cores with AVX-512 have the spare pipes
     expected = {
-        "avx512": {"bf16": features.get("avx512_bf16"), "int16": features.get("avx512_vnni"), "amx": has_amx},
+        "avx512": {
+            "bf16": features.get("avx512_bf16"),
+            "int16": features.get("avx512_vnni"),
+            "amx": has_amx,
+            "paired": is_amd,
+        },
         "avx2": {"int16": True},
         "neon": {"bf16": features.get("bf16")},
     }.get(ops.tier(), {})

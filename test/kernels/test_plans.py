@@ -25,7 +25,7 @@ THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
 def layer_for(rng, entry, dtype):
     """A random layer for which the entry has plans in each of its passes."""
     while True:
-        layer = random_layer(rng, entry.method)
+        layer = entry.random_layer(rng)
         if all(entry.plans(problem(layer, which, dtype)) for which in entry.passes):
             return layer
 
@@ -50,7 +50,7 @@ def test_each_entry_matches_float64(entry):
     passes = set()
     for seed in range(SEEDS):
         rng = random.Random(f"{entry} {seed}")
-        layer, dtype = random_layer(rng, entry.method), entry.dtype(rng)
+        layer, dtype = entry.random_layer(rng), entry.dtype(rng)
         operands, expected = operands_and_results(layer, dtype)
         operands = [channels_last(t) if rng.random() < 0.5 else t for t in operands]
         for which in entry.passes * 3:
@@ -269,7 +269,7 @@ def tiny_gradients(y, x, weight):
     y *= 1e-30
 
 
-@pytest.mark.parametrize("entry", [e for e in ENTRIES if e.format != "f32" and e.method != "scatter"], ids=str)
+@pytest.mark.parametrize("entry", [e for e in ENTRIES if e.storage == BF16 and e.method != "scatter"], ids=str)
 @pytest.mark.parametrize(
     "shape", [by_channels, by_channels_and_weights, with_outlier, sparse, zeros, at_the_limit, tiny_gradients]
 )
@@ -302,7 +302,7 @@ def test_the_search_finds_nearly_the_cheapest_of_all_plans():
         rng = random.Random(seed)
         with threads(rng.choice(THREADS)):
             task = problem(random_layer(rng, rng.choice(ENTRIES).method), rng.randrange(3))
-            cheapest = min(plan.cost() for method in ops.methods() for plan in task.plans(method, "f32")[:1])
+            cheapest = min(plan.cost() for method in ops.methods() for plan in task.plans(method, "")[:1])
             ratios.append(task.chosen().cost() / cheapest)
     assert statistics.geometric_mean(ratios) < 1.01 and max(ratios) < 1.5
 
@@ -331,9 +331,9 @@ def test_idle_threads_take_over_the_tasks_of_a_busy_one():
 @pytest.mark.parametrize("entry", ENTRIES + JOINT, ids=str)
 def test_the_work_that_a_plan_counts_gives_its_cycles(entry):
     prices = _prices.in_use[ops.tier()].cycles
-    layer = layer_for(random.Random(str(entry)), entry, BF16)
+    layer = layer_for(random.Random(str(entry)), entry, entry.storage)
     for which in entry.passes:
-        for plan in entry.plans(problem(layer, which, BF16))[:20]:
+        for plan in entry.plans(problem(layer, which, entry.storage))[:20]:
             assert plan.cycles() == pytest.approx(
                 sum(count * prices[kind] for kind, count in plan.work().items()), rel=1e-5
             )
@@ -363,7 +363,6 @@ def test_what_is_not_finite_comes_through(entry, value):
     layer = Layer([2, channels, 12, 12], [channels, channels // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
     if entry.method in ("sparse", "masked"):
         layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
-    is_guarded = entry.method == "Winograd" or entry.format == "int16"
     for poisoned in range(3):
 
         def poison(*operands, index=poisoned):
@@ -371,10 +370,10 @@ def test_what_is_not_finite_comes_through(entry, value):
             middle = operands[index].shape[-1] // 2  # a tap that never meets the padding
             operands[index][1, 0, middle, middle] = value
 
-        operands, expected = operands_and_results(layer, F32 if entry.format == "f32" else BF16, shape=poison)
+        operands, expected = operands_and_results(layer, entry.storage, shape=poison)
         for which in {0, 1, 2} - {poisoned}:
             # A weight gradient that is not finite may be left to another method, and the guards leave such weights too.
-            must = which in entry.passes and which != 2 and not (is_guarded and poisoned == 2)
+            must = which in entry.passes and which != 2 and not (entry.is_guarded and poisoned == 2)
             assert not expected[which].isfinite().all()
             assert_close(layer.run_as(entry, which, operands, must=must).result, expected[which])
 

@@ -28,8 +28,23 @@ class Entry(NamedTuple):
     def __str__(self):
         return f"{self.variant or self.method} {self.format}"
 
+    @property
+    def storage(self):
+        """The dtype for which its format is meant."""
+        return F32 if self.format in ("f32", "paired") else BF16
+
+    @property
+    def is_guarded(self):
+        return self.method == "Winograd" or self.format in ("int16", "paired")
+
     def dtype(self, rng):
-        return rng.choice([F32, F32, BF16]) if self.format == "f32" else BF16
+        return rng.choice([F32, F32, BF16]) if self.format == "f32" else self.storage
+
+    def random_layer(self, rng, method=None):
+        """Paired products have a weight gradient only for one tap, which the joint method's layers have."""
+        if self.format == "paired" and rng.random() < 0.6:
+            return random_layer(rng, "joint")
+        return random_layer(rng, method or self.method)
 
     def plans(self, task):
         plans = task.plans(self.method, self.format)
@@ -40,6 +55,7 @@ _ALL = [
     *(Entry(method, "f32", passes_of(method)) for method in ops.methods()),
     Entry("direct", variant="clipped"),
     Entry("depthwise", passes=(BOTH_GRADIENTS,)),
+    Entry("direct", "paired"),
     *(Entry(method, "int16") for method in ("Winograd", "direct")),
     *(
         entry._replace(format=name)
@@ -53,7 +69,7 @@ _ALL = [
 ]
 ENTRIES = [entry for entry in _ALL if entry.format in FORMATS and BOTH_GRADIENTS not in entry.passes]
 JOINT = [entry for entry in _ALL if entry.format in FORMATS and BOTH_GRADIENTS in entry.passes]
-WINOGRAD, DIRECT_INT16 = Entry("Winograd"), Entry("direct", "int16")
+WINOGRAD, DIRECT_INT16, PAIRED = Entry("Winograd"), Entry("direct", "int16"), Entry("direct", "paired")
 
 
 class Run(NamedTuple):

@@ -34,6 +34,7 @@ def _cases() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
     return {
         "3x3": (nn.Conv2d(48, 40, 3, padding=1), (2, 48, 15, 14)),
         "3x3x3": (nn.Conv3d(24, 32, 3, padding=1), (2, 24, 8, 8, 8)),
+        "wide 1x1": (nn.Conv1d(200, 600, 1), (1, 200, 300)),
         "strided": (nn.Conv2d(3, 20, 5, 2), (2, 3, 17, 17)),
         "depthwise": (nn.Conv2d(36, 36, 3, groups=36), (2, 36, 9, 9)),
         "dilated": (nn.Conv2d(8, 8, 3, padding=12, dilation=12), (2, 8, 16, 16)),

@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+import statistics
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -66,6 +67,12 @@ def use(tier: str, prices: Prices) -> None:
     in_use[tier] = prices
 
 
+def _completed(own: dict[str, float], defaults: dict[str, float]) -> dict[str, float]:
+    """Another release may have other kinds of work. Those that are missing get their defaults, at this CPU's speed."""
+    speed = statistics.median(own.get(kind, price) / price for kind, price in defaults.items())
+    return {kind: own.get(kind, price * speed) for kind, price in defaults.items()}
+
+
 def load() -> None:
     for path in _FOLDER.glob("*.json"):
         use(path.stem, read(path))
@@ -78,7 +85,4 @@ def load() -> None:
         advice = "Run `python -m torch_mkldnn_ext tune` to write it again, or add --reset to delete it."
         warnings.warn(f"torch_mkldnn_ext ignores {path}: {error!r}. {advice}", stacklevel=2)
     else:
-        # Another release may have other kinds of work.
-        use(
-            tier, Prices({kind: own.cycles.get(kind, price) for kind, price in in_use[tier].cycles.items()}, own.source)
-        )
+        use(tier, Prices(_completed(own.cycles, in_use[tier].cycles), own.source))

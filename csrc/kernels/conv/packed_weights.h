@@ -1,7 +1,8 @@
 // Weights in the order that the microkernels read. They consist of panels, each of them [tap][word][lane]. In a scaled
-// format a panel ends in the units, [tap][lane].
+// format a panel ends in the units, [tap][lane], and then the corrections.
 #pragma once
 
+#include "kernels/gemm/gemm.h"
 #include "kernels/gemm/packing.h"
 #include "kernels/gemm/quantize.h"
 
@@ -90,7 +91,9 @@ class PackedWeights {
 
   int64_t width() const { return shape_.width; }
   int64_t tap_floats(int64_t rows) const { return words_for(shape_.format, rows) * shape_.width; }
-  int64_t units_offset() const { return shape_.taps * tap_floats(shape_.rows); }
+  Scales scales(const float* panel, int64_t tap) const {
+    return {panel + units_offset() + tap * shape_.width, shape_.taps * shape_.width};
+  }
 
  private:
   struct OnDemand {
@@ -98,6 +101,7 @@ class PackedWeights {
     Scratch words{0};
   };
 
+  int64_t units_offset() const { return shape_.taps * tap_floats(shape_.rows); }
   int64_t f32_floats() const { return shape_.taps * shape_.rows * shape_.width; }
 
   const float* pack(int64_t index, const WeightPanel& panel, float* to) const {
@@ -113,9 +117,9 @@ class PackedWeights {
     for (int64_t lane = 0; lane < panel.lanes.count; lane += kLanes) {
       const Vec size = largest_magnitudes(from + lane, width, shape_.taps * rows);
       for (int64_t tap = 0; tap < shape_.taps; tap++) {
-        store(to + units_offset() + tap * width + lane,
-              quantize_column(from + tap * rows * width + lane, width, rows, size, to + tap * tap_floats(rows) + lane,
-                              width));
+        quantize_column(shape_.format, from + tap * rows * width + lane, width, rows, size,
+                        to + tap * tap_floats(rows) + lane, width)
+            .store_scales(shape_.format, to + units_offset() + tap * width + lane, shape_.taps * width);
       }
     }
   }
@@ -127,7 +131,7 @@ class PackedWeights {
   mutable std::vector<OnDemand> on_demand_;
 
  public:
-  const int64_t floats = units_offset() + is_scaled(shape_.format) * shape_.taps * shape_.width;  // of a panel
+  const int64_t floats = units_offset() + scale_floats(shape_.format) * shape_.taps * shape_.width;  // of a panel
 };
 
 }  // namespace mkldnn_ext::kernels::TIER

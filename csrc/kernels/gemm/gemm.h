@@ -22,11 +22,17 @@ struct GemmSum {
   std::span<const Segment> segments = kOneSegment;
 };
 
+// What the rows or the lanes of a scaled format have besides their words.
+struct Scales {
+  const float* units = nullptr;
+  int64_t to_correction = 0;  // the floats from a unit to its correction
+};
+
 struct GemmPanel {
   const float* words;
   int64_t lanes;  // at most kPanel
   int64_t step;
-  const float* units = nullptr;  // of each lane, in a scaled format
+  Scales scales = {};
 };
 
 // Row i is at values[offsets[i]].
@@ -52,8 +58,8 @@ struct ListedRows {
   int64_t count;
   const int64_t* offsets;
   int64_t step = 1;
-  const float* units = nullptr;  // in a scaled format, that of row i is units[unit_offsets[i]]
-  const int64_t* unit_offsets = nullptr;
+  Scales scales = {};
+  const int64_t* unit_offsets = nullptr;  // the unit of row i is scales.units[unit_offsets[i]]
 };
 
 // a(i, k) = words[i + k * step]. The rows need no pointer each, which matters where the sums are short.
@@ -61,7 +67,7 @@ struct ColumnRows {
   using Results = DenseResults;
   const float* words;
   int64_t count, step;
-  const float* units = nullptr;
+  Scales scales = {};
 };
 
 // a(i, k) = words[i * B + k / B * step + k % B], where B is block_words(). The rows of b have to follow each other.
@@ -69,7 +75,7 @@ struct BlockRows {
   using Results = DenseResults;
   const float* words;
   int64_t count, step;
-  const float* units = nullptr;
+  Scales scales = {};
 };
 
 template <class Rows>

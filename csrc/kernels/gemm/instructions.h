@@ -1,10 +1,27 @@
 // The instructions that multiply the words of each number format (format.h). packing.h makes the words of f32 and
-// bf16, and quantize.h those of int16.
+// bf16, and quantize.h those of the scaled formats.
 #pragma once
 
 #include "kernels/simd/vector.h"
 
 namespace mkldnn_ext::kernels::TIER {
+
+// Among kLanes terms of paired products, the pairs begin at terms 0, 3, 6 and so on; see by_pairs.h.
+constexpr int kPairsInBlock = kLanes / 3;
+
+// Whether term k of a sum of that length begins a pair.
+constexpr bool begins_pair(int64_t k, int64_t length) {
+  return k < length / kLanes * kLanes && k % kLanes % 3 == 0 && k % kLanes < 3 * kPairsInBlock;
+}
+
+// sum += a * b, with the sum kept in its register. The compiler would move it to that of a factor, and later back.
+ALWAYS_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#ifdef TIER_AVX512_INTRINSICS
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
 
 // Plain instructions for int16: adds the products of each lane's two halves to an int32.
 ALWAYS_INLINE Vec add_int16_products(Vec sum, Vec a, Vec b) {
@@ -135,6 +152,8 @@ class TileRegisters {
 // Whether the microkernel runs in a format on this CPU, and whether that is faster than f32.
 inline FormatSupport support_for(Format format) {
   if (format == Format::f32) return FormatSupport::fast;
+  // With 16 registers the tile is so small that its loads take what the pairs save.
+  if (format == Format::paired) return kLanes == 16 && has_adding_pipes() ? FormatSupport::fast : FormatSupport::slow;
 #if defined(TIER_AVX512_INTRINSICS)
   const bool has_it = format == Format::amx ? has_amx() : format == Format::bf16 ? kHasBf16 : kHasVnni;
   return has_it ? FormatSupport::fast : FormatSupport::none;
@@ -146,12 +165,6 @@ inline FormatSupport support_for(Format format) {
 #else
   return FormatSupport::slow;
 #endif
-}
-
-// A finished sum of a scaled format, in f32. It counts in the product of its row's unit and its lane's.
-template <Format F>
-ALWAYS_INLINE Vec rescale(Vec sum, float row_unit, Vec lane_units) {
-  return __builtin_convertvector(Ints(sum), Vec) * row_unit * lane_units;
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

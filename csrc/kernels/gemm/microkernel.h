@@ -1,5 +1,5 @@
 // The one GEMM microkernel: of direct convolutions, Winograd's planes, attention and recurrent layers. It holds a tile
-// of 6 to 12 rows by one panel in registers, and adds all of its terms before it turns to the next rows.
+// of 4 to 12 rows by one panel in registers, and adds all of its terms before it turns to the next rows.
 #pragma once
 
 #ifdef TIER_NEON_INTRINSICS
@@ -8,6 +8,7 @@
 #include "kernels/gemm/by_broadcast.h"
 #include "kernels/gemm/by_tiles.h"
 #endif
+#include "kernels/gemm/by_pairs.h"
 
 namespace mkldnn_ext::kernels::TIER {
 
@@ -75,10 +76,20 @@ ALWAYS_INLINE const float* row_of(const Layout& a, int64_t row, Format format) {
 ALWAYS_INLINE const float* row_of(const ListedRows& a, int64_t row, Format) { return a.words + a.offsets[row]; }
 
 template <class Layout>
-ALWAYS_INLINE float unit_of(const Layout& a, int64_t row) {
-  return a.units[row];
+ALWAYS_INLINE const float* unit_of(const Layout& a, int64_t row) {
+  return a.scales.units + row;
 }
-ALWAYS_INLINE float unit_of(const ListedRows& a, int64_t row) { return a.units[a.unit_offsets[row]]; }
+ALWAYS_INLINE const float* unit_of(const ListedRows& a, int64_t row) { return a.scales.units + a.unit_offsets[row]; }
+
+// A finished sum of a scaled format, in f32. It counts in the product of its row's unit and its lane's.
+template <Format F, class Layout>
+ALWAYS_INLINE Vec rescale(Vec sum, const Gemm<Layout>& g, int64_t row, int64_t lane) {
+  const float *const of_row = unit_of(g.a, row), *const of_lanes = g.b.scales.units + lane;
+  if constexpr (F == Format::int16) sum = __builtin_convertvector(Ints(sum), Vec);
+  if constexpr (F == Format::paired)
+    sum -= of_row[g.a.scales.to_correction] + load(of_lanes + g.b.scales.to_correction);
+  return sum * of_row[0] * load(of_lanes);
+}
 
 template <Format F, int Rows, int Vectors, class Layout>
 ALWAYS_INLINE void gemm_tile(const Gemm<Layout>& g, int64_t row, Fetches lines, float* pending) {
@@ -89,13 +100,15 @@ ALWAYS_INLINE void gemm_tile(const Gemm<Layout>& g, int64_t row, Fetches lines, 
   prefetch_tile<Rows, Vectors>(g.c, row);
   if (lines.at_start) g.ahead->fetch(lines.at_start);
 
-  add_terms<F>(g, a, lines.in_period, sum);
-
-  if constexpr (is_scaled(F)) {
-    for_tile<Rows, Vectors>([&](int i, int v) INLINE_LAMBDA {
-      sum[i][v] = rescale<F>(sum[i][v], unit_of(g.a, row + i), load(g.b.units + v * kLanes));
-    });
+  if constexpr (F == Format::paired) {
+    add_paired_terms(g, a, lines.in_period, sum);
+  } else {
+    add_terms<F>(g, a, lines.in_period, sum);
   }
+
+  if constexpr (is_scaled(F))
+    for_tile<Rows, Vectors>([&](int i, int v)
+                                INLINE_LAMBDA { sum[i][v] = rescale<F>(sum[i][v], g, row + i, v * kLanes); });
   store_tile(g.c, row, sum, pending);
 }
 
@@ -113,7 +126,8 @@ ALWAYS_INLINE Fetches fetches_for(const Gemm<Layout>& g, int sums) {
 
 template <Format F, int Vectors, class Layout>
 [[gnu::noinline]] void gemm_panel(const Gemm<Layout>& g) {
-  constexpr int kRows = kRegisters.tile_rows(Vectors, kIsListed<Layout>);
+  constexpr int kRows =
+      F == Format::paired ? kRegisters.paired_tile_rows(Vectors) : kRegisters.tile_rows(Vectors, kIsListed<Layout>);
   const Fetches lines = fetches_for(g, kRows * Vectors);
   // A consumer takes the rows of several tiles at once, since each call has to load and store its sums.
   constexpr int kMostPending = 24;

@@ -8,7 +8,7 @@ namespace mkldnn_ext::kernels::TIER {
 
 // The word of the terms that begin at `first` and are `step` apart, of which `count` are left.
 inline float trial_word(Format format, const float* first, int64_t step, int64_t count, float unit) {
-  if (format == Format::f32) return *first;
+  if (!is_16_bit(format)) return is_scaled(format) ? *first / unit : *first;
   std::uint32_t word = 0;
   for (int64_t k = 0; k < std::min<int64_t>(count, 2); k++) {
     const float value = first[k * step];
@@ -24,8 +24,17 @@ inline void multiply_trial(const GemmTrial& trial) {
   const int64_t length = words_for(format, terms), width = round_up(lanes, kLanes), block = block_words(format);
   std::vector<float> a_words(rows * round_up(length, block) + kLanes), b_words(length * width), sums(rows * width);
   // Neighbouring rows and lanes get different units.
-  std::vector<float> units(std::max(rows, width));
-  for (size_t i = 0; i < units.size(); i++) units[i] = 1.f / (1 << i % 3);
+  const int64_t count = std::max(rows, width);
+  std::vector<float> units(3 * count);  // and then the corrections of the rows, and those of the lanes
+  for (int64_t i = 0; i < count; i++) units[i] = 1.f / (1 << i % 3);
+  const Scales of_rows{units.data(), count}, of_lanes{units.data(), 2 * count};
+  for (int64_t k = 0; k < terms && format == Format::paired; k++) {
+    if (!begins_pair(k, terms)) continue;
+    for (int64_t i = 0; i < rows; i++)
+      units[count + i] += a[i * terms + k] * a[i * terms + k + 1] / (units[i] * units[i]);
+    for (int64_t j = 0; j < lanes; j++)
+      units[2 * count + j] += b[k * lanes + j] * b[(k + 1) * lanes + j] / (units[j] * units[j]);
+  }
   for (int64_t word = 0, k = 0; word < length; word++, k += terms_per_word(format)) {
     for (int64_t i = 0; i < rows; i++) {
       const std::array places{i * length + word, i + word * rows, (i + word / block * rows) * block + word % block};
@@ -41,16 +50,16 @@ inline void multiply_trial(const GemmTrial& trial) {
   std::vector<float> copies(amx_copy_floats(format, length, width, kLanes));
   Lookahead nothing;
   const auto multiply = [&]<class Layout>(const Layout& a_layout, const Layout::Results& results) {
-    const GemmPanel panel{b_words.data(), lanes, width, units.data()};
+    const GemmPanel panel{b_words.data(), lanes, width, of_lanes};
     gemm(Gemm<Layout>{format, a_layout, panel, results, {length}, &nothing, copies.data()});
   };
   if (layout == GemmTrial::Layout::listed) {
-    multiply(ListedRows{a_words.data(), rows, a_rows.data(), 1, units.data(), numbers.data()},
+    multiply(ListedRows{a_words.data(), rows, a_rows.data(), 1, of_rows, numbers.data()},
              {sums.data(), c_rows.data(), sums.data(), width});
   } else if (layout == GemmTrial::Layout::columns) {
-    multiply(ColumnRows{a_words.data(), rows, rows, units.data()}, {sums.data(), true});
+    multiply(ColumnRows{a_words.data(), rows, rows, of_rows}, {sums.data(), true});
   } else {
-    multiply(BlockRows{a_words.data(), rows, rows * block, units.data()}, {sums.data(), true});
+    multiply(BlockRows{a_words.data(), rows, rows * block, of_rows}, {sums.data(), true});
   }
   for (int64_t i = 0; i < rows; i++) std::copy_n(&sums[i * width], lanes, c + i * lanes);
 }

@@ -62,7 +62,9 @@ const char* narrow_down(kernels::Problem& p, const kernels::Plan& plan, Verdict 
     p.wanted_method = "direct";
     return "the gradient is not finite, or its operands are huge";
   }
-  if (only_format) return "the values vary too much for int16";
+  if (only_format)
+    return is_16_bit(plan.format) ? "the values vary too much for int16"
+                                  : "the values vary too much for paired products";
   p.allows_winograd = false;
   return verdict == Verdict::unfit_weights ? "the filters are masked, whole numbers or not finite"
                                            : "the values vary too much within tiles, or not at all";
@@ -85,7 +87,8 @@ const char* reason_for(const Algorithm& a, Flags flags) {
   if (a.is_onednn()) return flags.onednn ? "chosen by flags()" : "it is the fastest for this shape";
   if (flags.onednn)
     return p.allows_onednn ? "the layer is both strided and dilated" : "torch.backends.mkldnn is disabled";
-  if (a.plan.format != kernels::Format::f32 && !p.bf16)
+  if (a.plan.format == kernels::Format::paired) return "paired products use the pipes for additions";
+  if (is_16_bit(a.plan.format) && !p.bf16)
     return is_bf16(a.plan.format) ? "fp32_precision allows bf16 products" : "fp32_precision allows int16 products";
   if (a.name() == std::string_view("sparse")) return "it skips the zeros";
   if (a.name() != std::string_view("direct") || is_scaled(a.plan.format)) return "";

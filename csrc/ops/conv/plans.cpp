@@ -1,5 +1,5 @@
 // Lets `tune`, the tests and the benchmarks list the plans of a pass and run any of them. Training never comes here.
-// torch_mkldnn_ext/_prices/plans.py is the Python side.
+// torch_mkldnn_ext/_planning/plans.py is the Python side.
 #include <ATen/ops/tensor.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>

@@ -106,8 +106,9 @@ class DirectGather final : public BoxKernel {
       float* const to = layout_.quantized.in(task.scratch) + pixels.first * pitch;
       guard_->measure(from, pitch, pixels.count, pixel_sums(task).from(pixels.first));
       for (int64_t i = 0; i < chunks_; i++) {
-        quantize_rows(from + chunk(i).first, pitch, pixels.count, round_up(chunk(i).count, kLanes),
-                      to + plan_.words(chunk(i).first), pitch, block_words(plan_.format), to + units_ + i, pitch);
+        quantize_rows(
+            plan_.format, from + chunk(i).first, pitch, pixels.count, chunk(i).count,
+            {to + plan_.words(chunk(i).first), pitch, block_words(plan_.format), to + units_ + i, pitch, chunks_});
       }
     });
   }
@@ -185,9 +186,9 @@ class DirectGather final : public BoxKernel {
         for (int64_t call = 0; call < calls && rows.count; call++) {
           if (is_scaled(g.format)) {
             g.sum.segments = taps.subspan(call, 1);
-            g.a.units = input + taps[call].a + units_ + i;
+            g.a.scales = {input + taps[call].a + units_ + i, chunks_};
             g.a.unit_offsets = g.a.offsets;
-            g.b.units = weights + product.weights.units_offset() + taps[call].b / g.sum.length;
+            g.b.scales = product.weights.scales(weights, taps[call].b / (g.sum.length * width_));
           }
           g.c.start = i > 0 || call > 0 ? partial : nullptr;
           g.c.start_pitch = width_;

@@ -51,7 +51,10 @@ struct DirectScratch : ScratchLayout {
   DirectScratch(const Plan& plan, const Panels& panels, int64_t pixels, int64_t phases, int64_t taps) {
     const bool scaled = is_scaled(plan.format);
     const int64_t channels = panels.most_read(plan.result_block), chunk = plan.input_block;
-    pitch = compact_pitch(scaled ? channels : plan.words(channels), panels.lanes, scaled || panels.is_lanewise);
+    const int64_t scales = scale_floats(plan.format) * ceil_div(panels.inputs, chunk);
+    pitch = scaled ? staged_pitch(std::max(plan.words(whole_vectors(channels, panels.lanes)) + scales, channels),
+                                  panels.lanes)
+                   : compact_pitch(plan.words(channels), panels.lanes, panels.is_lanewise);
     staged = take(is_clipped(plan) ? 0 : staged_floats(pixels, pitch));
     quantized = take(scaled ? staged.floats : 0);
     pixel_sums = take(scaled ? 2 * staged_floats(pixels, 1) : 0);
@@ -61,8 +64,8 @@ struct DirectScratch : ScratchLayout {
   }
 
   int64_t pitch;
-  // In a scaled format the box is staged in f32. The second copy has the same pitch: each pixel's words, and then the
-  // unit of each chunk.
+  // In a scaled format the box is staged in f32. The second copy has the same pitch: each pixel's words, the
+  // unit of each chunk, and then the corrections.
   ScratchPart staged, quantized, pixel_sums, partial, weights, copies;
 };
 
@@ -76,9 +79,9 @@ struct DirectGradientScratch : ScratchLayout {
     y_panel = stages_y ? staged_floats(plan.box.points(), panels.width) : 0;
     x = take(is_clipped(plan) ? 0 : staged_floats(x_pixels, x_pitch));
     y = take(plan.result_block * y_panel);
-    two_boxes = take(plan.format == Format::f32 ? 0 : (1 + scaled) * std::max(x.floats, y_panel));
-    x_units = take(scaled ? x_pitch : 0);
-    y_units = take(scaled ? plan.result_block * panels.width : 0);
+    two_boxes = take(is_16_bit(plan.format) * (1 + scaled) * std::max(x.floats, y_panel));
+    x_units = take(scale_floats(plan.format) * x_pitch);
+    y_units = take(scale_floats(plan.format) * plan.result_block * panels.width);
     copies = take(amx_copy_floats(plan.format, plan.box.points(), panels.width, panels.lanes));
   }
 

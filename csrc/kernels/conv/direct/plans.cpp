@@ -42,6 +42,7 @@ int64_t footprint(int64_t distance, int64_t channels) { return std::max(distance
 
 bool suits(const Search& s, const Panels& panels, Format format, bool clipped) {
   if (!s.allows(format) || (format != Format::f32 && (panels.is_lanewise || !s.p.wanted_method.empty()))) return false;
+  if (format == Format::paired && s.p.pass == Pass::weight_gradient && s.p.taps() > 1) return false;
   if (is_scaled(format)) return !clipped && s.p.groups == 1;
   if (s.p.pass == Pass::weight_gradient) return format == Format::f32 || !clipped;
   return format == Format::f32 || s.p.groups == 1 || panels.inputs % 2 == 0;  // a word must not span two groups
@@ -49,7 +50,7 @@ bool suits(const Search& s, const Panels& panels, Format format, bool clipped) {
 
 // The channels of the input whose weights for one panel take about a sixth of the cache.
 int64_t chunk_for(const Search& s, const Panels& panels, Format format) {
-  if (is_scaled(format)) return even_size(panels.inputs, kScaledChunk, s.m.lanes);
+  if (is_scaled(format)) return even_size(panels.inputs, scaled_chunk(format), s.m.lanes);
   const int64_t row = s.p.taps() * panels.width;
   if (panels.is_lanewise || row * panels.inputs <= s.cache / 4) return panels.inputs;
   const int64_t line = format == Format::amx ? 2 * kLineFloats : kLineFloats;
@@ -108,6 +109,7 @@ void search_gather(Search& s, const Panels& panels, const Gather& gather, bool c
     if (scaled) {
       work.quantized += cut->all_pixels * blocks * s.m.vectors(read);
       count_pixel_sums(s, cut->all_pixels * blocks, read, work);
+      e.serial.calls += 1;  // for the guard's samples
     }
     if (shares) {
       e.share_weights(panel_count * chunks, weights, format);
@@ -132,13 +134,13 @@ void search_gather(Search& s, const Panels& panels, const Gather& gather, bool c
 void search_weight_gradient(Search& s, const Panels& panels, bool clipped, Format format) {
   const Problem& p = s.p;
   const ValidTaps valid(p, clipped);
-  const bool scaled = is_scaled(format), is_paired = format != Format::f32;
+  const bool scaled = is_scaled(format);
   const int64_t width = panels.width, taps = p.taps(), panel_count = panels.count();
-  const double most_staged = scaled    ? longest_scaled_sum(p.precision) / 2
+  const double most_staged = scaled    ? longest_scaled_sum(format, p.precision) / terms_per_word(format)
                              : clipped ? HUGE_VAL
                                        : s.cache / std::min(panels.inputs, s.m.lanes);
   const bool stages_y =
-      p.bf16 || is_paired || p.y.terms || panels.results % s.m.lanes || p.y_channels % kCrowdedPitch == 0;
+      p.bf16 || format != Format::f32 || p.y.terms || panels.results % s.m.lanes || p.y_channels % kCrowdedPitch == 0;
   const int64_t unit = panels.is_lanewise ? panels.inputs : taps * width * kLineFloats > s.cache / 4 ? 1 : kLineFloats;
   const Candidates x_blocks = Candidates::cutting(panels.inputs, unit, 1024, unit);
   const Candidates y_blocks = Candidates::cutting(panel_count, 1, 32);
@@ -161,7 +163,8 @@ void search_weight_gradient(Search& s, const Panels& panels, bool clipped, Forma
     const double x_lines = cut->points * footprint(clipped ? p.x_channels * p.window.stride[2] : 0, 2 * kLineFloats);
     if ((cached > 1.5 * s.cache || (clipped && x_lines > s.cache / 2)) && at[1] > 0) return {};
     const double columns = 1.0 * p.y_size[2] / ceil_div(p.y_size[2], cut->box.size[2]), y_rows = s.y.pixels / columns;
-    const double words = valid.meetings * panels.inputs * (is_paired ? turns * cut->points / s.y.pixels : 1);
+    const double words =
+        valid.meetings * panels.inputs * (format != Format::f32 ? turns * cut->points / s.y.pixels : 1);
     Work work(s);
     GemmWork{.words = words,
              .rows = turns * valid.count * panels.inputs,
@@ -182,9 +185,11 @@ void search_weight_gradient(Search& s, const Panels& panels, bool clipped, Forma
     if (!clipped) work.stage(s.x, cut->all_pixels, cut->all_rows, blocks, read);
     if (clipped && (p.x.terms || p.bf16)) e.write_out(s.x);
     if (stages_y) work.stage(s.y, s.y.pixels, y_rows, blocks, written);
-    const double pairs = blocks * turns * (cut->staged_pixels * s.m.vectors(read) + cut->points * s.m.vectors(written));
-    if (is_paired) (scaled ? work.quantized : work.paired) += pairs;
+    const double word_vectors =
+        blocks * turns * (cut->staged_pixels * s.m.vectors(read) + cut->points * s.m.vectors(written));
+    if (format != Format::f32) (scaled ? work.quantized : work.paired) += word_vectors;
     if (scaled) e.region(witness_tasks(p), witness_work(s, 1));
+    e.serial.calls += 2 * scaled;  // for the guard's samples
     e.weight_regions(plan.parts, blocks, floats, work, channels);
     return plan;
   };
@@ -202,6 +207,7 @@ double least_cycles(const Search& s, const Panels& panels, Format format) {
   if (format == Format::amx) return prices.tile_products * vectors / (2 * panels.lanes * panels.lanes);
   if (format == Format::bf16) return (prices.dot_bf16 * vectors + broadcasts) / 2;
   if (format == Format::int16) return prices.plane_dot * vectors / 2;
+  if (format == Format::paired) return prices.paired_fma * vectors + prices.quantized * s.per_lane / s.p.taps();
   return panels.is_lanewise ? prices.narrow_fma * vectors : prices.fma * vectors + broadcasts;
 }
 
@@ -215,7 +221,7 @@ void search_direct(Search& s) {
   for (const bool clipped : {false, true}) {
     // Lanewise groups read whole vectors, which must not pass the end of the image.
     if (clipped && panels.is_lanewise && p.x_channels % s.m.lanes) return;
-    for (const Format format : {Format::amx, Format::bf16, Format::int16, Format::f32}) {
+    for (const Format format : {Format::amx, Format::bf16, Format::int16, Format::f32, Format::paired}) {
       if (!suits(s, panels, format, clipped) || !s.has_room_for(terms * least_cycles(s, panels, format))) continue;
       if (p.pass == Pass::weight_gradient) {
         search_weight_gradient(s, panels, clipped, format);

@@ -2,7 +2,8 @@
 // its sum runs over the pixels of a box, with a segment for each row of them. A clipped plan has a GEMM for each tap,
 // on the pixels at which that tap meets no padding.
 //
-// In a 16-bit format a task has two boxes, and each word holds the same place of both.
+// In a 16-bit format a task has two boxes, and each word holds the same place of both. Paired products need a
+// window of one tap, so that a channel has one correction. Their sum is the whole box, filled up with zeros.
 #pragma once
 
 #include "kernels/conv/direct/narrow_groups.h"
@@ -25,11 +26,11 @@ class DirectWeightGradient final : public BoxKernel {
                           {plan_.result_block, panel_floats_, plan_.input_block});
     };
     if (is_scaled(plan_.format)) {
-      const PatchGrid patches{y_boxes_, {1, 1, 1}, 2 * plan_.box.points(), plan_.box.points()};
-      x_energies_.emplace(conv_.x.channels, patches, 2 * plan_.box.staged_pixels(axes_));
-      y_energies_.emplace(conv_.y.channels, patches, 2 * plan_.box.points());
-      // The product of two energies has all pairs of a patch's values, so the sum's length is in the noise already.
-      const float limit = contrast_limit(plan_.format, 1, conv_.precision);
+      const int64_t boxes = terms_per_word(plan_.format), pixels = boxes * plan_.box.points();
+      const PatchGrid patches{y_boxes_, {1, 1, 1}, pixels, plan_.box.points()};
+      x_energies_.emplace(conv_.x.channels, patches, boxes * plan_.box.staged_pixels(axes_));
+      y_energies_.emplace(conv_.y.channels, patches, pixels);
+      const float limit = patch_contrast_limit(plan_.format, pixels, conv_.precision);
       return Witnesses(conv_, plan_, *x_energies_, *y_energies_, limit).guard(multiply);
     }
     multiply();
@@ -52,44 +53,46 @@ class DirectWeightGradient final : public BoxKernel {
   void stage(const Task& task) const override {
     const int64_t block = task.place.block;
     const Range panels = panels_of(block);
-    const bool is_paired = plan_.format != Format::f32;
     // One block of the other operand measures the energies.
-    if (is_paired) {
-      stage_pair(task, x_boxes_, input_, reads(block), task.scratch, layout_.x_units.in(task.scratch),
-                 x_energies_ && block < x_blocks_ ? &*x_energies_ : nullptr);
-    } else if (!plain_) {
-      BoxKernel::stage(task);
-    }
+    const Energies* const of_x = x_energies_ && block < x_blocks_ ? &*x_energies_ : nullptr;
+    const Energies* const of_y = y_energies_ && block % x_blocks_ == 0 ? &*y_energies_ : nullptr;
+    if (!plain_) stage_words(task, x_boxes_, input_, reads(block), task.scratch, x_units(task), of_x);
     for (int64_t i = 0; i < panels.count && !reads_y_in_place_; i++) {
-      const Range channels = panels_.writes(panels.first + i);
-      float* const to = layout_.y.in(task.scratch) + i * layout_.y_panel;
-      if (!is_paired) {
-        y_boxes_.stage(conv_.y, task.box, channels, to);
-        continue;
-      }
-      stage_pair(task, y_boxes_, conv_.y, channels, to, layout_.y_units.in(task.scratch) + i * width_,
-                 y_energies_ && block % x_blocks_ == 0 ? &*y_energies_ : nullptr);
+      stage_words(task, y_boxes_, conv_.y, panels_.writes(panels.first + i),
+                  layout_.y.in(task.scratch) + i * layout_.y_panel, y_units(task, i), of_y);
     }
   }
 
-  void stage_pair(const Task& task, const Boxes& boxes, const Input& image, Range channels, float* to, float* units,
-                  const Energies* energies) const {
-    const bool scaled = is_scaled(plan_.format);
-    const int64_t floats = boxes.staged_floats(), box_floats = scaled ? floats : floats / 2, pitch = boxes.strides()[2];
-    float* const first = layout_.two_boxes.in(task.scratch);
-    for (int64_t i = 0; i < 2; i++) {
+  // Those of one pixel's pitch are followed by as many corrections.
+  float* x_units(const Task& task) const { return layout_.x_units.in(task.scratch); }
+  float* y_units(const Task& task, int64_t panel) const {
+    return layout_.y_units.in(task.scratch) + panel * scale_floats(plan_.format) * width_;
+  }
+
+  void stage_words(const Task& task, const Boxes& boxes, const Input& image, Range channels, float* to, float* units,
+                   const Energies* energies) const {
+    const Format format = plan_.format;
+    if (format == Format::f32) return boxes.stage(image, task.box, channels, to);
+    const int64_t floats = boxes.staged_floats(), box_floats = is_bf16(format) ? floats / 2 : floats;
+    float* const first = is_16_bit(format) ? layout_.two_boxes.in(task.scratch) : to;
+    for (int64_t i = 0; i < terms_per_word(format); i++) {
       const int64_t index = task.place.box + i;
       float* const copy = first + i * box_floats;
       if (index == boxes.count() || boxes[index].points() < boxes.most_points()) fill(copy, 0, box_floats);
       if (index == boxes.count()) break;
-      if (scaled) boxes.stage(image, boxes[index], channels, copy);
-      if (!scaled) boxes.in_halves().stage<Bf16>(image, boxes[index], channels, copy);
+      if (is_scaled(format)) boxes.stage(image, boxes[index], channels, copy);
+      if (is_bf16(format)) boxes.in_halves().stage<Bf16>(image, boxes[index], channels, copy);
     }
-    if (!scaled) return interleave(reinterpret_cast<Bf16*>(first), reinterpret_cast<Bf16*>(first) + floats, to, floats);
+    if (is_bf16(format))
+      return interleave(reinterpret_cast<Bf16*>(first), reinterpret_cast<Bf16*>(first) + floats, to, floats);
+    const int64_t pitch = boxes.strides()[2], rows = boxes.staged_pixels();
     for_vectors(channels.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
-      const Quantized column = quantize_pairs(first + c, first + floats + c, pitch, boxes.staged_pixels(), to + c);
-      store(units + c, column.unit);
-      if (energies) store(energies->of(task.place.box / 2) + channels.first + c, column.squares, lanes);
+      const QuantizedColumn column =
+          is_16_bit(format) ? quantize_two_columns(first + c, first + floats + c, pitch, rows, to + c)
+                            : quantize_column(format, to + c, pitch, rows, splat(1 / kPrescale), to + c, pitch);
+      column.store_scales(format, units + c, pitch);
+      if (energies)
+        store(energies->of(task.place.box / terms_per_word(format)) + channels.first + c, column.squares, lanes);
     });
   }
 
@@ -99,17 +102,19 @@ class DirectWeightGradient final : public BoxKernel {
     thread_local Lists thread_lists;
     Lists& lists = thread_lists;
     if (task.is_first) list_rows(rows.count, lists);
-    Box box = task.box;
+    const float* const x = task.scratch - reads(task.place.block).first;
     if (plain_) {
       if (task.is_first) fill(task.sums, 0, panels * panel_floats_);
       for (int64_t tap = 0; tap < taps_; tap++) multiply_tap(task, tap, lists);
+    } else if (plan_.format == Format::paired) {
+      lists.segments.assign(1, {});
+      multiply(task, lists, x, layout_.x_pitch, plan_.box.points(), 0);
     } else {
-      if (plan_.format != Format::f32 && task.place.box + 1 < x_boxes_.count())
-        widen(box, x_boxes_[task.place.box + 1]);
+      Box box = task.box;
+      if (is_16_bit(plan_.format) && task.place.box + 1 < x_boxes_.count()) widen(box, x_boxes_[task.place.box + 1]);
       lists.segments.clear();
       x_boxes_.for_rows(box, [&](const Point& row) { lists.segments.push_back({row.staged, y_offset(box, row)}); });
-      multiply(task, lists, task.scratch - reads(task.place.block).first, x_boxes_.point_stride(2), box.axis[2].count,
-               0);
+      multiply(task, lists, x, x_boxes_.point_stride(2), box.axis[2].count, 0);
     }
     for (int64_t i = 0; i < panels && task.is_last && panels_.is_lanewise; i++) {
       const int64_t lanes = gradient_panel(task.place.block, i).first.lanes.count;
@@ -173,9 +178,13 @@ class DirectWeightGradient final : public BoxKernel {
                                                : layout_.y.in(task.scratch) + i * layout_.y_panel;
       float* const sums = task.sums + i * panel_floats_ + first_row * width_;
       const ListedGemm g{.format = plan_.format,
-                         .a = {x + first_channel, std::ssize(lists.rows), lists.rows.data(), x_step,
-                               layout_.x_units.in(task.scratch), lists.channels.data()},
-                         .b = {y, lanes.count, y_step, layout_.y_units.in(task.scratch) + i * width_},
+                         .a = {x + first_channel,
+                               std::ssize(lists.rows),
+                               lists.rows.data(),
+                               x_step,
+                               {x_units(task), layout_.x_pitch},
+                               lists.channels.data()},
+                         .b = {y, lanes.count, y_step, {y_units(task, i), width_}},
                          .c = {sums, sum_rows_.data(), task.is_first && !plain_ ? nullptr : sums, width_},
                          .sum = {length, lists.segments},
                          .ahead = &task.ahead,

@@ -22,11 +22,23 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
+// A value's distance from the nearest whole number. Users count on products of whole numbers to be exact.
+ALWAYS_INLINE Vec fraction_of(Vec value) {
+  const Vec magnitude = min(abs(value), splat(0x1p23f));
+  return abs(magnitude + 0x1p23f - 0x1p23f - magnitude);
+}
+
 // `length` is the number of terms in one sum of the microkernel.
 inline float contrast_limit(Format format, int64_t length, Precision precision) {
   // One normal error in 5e8 is larger. That matters only at the limit, and most elements pass with room to spare.
   constexpr double kDeviations = 6;
   return tolerance_of(precision) / (kDeviations * product_error(format, length));
+}
+
+// For a weight gradient in a scaled format, whose sums have the `length` of a patch (energies.h). The product of two
+// energies has all pairs of a patch's values, so the root of that length is in the noise already.
+inline float patch_contrast_limit(Format format, int64_t length, Precision precision) {
+  return contrast_limit(format, length, precision) * std::sqrt(length);
 }
 
 }  // namespace mkldnn_ext::kernels::TIER

@@ -1,7 +1,6 @@
 // The noise of a weight gradient's elements; see contract.h. Transforms mix the values of a tile, and a scaled format
-// mixes those
-// of a box, but nothing mixes two channels. So the squared noise is a sum over such "patches", of the product of the
-// two channels' "energies" there: their sums of squares, each weighted by its place in the tile.
+// mixes those of a box, but nothing mixes two channels. So the squared noise is a sum over such "patches", of the
+// product of the two channels' "energies" there: their sums of squares, each weighted by its place in the tile.
 #pragma once
 
 #include "kernels/conv/guards/contract.h"

@@ -5,15 +5,17 @@
 
 namespace mkldnn_ext::kernels {
 
-// The most terms of a sum, after Winograd's transforms amplify its error. Its relative error is then what TF32's
-// products leave, or under half of the limit for bf16.
-inline double longest_scaled_sum(Precision precision, double amplification = 1) {
-  const double room =
-      (precision == Precision::tf32 ? 2.1e-4 : 4.2e-3) / amplification / product_error(Format::int16, 1);
+// The most terms of a sum, after Winograd's transforms amplify its error. In int16 its relative error is then what
+// TF32's products leave, or under half of the limit for bf16. Paired products read their panel faster than the second
+// cache delivers it, so it has to fit the first.
+inline double longest_scaled_sum(Format format, Precision precision, double amplification = 1) {
+  if (format == Format::paired) return 128;
+  const double room = (precision == Precision::tf32 ? 2.1e-4 : 4.2e-3) / amplification / product_error(format, 1);
   return room * room;  // the error grows with the root of the length
 }
 
-constexpr int64_t kScaledChunk = 256;  // channels in a direct convolution's sum, which is short enough for TF32
+// The channels in a sum of a direct forward pass or input gradient. In int16 it is short enough for TF32.
+inline int64_t scaled_chunk(Format format) { return std::min(longest_scaled_sum(format, Precision::tf32), 256.0); }
 
 // Adding up the lanes of a pixel takes as long as reading three more vectors (pixel_sums.h).
 inline void count_pixel_sums(const Search& s, double pixels, int64_t channels, Work& work) {

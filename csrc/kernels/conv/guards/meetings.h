@@ -19,6 +19,7 @@ class Meetings {
   struct Channels {
     std::vector<float> least;    // the magnitude above which it is large, or zero if it has no floors
     std::vector<float> density;  // its share of nonzeros
+    bool any_is_whole = false;   // has only whole numbers
   };
 
   // `wanted` is the floor that two independent channels of size 1 need.
@@ -27,7 +28,7 @@ class Meetings {
         // The first bound keeps the floors well above what is wanted. The second leaves out values that add little.
         threshold_(std::sqrt(std::max(4 * wanted / conv.y.pixels(), 0.1f))) {
     const double vectors = 32.0 * kWords * (pitch_ / kLanes + 8);
-    parallel_tasks(threads_for(6 * vectors, threads), 2, (kRun + 3) * pitch_, [&](int64_t task, float* scratch) {
+    parallel_tasks(threads_for(6 * vectors, threads), 2, (kRun + 4) * pitch_, [&](int64_t task, float* scratch) {
       (task ? y : x) = sample_sizes(task ? conv.y : conv.x, scratch);
     });
     parallel_tasks(threads_for(3 * vectors * (taps_ + 1), threads), kWords, x_boxes_.staged_floats(),
@@ -56,8 +57,8 @@ class Meetings {
 
   Channels sample_sizes(const Input& image, float* values) const {
     float *const squares = values + kRun * pitch_, *const magnitudes = squares + pitch_,
-                 *const nonzeros = magnitudes + pitch_;
-    fill(squares, 0, 3 * pitch_);
+                 *const nonzeros = magnitudes + pitch_, *const fractions = nonzeros + pitch_;
+    fill(squares, 0, 4 * pitch_);
     // No pixel is taken twice, or one outlier would pass for several values.
     const int64_t pixels = volume(image.size), runs = ceil_div(pixels, kRun);
     float count = 0;
@@ -78,9 +79,11 @@ class Meetings {
         add_to(squares + c, square);
         add_to(magnitudes + c, magnitude);
         add_to(nonzeros + c, found);
+        add_to(fractions + c, fraction_of(load(values + c)));
       }
     }
-    Channels result{std::vector<float>(pitch_), std::vector<float>(pitch_)};
+    Channels result{std::vector<float>(pitch_), std::vector<float>(pitch_),
+                    std::count(fractions, fractions + image.channels, 0.f) > 0};
     for (int64_t c = 0; c < image.channels; c += kLanes) {
       const Vec square = load(squares + c), least = sqrt(square / count) * (threshold_ / kPrescale);
       // A channel meets nothing if it is out of range, or if a few values make up most of it.

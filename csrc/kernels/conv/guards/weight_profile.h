@@ -55,6 +55,11 @@ class WeightProfile {
           store(sums + kind * pitch_, accumulate ? value + load(sums + kind * pitch_, lanes) : value, lanes);
         };
         const float* row = packed + first;
+        // A few weights tell that a filter is not one of whole numbers.
+        Vec fractions{};
+        for (int64_t i = 0; i < std::min(profile_.taps_ * c.count, kFewestInSet); i++)
+          fractions += fraction_of(load(row + i * width));
+        write(kFractions, fractions);
         Vec squares{};
         Ints zeros{};
         for (int64_t set = 0; set < profile_.sets_; set++) {
@@ -76,8 +81,8 @@ class WeightProfile {
     }
 
     // Among filters `k`, the largest ratio of a filter's root mean square to its level at its weakest tap. The level is
-    // a geometric mean, which a few large weights cannot lift. The ratio is infinite if weights are masked or not
-    // finite. A zero or two come by chance, and a filter or a channel of zeros does no harm.
+    // a geometric mean, which a few large weights cannot lift. The ratio is infinite if weights are masked, whole
+    // numbers or not finite. A zero or two come by chance, and a filter or a channel of zeros does no harm.
     [[gnu::noinline]] float penalty(int64_t group, Range k, Range slots) const {
       constexpr float kMeanOverGeometricMean = 1.5f;  // of a normal variable's magnitude
       const auto [total_share, typical_share] = profile_.totals_[group];
@@ -97,14 +102,15 @@ class WeightProfile {
         const Vec squares = sum_of(kSquares), zeros = squares == 0.f ? Vec{} : sum_of(kZeros);
         const Vec ratio =
             sqrt(squares / static_cast<float>(profile_.inputs_ * profile_.taps_)) / kWeightPrescale / level;
-        worst = max(squares == 0.f ? Vec{} : ratio < kInfinity && zeros < 3.f ? ratio : splat(kInfinity), worst);
+        const auto is_fit = ratio < kInfinity && zeros < 3.f && sum_of(kFractions) > 0.f;
+        worst = max(squares == 0.f ? Vec{} : is_fit ? ratio : splat(kInfinity), worst);
         all_zeros += zeros;
       });
       return total(all_zeros)[0] > 2 + k.count / 4 ? kInfinity : largest(worst);
     }
 
    private:
-    enum Kind { kSquares, kZeros, kLogarithms };
+    enum Kind { kSquares, kZeros, kFractions, kLogarithms };
     static constexpr float kWeightPrescale = 0x1p30f;  // which keeps the squares of 1e-28 to 1e8 in range
 
     const WeightProfile& profile_;

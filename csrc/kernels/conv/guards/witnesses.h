@@ -23,6 +23,8 @@ class Witnesses {
   // `multiply` computes the gradient, and measures the energies. It is not called if a sample of the operands says that
   // the guard would exceed its budget.
   Verdict guard(const std::function<void()>& multiply) {
+    if (plan_.format == Format::paired && meetings_.x.any_is_whole && meetings_.y.any_is_whole)
+      return Verdict::unfit_values;
     if (!meetings_.has_floors && is_hopeless()) return Verdict::unfit_values;
     if (!meetings_.has_floors && !conv_.budget.covers_search) return Verdict::uneven_channels;
     multiply();

@@ -22,7 +22,7 @@ namespace mkldnn_ext::kernels {
   X(packed)              /* of weights that are transposed into panels, or back */                                     \
   X(copied)              /* that are copied without a transposition */                                                 \
   X(paired)              /* rounded to bf16 and interleaved */                                                         \
-  X(quantized)           /* scaled and rounded to int16 */                                                             \
+  X(quantized)           /* brought into a scaled format */                                                            \
   X(transposed)          /* transposed in scratch */                                                                   \
   X(reduced)             /* of partial weight gradients that are added up */                                           \
   X(measured)            /* whose magnitudes a guard adds up */                                                        \
@@ -36,8 +36,9 @@ namespace mkldnn_ext::kernels {
   X(crowded)             /* and their terms whose words of a have left the first cache */                              \
   X(table_rows)          /* entries in the lists of its rows */                                                        \
   X(listed_taps)         /* entries in the lists of taps */                                                            \
-  X(plane_fma)           /* the microkernel on Winograd's planes or in int16: its multiplications in f32, */           \
-  X(plane_dot)           /* and in int16, */                                                                           \
+  X(plane_fma)           /* the microkernel on Winograd's planes or in a scaled format: its multiplications in f32, */ \
+  X(plane_dot)           /* in int16, */                                                                               \
+  X(paired_fma)          /* and as paired products, counted as if they were plain, */                                  \
   X(plane_broadcasts) X(plane_columns) X(plane_sums) X(plane_calls) /* and the rest as on listed rows */               \
   X(tile_products)       /* AMX: products of two tiles, */                                                             \
   X(tile_calls)          /* and calls of its microkernel */                                                            \

@@ -32,14 +32,16 @@ struct GemmWork {
     work.gemm_calls += rows * tiles_per_row * panels;
   }
 
-  // With short sums it takes ten in a tile to keep the pipes busy. Rescaling a sum takes as long as storing it.
+  // With short sums it takes ten in a tile to keep the pipes busy. A unit or a correction takes as long as the store.
   void count_planes(Format format, Counts& work) const {
     const double tile_rows = vectors == panels ? 12 : vectors <= 2 * panels ? 8 : 6;
     const double tiles_per_row = whole(rows_per_call / tile_rows) / rows_per_call;
-    (is_scaled(format) ? work.plane_dot : work.plane_fma) += words * std::max(vectors, 10 * tiles_per_row * panels);
+    (format == Format::paired ? work.paired_fma
+     : is_scaled(format)      ? work.plane_dot
+                              : work.plane_fma) += words * std::max(vectors, 10 * tiles_per_row * panels);
     work.plane_broadcasts += words * panels;
     work.plane_columns += words * tiles_per_row * vectors;
-    work.plane_sums += rows * vectors * (1 + is_scaled(format));
+    work.plane_sums += rows * vectors * (1 + scale_floats(format));
     work.plane_calls += rows * tiles_per_row * panels;
   }
 

@@ -35,6 +35,9 @@ struct Registers {
     return !is_listed && 2 * vectors * lanes <= panel() ? 8 : 6;
   }
 
+  // The same for paired products, whose operands take two rows of b and four more registers.
+  constexpr int paired_tile_rows(double vectors) const { return std::min<int>((count - 4) / vectors - 2, 8); }
+
   double vectors(int64_t channels) const { return (channels + lanes - 1) >> std::countr_zero<uint64_t>(lanes); }
   bool operator==(const Registers&) const = default;
 };

@@ -37,7 +37,8 @@ class Search : public Context {
 
   // Whether the machine has a format, and the problem allows it.
   bool allows(Format format) const {
-    if (is_scaled(format)) return m.has(format) && p.precision != Precision::f32 && p.allows_scaled_formats;
+    if (is_scaled(format))
+      return m.has(format) && p.allows_scaled_formats && is_16_bit(format) == (p.precision != Precision::f32);
     return m.has(format) && (format == Format::f32 || p.precision == Precision::bf16);
   }
 

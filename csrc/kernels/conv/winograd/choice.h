@@ -74,7 +74,7 @@ struct Tile {
       steps += axis->transformed;
       points += axis->transformed * axis->n;
     }
-    if (is_scaled(format)) longest_sum = longest_scaled_sum(p.precision, amplification);
+    if (is_scaled(format)) longest_sum = longest_scaled_sum(format, p.precision, amplification);
   }
 
   Axes axes() const { return {of[0]->axis, of[1]->axis, of[2]->axis}; }

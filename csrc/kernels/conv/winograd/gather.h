@@ -131,9 +131,9 @@ class WinogradPhase final : public BoxKernel {
       for_blocks({0, box.axis[2].count}, run, [&](Range tiles) {
         const float* const first = staged + row.staged + tiles.first * reader_.boxes.point_stride(2);
         reader_.read(first, tiles.count, count, rows, {length, layout_.row, kLanes}, ahead);
-        quantize_rows(rows, layout_.row, planes_ * tiles.count, branches_ * length, v + tile * words,
-                      planes_ > 1 ? layout_.v_plane : words, to_vector, v + layout_.v_units + tile,
-                      planes_ > 1 ? layout_.v_plane : 1);
+        quantize_rows(plan_.format, rows, layout_.row, planes_ * tiles.count, branches_ * length,
+                      {v + tile * words, planes_ > 1 ? layout_.v_plane : words, to_vector, v + layout_.v_units + tile,
+                       planes_ > 1 ? layout_.v_plane : 1});
         tile += tiles.count;
       });
     });
@@ -162,8 +162,9 @@ class WinogradPhase final : public BoxKernel {
     filters_.to_planes(packed, channels.count * kLanes, columns, layout_.column, channels.count * kLanes);
     for (int64_t plane = 0; plane < planes_; plane++) {
       float* const to = u + plane * layout_.u_plane + index * kLanes;
+      const float* const column = columns + plane * layout_.column;
       store(to + layout_.u_units,
-            quantize_column(columns + plane * layout_.column, kLanes, branches_ * channels.count, size, to, width));
+            quantize_column(plan_.format, column, kLanes, branches_ * channels.count, size, to, width).unit);
     }
   }
 
@@ -185,8 +186,8 @@ class WinogradPhase final : public BoxKernel {
         if (fetches_v) g.soon->add(g.a.words + layout_.v_plane, layout_.v_plane * sizeof(float));
         g.soon->pace(1.0 * g.a.count * g.sum.length * segments.size() * g.b.step / kLanes);
       }
-      g.a.units = g.a.words + layout_.v_units;
-      g.b.units = g.b.words + layout_.u_units;
+      g.a.scales = {g.a.words + layout_.v_units};
+      g.b.scales = {g.b.words + layout_.u_units};
       gemm(g);
       g.a.words += layout_.v_plane;
       g.b.words += layout_.u_plane;

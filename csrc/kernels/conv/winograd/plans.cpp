@@ -203,8 +203,9 @@ void search_winograd(Search& s) {
   const Problem& p = s.p;
   if (winograd_obstacle(p)) return;
   const TileChoice choice(s);
+  // Paired products are not offered. A plane's GEMM is too small to repay their scaling, and took 1.4 times as long.
   for (const Format format : {Format::int16, Format::f32}) {
-    // Transforms leave a scaled format too little room under the limit for TF32.
+    // Transforms leave int16 too little room under the limit for TF32.
     if (!s.allows(format) || (is_scaled(format) && (p.precision != Precision::bf16 || p.inputs() % 2))) continue;
     Starts starts;
     for (const Tile& tile : choice.best(format)) {

@@ -25,7 +25,7 @@ class GradientOperand : public OperandPlanes {
                plane),
         energies((is_x ? conv.x : conv.y).channels, reader.boxes, tiling, plan.format, is_x),
         image_(is_x ? conv.x : conv.y),
-        is_scaled_(is_scaled(plan.format)),
+        format_(plan.format),
         block_(is_x ? plan.input_block : plan.result_block),
         per_group_(image_.channels / conv.groups),
         fold_(is_x ? tiling.fold : 1),
@@ -79,20 +79,21 @@ class GradientOperand : public OperandPlanes {
 
   // Brings one plane into the plan's format, in place.
   void finish(int64_t block, int64_t tiles, float* values) const {
-    for (int64_t b = 0; is_scaled_ && !shared_.data() && b < branches_; b++, values += branch) {
+    for (int64_t b = 0; is_scaled(format_) && !shared_.data() && b < branches_; b++, values += branch) {
       for (int64_t j = 0; j < channels(block).count; j += kLanes)
-        store(values + units + j, quantize_column(values + j, pitch, tiles, splat(1 / kPrescale), values + j, pitch));
+        store(values + units + j,
+              quantize_column(format_, values + j, pitch, tiles, splat(1 / kPrescale), values + j, pitch).unit);
     }
   }
 
   void look_ahead_of_plane(const float* values, Lookahead& ahead) const {
-    ahead.add(values, (is_scaled_ ? units / 2 + pitch : units) * sizeof(float));
-    if (is_scaled_) ahead.add(values + units, pitch * sizeof(float));
+    ahead.add(values, (is_16_bit(format_) ? units / 2 + pitch : units) * sizeof(float));
+    if (is_scaled(format_)) ahead.add(values + units, pitch * sizeof(float));
   }
 
  private:
   const Input& image_;
-  const bool is_scaled_;
+  const Format format_;
   const int64_t block_, per_group_, fold_, branches_, planes_;
   Scratch shared_;
   int64_t first_shared_ = 0;
@@ -103,10 +104,10 @@ class WinogradWeightGradient final : public BoxKernel {
   using BoxKernel::BoxKernel;
 
   Verdict run() {
-    // In f32, adding a box's sums to the total rounds like one more term. In a scaled format the product of two
-    // energies has all pairs of a box's tiles, so the sum's length is in the noise already.
-    const int64_t length = is_scaled(plan_.format) ? 1 : tiling_.box.points() + x_.reader.boxes.count() / plan_.parts;
-    const float limit = contrast_limit(plan_.format, length, conv_.precision);
+    // In f32, adding a box's sums to the total rounds like one more term.
+    const int64_t tiles = tiling_.box.points(), boxes = x_.reader.boxes.count() / plan_.parts;
+    const float limit = is_scaled(plan_.format) ? patch_contrast_limit(plan_.format, tiles, conv_.precision)
+                                                : contrast_limit(plan_.format, tiles + boxes, conv_.precision);
     return Witnesses(conv_, plan_, x_.energies, y_.energies, limit).guard([&] {
       if (plan_.shares_y) y_.share(plan_.threads, {0, conv_.groups * y_.blocks_per_group()});
       for (int64_t round = 0; round < plan_.rounds; round++) {
@@ -177,8 +178,8 @@ class WinogradWeightGradient final : public BoxKernel {
         for (const int64_t branch : branches) {
           const float* const a = v + branch * x_.branch;
           gemm(Gemm<ColumnRows>{.format = plan_.format,
-                                .a = {a, rows, x_.pitch, a + x_.units},
-                                .b = {z + first, width, y_.pitch, z + first + y_.units},
+                                .a = {a, rows, x_.pitch, {a + x_.units}},
+                                .b = {z + first, width, y_.pitch, {z + first + y_.units}},
                                 .c = {sums + p * layout_.panel + branch * rows * width, !task.is_first},
                                 .sum = {plan_.words(tiles)},
                                 .ahead = &task.ahead,
