@@ -198,6 +198,16 @@ def test_other_methods_keep_nan_and_infinity_in_their_windows(entry):
     assert passes >= set(entry.passes) - {2}  # a weight gradient that is not finite may be computed again
 
 
+def test_an_infinity_at_the_start_of_a_sample_stays_one_in_a_narrow_pointwise_layer():
+    """The planar method's last vector of one sample reaches into the next."""
+    layer = Layer([9, 2, 210], [2, 2, 1], [0], [1], [1], 1)
+    operands = layer.random_operands()
+    operands[1][6, 1, 5] = math.inf
+    with threads(1):
+        assert layer.chosen(2).describe().startswith("planar")
+        check_pass(layer, 2, operands, "")
+
+
 def test_both_gradients_of_a_depthwise_layer_keep_nan_in_its_windows():
     layer = Layer([2, 16, 12, 12], [16, 1, 3, 3], [1, 1], [1, 1], [1, 1], 16)
     operands = y, x, weight = [torch.randn(size) for size in (layer.y, layer.x, layer.weight)]

@@ -137,9 +137,7 @@ class BoxKernel {
 
   // For kernels that also multiply x by the zeros that fill up y's vectors and boxes. A NaN would spread through those.
   Verdict check_finite_gradient() const {
-    const bool is_sound =
-        conv_.window.is_pointwise() || is_finite(conv_.weight_gradient, conv_.y.channels, plan_.threads);
-    return is_sound ? Verdict::done : Verdict::not_finite;
+    return is_finite(conv_.weight_gradient, conv_.y.channels, plan_.threads) ? Verdict::done : Verdict::not_finite;
   }
 
   const Convolution& conv_;

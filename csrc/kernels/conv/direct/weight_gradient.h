@@ -34,7 +34,8 @@ class DirectWeightGradient final : public BoxKernel {
       return Witnesses(conv_, plan_, *x_energies_, *y_energies_, limit).guard(multiply);
     }
     multiply();
-    return is_bf16(plan_.format) ? check_finite_gradient() : Verdict::done;
+    // In a pointwise layer, x is filled up with zeros wherever y is.
+    return is_bf16(plan_.format) && !conv_.window.is_pointwise() ? check_finite_gradient() : Verdict::done;
   }
 
  private:
