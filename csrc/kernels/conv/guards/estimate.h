@@ -17,7 +17,8 @@ inline double longest_scaled_sum(Format format, Precision precision, double ampl
 // The channels in a sum of a direct forward pass or input gradient. In int16 it is short enough for TF32.
 inline int64_t scaled_chunk(Format format) { return std::min(longest_scaled_sum(format, Precision::tf32), 256.0); }
 
-// Adding up the lanes of a pixel takes as long as reading three more vectors (pixel_sums.h).
+// Adding up the lanes of a pixel takes as long as reading three more vectors (pixel_sums.h). A few channels are added
+// up faster, but they are mostly those of a photo, whose repairs take the difference and more.
 inline void count_pixel_sums(const Search& s, double pixels, int64_t channels, Work& work) {
   work.measured += pixels * (s.m.vectors(channels) + 3);
 }

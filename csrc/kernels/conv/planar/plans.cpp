@@ -25,6 +25,7 @@ class PlanarSearch {
       work.planar_fma = lines * terms_ * std::max(vectors * results_, kRows * calls);
       work.planar_calls = lines * phases_ * p_.groups * calls * tiles;
       work.move(4 * terms_ * results_, lines * calls);
+      work.move(s_.result.bytes);  // a norm reads the result again, since this kernel gathers no sums for it
       e.main_region(cut->count * ceil_div(p_.groups, groups) * pieces, work);
       if (p_.bf16) e.serial.copied += terms_ * results_ * s_.per_lane;
       e.serial.listed_taps += inputs_ * p_.taps() / segment_length(inputs_, p_.taps()) + starting_lists_;
