@@ -10,13 +10,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import BF16, F32, as_lazy, assert_close, channels_last, check_function, is_lazy, routed, rows_of, threads
-from layers import ENTRIES, JOINT, SEEDS, WINOGRAD, Entry, Layer, assert_within_contract, favouring, random_layer
+from layers import (
+    ENTRIES,
+    FORMATS,
+    JOINT,
+    SEEDS,
+    WINOGRAD,
+    Entry,
+    Layer,
+    assert_within_contract,
+    favouring,
+    random_layer,
+)
 from torch import nn
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext import _prices
 from torch_mkldnn_ext._native import ops
-from torch_mkldnn_ext._planning.catalogue import BOTH_GRADIENTS, FAMILIES
+from torch_mkldnn_ext._planning.catalogue import BOTH_GRADIENTS, FAMILIES, passes_of
 from torch_mkldnn_ext._planning.plans import problem
 
 THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
@@ -43,6 +54,15 @@ def operands_and_results(layer, dtype, scales=(1, 1, 1), shape=lambda *operands:
     grad, x, weight = (t.double().requires_grad_() for t in operands)
     result = layer.dense(x, weight)
     return operands, [result, *torch.autograd.grad(result, [x, weight], grad)]
+
+
+@pytest.mark.parametrize("method", [method for method in ops.methods() if method != "oneDNN"])
+def test_every_format_that_a_method_offers_has_an_entry(method):
+    rng = random.Random(method)
+    layers = [random_layer(rng, method) for _ in range(20)]
+    tasks = [problem(layer, which, dtype) for layer in layers for which in passes_of(method) for dtype in (F32, BF16)]
+    offered = {name for name in FORMATS if any(task.plans(method, name) for task in tasks)}
+    assert offered == {entry.format for entry in ENTRIES + JOINT if entry.method == method}, "see support/layers.py"
 
 
 @pytest.mark.parametrize("entry", ENTRIES, ids=str)

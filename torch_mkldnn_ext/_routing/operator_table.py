@@ -394,6 +394,7 @@ class Conventions(NamedTuple):
     in_place: bool  # it writes to its first operand
     per_element: bool  # its arguments are lists, and each position in them is a separate call
     updates_statistics: bool  # it may write to running statistics
+    is_weighted_layer: bool  # its operands are an input, a weight and a bias, as a convolution's or a linear layer's
 
 
 def conventions_of(name: str) -> Conventions:
@@ -402,6 +403,7 @@ def conventions_of(name: str) -> Conventions:
         in_place=name == "__setitem__" or (name.endswith("_") and not name.endswith("__")),
         per_element=name.startswith("_foreach_"),
         updates_statistics="batch_norm" in name or "instance_norm" in name,
+        is_weighted_layer=name.startswith(("conv", "_conv", "linear")),
     )
 
 

@@ -154,8 +154,8 @@ template <class Layout>
     if (g.format == Format::amx) return TiledGemm(g).run();
   }
 #endif
-  with_enumerator<Format::amx>(g.format == Format::amx ? Format::bf16 : g.format, [&](auto format) INLINE_LAMBDA {
-    constexpr Format kFormat = format();
+  with_enumerator<static_cast<Format>(kFormats.size())>(g.format, [&](auto format) INLINE_LAMBDA {
+    constexpr Format kFormat = format() == Format::amx ? Format::bf16 : format();
     with_constant<kPanelVectors>(ceil_div(g.b.lanes, kLanes),
                                  [&](auto vectors) INLINE_LAMBDA { gemm_panel<kFormat, vectors()>(g); });
   });

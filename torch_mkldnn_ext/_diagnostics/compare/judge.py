@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._native import KEYS
+from ..._routing.operator_table import conventions_of
 from ..report.modules import unused_name
 from ..tensors import float_tensors, relative_distance
 from ..training import nesting, unobserved
@@ -157,7 +158,7 @@ class Judge(torch.overrides.TorchFunctionMode):
         is_idle = torch.compiler.is_compiling() or not (nesting.modules or self._is_in_loss)
         if is_idle or _SKIPPED.match(name := getattr(func, "__name__", "")):
             return func(*args, **kwargs)
-        if kwargs.get("inplace") or name.startswith("__i") or (name.endswith("_") and not name.endswith("__")):
+        if kwargs.get("inplace") or name.startswith("__i") or conventions_of(name).in_place:
             self._judge(func, name, (args, kwargs))
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
@@ -181,7 +182,7 @@ class Judge(torch.overrides.TorchFunctionMode):
                 return
             distances, limit = _distances(function, arguments)
         parameters = {i: self._names[o] for i, o in enumerate(operands) if isinstance(o, Tensor) and o in self._names}
-        has_weight = name.startswith(("conv", "linear"))
+        has_weight = conventions_of(name).is_weighted_layer
         labels = dict(enumerate(["input", "weight", "bias"] if has_weight else ["input"])) | parameters
         for key, distance in distances.items():
             result = "output" if key == _OUTPUT else labels.get(key, f"operand {key}") + " gradient"

@@ -1,5 +1,6 @@
 """The opening of a report: where the time went, and what could be gained."""
 
+from ..._routing.operator_table import conventions_of
 from ..._routing.scope import is_enabled
 from .entries import FALLBACKS, Entry, guarded_seconds, split, splits
 from .steps import Steps
@@ -28,8 +29,8 @@ def _advice(reason: str) -> str:
 def _why_nothing(entries: list[Entry], modules_ran: bool) -> str:
     fallbacks = [entry for entry in entries if entry.implementation in FALLBACKS]
     if fallbacks:
-        # A convolution's reason is the one that matters, even if another operator took longer.
-        layers = [entry for entry in fallbacks if entry.operator.startswith(("conv", "_conv"))]
+        # The reason of a convolution or a linear layer is the one that matters, even if another operator took longer.
+        layers = [entry for entry in fallbacks if conventions_of(entry.operator).is_weighted_layer]
         operator, reason = next(iter(splits(layers or fallbacks, lambda entry: (entry.operator, entry.reason))))
         return f"every operator fell back, above all {operator} ({reason}). {_advice(reason)}"
     if modules_ran:

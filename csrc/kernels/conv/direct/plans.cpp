@@ -8,9 +8,9 @@ namespace {
 
 // How often a tap meets a pixel of y, and how many taps ever do. With `clipped`, the padding does not count.
 struct ValidTaps {
-  double meetings, count = 1;
+  double uses, count = 1;
 
-  ValidTaps(const Problem& p, bool clipped) : meetings(p.batch) {
+  ValidTaps(const Problem& p, bool clipped) : uses(p.batch) {
     const Window& w = p.window;
     for (int d = 0; d < 3; d++) {
       double along = 0, valid = 0;
@@ -20,7 +20,7 @@ struct ValidTaps {
         along += pixels;
         valid += pixels > 0;
       }
-      meetings *= std::max(along, 1.0);
+      uses *= std::max(along, 1.0);
       count *= std::max(valid, 1.0);
     }
   }
@@ -163,8 +163,7 @@ void search_weight_gradient(Search& s, const Panels& panels, bool clipped, Forma
     const double x_lines = cut->points * footprint(clipped ? p.x_channels * p.window.stride[2] : 0, 2 * kLineFloats);
     if ((cached > 1.5 * s.cache || (clipped && x_lines > s.cache / 2)) && at[1] > 0) return {};
     const double columns = 1.0 * p.y_size[2] / ceil_div(p.y_size[2], cut->box.size[2]), y_rows = s.y.pixels / columns;
-    const double words =
-        valid.meetings * panels.inputs * (format != Format::f32 ? turns * cut->points / s.y.pixels : 1);
+    const double words = valid.uses * panels.inputs * (format != Format::f32 ? turns * cut->points / s.y.pixels : 1);
     Work work(s);
     GemmWork{.words = words,
              .rows = turns * valid.count * panels.inputs,
@@ -216,7 +215,7 @@ double least_cycles(const Search& s, const Panels& panels, Format format) {
 void search_direct(Search& s) {
   const Problem& p = s.p;
   const Panels panels(p.inputs(), p.results(), p.groups, s.m);
-  const double terms = ValidTaps(p, true).meetings * panels.inputs;
+  const double terms = ValidTaps(p, true).uses * panels.inputs;
   std::optional<Gather> gathers[2];
   for (const bool clipped : {false, true}) {
     // Lanewise groups read whole vectors, which must not pass the end of the image.

@@ -12,7 +12,7 @@
 //                                      Noise        Floor                             Repair
 //   Winograd's image passes            contrast.h   contrast.h, weight_profile.h      repair.h
 //   Direct ones in a scaled format     windows.h    windows.h, weight_profile.h       direct/gather.h, in f32
-//   Weight gradients                   energies.h   meetings.h, or else witnesses.h   listed/kernel.h
+//   Weight gradients                   energies.h   coactivity.h or witnesses.h       listed/kernel.h
 //
 // Every decision follows from the operands alone, so results repeat bit for bit.
 #pragma once

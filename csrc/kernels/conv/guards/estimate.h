@@ -29,7 +29,7 @@ inline Work witness_work(const Search& s, double amplification) {
   const double vectors = p.taps() * p.x_channels * s.m.vectors(p.results()), pixels = s.y.pixels;
   Work work(s);
   work.measured = 0.5 * vectors;
-  // Among fewer pixels than the sample has, many pairs of channels do not meet.
+  // Among fewer pixels than the sample has, many pairs of channels are never coactive.
   const bool is_uneven = p.has_uneven_channels || pixels < 64;
   // The search and the repairs read both images about twice. After transforms, a few pairs may need that even if the
   // sample has found the channels even, as happens on photos.
@@ -40,8 +40,8 @@ inline Work witness_work(const Search& s, double amplification) {
     }
   }
   if (!is_uneven) return work;
-  // Their share of all products is fitted to pretrained ResNets. Its first part is for channels that never meet, and
-  // its second follows an element's noise over its terms.
+  // Their share of all products is fitted to pretrained ResNets. Its first part is for channels that are never
+  // coactive, and its second follows an element's noise over its terms.
   const double contrast = amplification / std::sqrt(pixels) * tolerance_of(Precision::f32) / tolerance_of(p.precision);
   const double density = std::min(p.x.density, p.y.density);
   const double share = 8 / std::sqrt(pixels) + density * std::min(1.8 * std::pow(contrast, 0.6), 2.0);

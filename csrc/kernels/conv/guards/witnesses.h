@@ -8,8 +8,8 @@
 // columns.
 #pragma once
 
+#include "kernels/conv/guards/coactivity.h"
 #include "kernels/conv/guards/energies.h"
-#include "kernels/conv/guards/meetings.h"
 #include "kernels/conv/listed/kernel.h"
 #include "kernels/gemm/matrix_product.h"
 
@@ -23,10 +23,10 @@ class Witnesses {
   // `multiply` computes the gradient, and measures the energies. It is not called if a sample of the operands says that
   // the guard would exceed its budget.
   Verdict guard(const std::function<void()>& multiply) {
-    if (plan_.format == Format::paired && meetings_.x.any_is_whole && meetings_.y.any_is_whole)
+    if (plan_.format == Format::paired && sample_.x.any_is_whole && sample_.y.any_is_whole)
       return Verdict::unfit_values;
-    if (!meetings_.has_floors && is_hopeless()) return Verdict::unfit_values;
-    if (!meetings_.has_floors && !conv_.budget.covers_search) return Verdict::uneven_channels;
+    if (!sample_.has_floors && is_hopeless()) return Verdict::unfit_values;
+    if (!sample_.has_floors && !conv_.budget.covers_search) return Verdict::uneven_channels;
     multiply();
     bool is_finite[2];
     parallel_tasks(threads_for(1.0 * y_.patches * (x_.pitch + y_.pitch), plan_.threads), 2, 0,
@@ -41,8 +41,8 @@ class Witnesses {
     const auto mean = [](const std::vector<float>& values, int64_t count) {
       return std::reduce(&values[0], &values[count]) / count;
     };
-    const double density = std::min(mean(meetings_.x.density, x_.channels), mean(meetings_.y.density, y_.channels));
-    return meetings_.missing > kHopeless && kListedSlowdown * density > conv_.budget.repairs;
+    const double density = std::min(mean(sample_.x.density, x_.channels), mean(sample_.y.density, y_.channels));
+    return sample_.missing > kHopeless && kListedSlowdown * density > conv_.budget.repairs;
   }
 
   // Computes again what it cannot vouch for. It returns false if it meets a value that is not finite, which the
@@ -71,7 +71,7 @@ class Witnesses {
   struct Side {
     Side(const Witnesses& guard, bool of_y) : lists_y(of_y), kernel(guard.conv_, guard.plan_, of_y) {
       const Energies& energies = of_y ? guard.y_ : guard.x_;
-      const std::vector<float>& density = (of_y ? guard.meetings_.y : guard.meetings_.x).density;
+      const std::vector<float>& density = (of_y ? guard.sample_.y : guard.sample_.x).density;
       const double pixels = (of_y ? guard.conv_.y : guard.conv_.x).pixels();
       const double of_value = kListedSlowdown * guard.taps_ * kernel.width / kLanes * guard.conv_.y.pixels() / pixels;
       for (int64_t c = 0; c < energies.channels; c++)
@@ -120,7 +120,7 @@ class Witnesses {
         const float inverse_norm = 1 / x_.norms[c];
         for_vectors(outputs_, [&](int64_t k, auto lanes) INLINE_LAMBDA {
           const Vec least = sqrt(load(wanted(c) + k)) * (1 / limit_);
-          const Vec floor = meetings_.has_floors ? meetings_.floors(c, first_y, k) * inverse_norm : Vec{};
+          const Vec floor = sample_.has_floors ? sample_.floors(c, first_y, k) * inverse_norm : Vec{};
           const Vec left = first_lanes(least * load(&y_.norms[first_y + k]) < floor ? Vec{} : least, lanes);
           store(wanted(c) + k, left);
           open |= Bits(left);
@@ -286,7 +286,7 @@ class Witnesses {
   const float typical_floor_ = std::sqrt(x_.patch_weight * y_.patch_weight * x_.patches) / limit_;
   // Of both images, in vector multiply-adds: about ten for each vector that comes from the shared cache.
   const double staging_ = 10.0 * (conv_.x.pixels() * x_.channels + conv_.y.pixels() * y_.channels) / kLanes;
-  const Meetings meetings_{conv_, typical_floor_, plan_.format, plan_.threads};
+  const CoactivitySample sample_{conv_, typical_floor_, plan_.format, plan_.threads};
   const Scratch wanted_{x_.channels * wanted_pitch_};
 };
 

@@ -1,10 +1,11 @@
 // A weight gradient's floors from a sample, for operands whose channels are all alike, as in an untrained network; see
-// contract.h. Two channels "meet" at a pixel if both are large there. One bit says so for each value, and one AND tries
-// 32 pixels.
+// contract.h. A channel of x and one of y are coactive at a pixel if both are large there. One bit says so for each
+// value, and one AND tries 32 pixels. An element "misses" if its two channels are coactive at none of 128 sampled
+// pixels.
 //
-// If nearly all pairs meet in 128 pixels at every tap, then they meet at one pixel in twenty or more, and on average
-// their products there are several times the least that counts. That gives the floor. It says nothing of a pair that
-// does not meet, of a channel that misses many others, or of any pair if others miss too: those need witnesses.h.
+// If nearly no element misses, then pairs are coactive at one pixel in twenty or more, and on average their products
+// there are several times the least that counts. That gives the floor. It says nothing of a pair that misses, of a
+// channel that misses many others, or of any pair if others miss too: those need witnesses.h.
 #pragma once
 
 #include "kernels/conv/guards/contract.h"
@@ -13,7 +14,7 @@
 
 namespace mkldnn_ext::kernels::TIER {
 
-class Meetings {
+class CoactivitySample {
  public:
   // What the sample says of each channel of one operand.
   struct Channels {
@@ -23,7 +24,7 @@ class Meetings {
   };
 
   // `wanted` is the floor that two independent channels of size 1 need.
-  Meetings(const Convolution& conv, float wanted, Format format, int64_t threads)
+  CoactivitySample(const Convolution& conv, float wanted, Format format, int64_t threads)
       : conv_(conv),
         // The first bound keeps the floors well above what is wanted. The second leaves out values that add little.
         threshold_(std::sqrt(std::max(4 * wanted / conv.y.pixels(), 0.1f))) {
@@ -41,15 +42,15 @@ class Meetings {
 
   Channels x, y;
   bool has_floors = false;
-  double missing = 0;  // the share of the elements that do not meet, among those of channels that are not all zeros
+  double missing = 0;  // the share of the elements that miss, among those of channels that are not all zeros
 
   // For channel c of x, and a vector of the channels of y that starts at number k of its group, whose first is
   // `first_y`.
   ALWAYS_INLINE Vec floors(int64_t c, int64_t first_y, int64_t k) const {
     constexpr float kShare = 0.6f;  // of the pixels, times the mean product over the least
     const Vec of_y = load(&y.least[first_y + k]);
-    const auto meets = (Bits{} + missed_[c * vectors_ + k / kLanes]) >> lane_numbers() << 31 == 0;
-    return meets ? of_y * (x.least[c] * kShare * conv_.y.pixels()) : Vec{};
+    const auto is_coactive = (Bits{} + missed_[c * vectors_ + k / kLanes]) >> lane_numbers() << 31 == 0;
+    return is_coactive ? of_y * (x.least[c] * kShare * conv_.y.pixels()) : Vec{};
   }
 
  private:
@@ -86,7 +87,7 @@ class Meetings {
                     std::count(fractions, fractions + image.channels, 0.f) > 0};
     for (int64_t c = 0; c < image.channels; c += kLanes) {
       const Vec square = load(squares + c), least = sqrt(square / count) * (threshold_ / kPrescale);
-      // A channel meets nothing if it is out of range, or if a few values make up most of it.
+      // A channel is never large if it is out of range, or if a few values make up most of it.
       constexpr float kFewestValues = 4;
       const Vec magnitude = load(magnitudes + c);
       const auto is_fit =
@@ -125,7 +126,7 @@ class Meetings {
     }
   }
 
-  // Returns the number of elements of a channel of x that do not meet, and notes the pairs that have one.
+  // Returns the number of elements of a channel of x that miss, and notes the pairs that have one.
   [[gnu::noinline]] float count_misses(int64_t c) {
     Vec all{};
     const int64_t first_y = c / inputs_ * outputs_;
@@ -135,9 +136,9 @@ class Meetings {
       UNROLL for (int word = 0; word < kWords; word++) of_y[word] = Bits(load(bits(taps_, word) + first));
       Vec misses{};
       for (int64_t tap = 0; tap < taps_; tap++) {
-        Bits met{};
-        UNROLL for (int word = 0; word < kWords; word++) met |= of_y[word] & Bits(broadcast(bits(tap, word) + c));
-        misses = met == 0 ? misses + 1 : misses;
+        Bits coactive{};
+        UNROLL for (int word = 0; word < kWords; word++) coactive |= of_y[word] & Bits(broadcast(bits(tap, word) + c));
+        misses = coactive == 0 ? misses + 1 : misses;
       }
       misses = first_lanes(misses, lanes);
       missed_[c * vectors_ + k / kLanes] = nonzero_lanes(misses);
@@ -160,7 +161,7 @@ class Meetings {
     missing = std::reduce(misses.begin(), misses.end(), 0.0) * conv_.groups /
               (live(x, conv_.x.channels) * live(y, conv_.y.channels) * taps_);
 
-    // A channel that misses more than a quarter of the others is set aside. The pairs of the rest have to meet.
+    // A channel that misses more than a quarter of the others is set aside. The pairs of the rest must not miss.
     constexpr double kMostMissing = 0.25, kStrayMisses = 1.0 / 4096;
     if (missing > kMostMissing) return;
     std::vector<int64_t> of_y(conv_.y.channels);
