@@ -35,10 +35,11 @@ THREADS = [1, 2, 3, 4, 7, 16, 64, 100, 256]
 
 def layer_for(rng, entry, dtype):
     """A random layer for which the entry has plans in each of its passes."""
-    while True:
+    for _ in range(1000):
         layer = entry.random_layer(rng)
         if all(entry.plans(problem(layer, which, dtype)) for which in entry.passes):
             return layer
+    raise AssertionError(f"{entry} has no plans in {dtype} for the catalogue's layers")
 
 
 def any_rank(rng):
@@ -379,11 +380,12 @@ def test_winograd_shares_x_in_rounds(groups):
 @pytest.mark.parametrize("entry", ENTRIES, ids=str)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_what_is_not_finite_comes_through(entry, value):
-    channels, groups = 4 if entry.method in ("planar", "scatter") else 16, 16 if entry.method == "depthwise" else 1
-    layer = Layer([2, channels, 12, 12], [channels, channels // groups, 3, 3], [1, 1], [1, 1], [1, 1], groups)
-    if entry.method in ("sparse", "masked"):
-        layer = Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1)
-    for poisoned in range(3):
+    layers = [
+        *(Layer([2, c, 12, 12], [c, c // g, 3, 3], [1, 1], [1, 1], [1, 1], g) for c, g in ((16, 1), (4, 1), (16, 16))),
+        Layer([2, 16, 12, 12], [128, 16, 1, 1], [0, 0], [1, 1], [1, 1], 1),
+    ]
+    planned = set()
+    for layer, poisoned in itertools.product(layers, range(3)):
 
         def poison(*operands, index=poisoned):
             operands[1].relu_()
@@ -391,11 +393,15 @@ def test_what_is_not_finite_comes_through(entry, value):
             operands[index][1, 0, middle, middle] = value
 
         operands, expected = operands_and_results(layer, entry.storage, shape=poison)
-        for which in {0, 1, 2} - {poisoned}:
+        for which in set(entry.passes) - {poisoned}:
+            if not entry.plans(problem(layer, which, operands)):
+                continue
+            planned.add(which)
             # A weight gradient that is not finite may be left to another method, and the guards leave such weights too.
-            must = which in entry.passes and which != 2 and not (entry.is_guarded and poisoned == 2)
+            must = which != 2 and not (entry.is_guarded and poisoned == 2)
             assert not expected[which].isfinite().all()
             assert_close(layer.run_as(entry, which, operands, must=must).result, expected[which])
+    assert planned == set(entry.passes)
 
 
 @pytest.mark.parametrize("zeros", [0.0, 0.9])

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     @property
     def storage(self):
         """The dtype for which its format is meant."""
-        return F32 if self.format in ("f32", "paired") else BF16
+        return BF16 if self.format in ("bf16", "int16", "amx") else F32
 
     @property
     def is_guarded(self):

@@ -39,7 +39,7 @@ class Search : public Context {
   bool allows(Format format) const {
     if (is_scaled(format))
       return m.has(format) && p.allows_scaled_formats && is_16_bit(format) == (p.precision != Precision::f32);
-    return m.has(format) && (format == Format::f32 || p.precision == Precision::bf16);
+    return m.has(format) && (!is_16_bit(format) || p.precision == Precision::bf16);
   }
 
   const Plan& best() const { return best_; }
