@@ -46,6 +46,7 @@ def speeds(layer: Layer, change: Callable[[Tensor], object]) -> list[float]:
 
 def main() -> None:
     keep_pages()
+    torch.manual_seed(0)
     print("{cpu}, {tier}, {threads} threads".format(**environment()))
     for layer in FAMILIES["3x3"][::2]:
         print(f"\n| {'x'.join(map(str, layer[0]))} | Forward | Input gradient | Weight gradient | Layer |")

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 import torch_mkldnn_ext as ext
 from torch_mkldnn_ext._diagnostics.memory import keep_pages
-from torch_mkldnn_ext._native import ops
+from torch_mkldnn_ext._planning.catalogue import Layer
+from torch_mkldnn_ext._planning.plans import problem
 
 Convolution = nn.Conv1d | nn.Conv2d
 # A layer, its batch, and the range of its sides.
@@ -43,8 +44,10 @@ def infer(layer: nn.Module, x: Tensor) -> None:
 
 def planning_seconds(layer: Convolution, size: list[int], which: int) -> float:
     """The second query finds the plan in the cache."""
-    query = which, size, layer.weight.shape, layer.padding, layer.stride, layer.dilation, layer.groups, torch.float32
-    return seconds(ops.plan, *query) - seconds(ops.plan, *query)
+    assert not isinstance(layer.padding, str)
+    shape = Layer(size, layer.weight.shape, layer.padding, layer.stride, layer.dilation, layer.groups)
+    query = problem(shape, which).chosen
+    return seconds(query) - seconds(query)
 
 
 def main() -> None:

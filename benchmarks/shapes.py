@@ -35,10 +35,16 @@ def stepper(layer: nn.Module, x: Tensor) -> Callable[[], None]:
     return step
 
 
+def is_safe_channels_last(layer: nn.Module) -> bool:
+    """Stock's channels-last kernels can corrupt the heap under a stride that is wide, or wider than the kernel."""
+    axes = zip(layer.stride, layer.kernel_size, strict=True)  # type: ignore[arg-type]
+    return all(stride <= min(2, kernel) for stride, kernel in axes)
+
+
 def speedup(layer: nn.Module, x: Tensor, rounds: int) -> float:
-    """Each side counts with its better order of memory. Stock's channels-last kernels can crash under a wide stride."""
+    """Each side counts with its better order of memory."""
     sides = [(layer, x)]
-    if x.dim() > 3 and max(layer.stride) <= 2:  # type: ignore[arg-type]
+    if x.dim() > 3 and is_safe_channels_last(layer):
         order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
         sides.append((copy.deepcopy(layer).to(memory_format=order), x.contiguous(memory_format=order)))  # type: ignore[call-overload]
     converted = [(ext.to_mkldnn(copy.deepcopy(module)), batch) for module, batch in sides]
