@@ -203,7 +203,7 @@ def test_an_infinity_at_the_start_of_a_sample_stays_one_in_a_narrow_pointwise_la
     layer = Layer([9, 2, 210], [2, 2, 1], [0], [1], [1], 1)
     operands = layer.random_operands()
     operands[1][6, 1, 5] = math.inf
-    with threads(1):
+    with threads(1), favouring("planar"):
         assert layer.chosen(2).describe().startswith("planar")
         check_pass(layer, 2, operands, "")
 

@@ -464,16 +464,18 @@ def test_masked_elements_are_left_out_where_there_are_many(shift):
 
 @pytest.mark.parametrize("count", [2, 3, 8, 64])
 def test_the_gradients_of_a_small_layer_run_side_by_side(count):
-    reasons = set()
-    for seed in range(SEEDS // 4):
+    wanted = SEEDS // 10
+    for seed in range(10 * SEEDS):  # which layers qualify depends on the tier's prices
         layer = random_layer(random.Random(f"side by side {count} {seed}"), "direct")
         (y, *leaves), expected = operands_and_results(layer, F32)
         with threads(count), ext.report() as report:
             got = torch.autograd.grad(routed(layer.dense)(*(t.requires_grad_() for t in leaves)), leaves, y)
         for which in (1, 2):
             assert_close(got[which - 1], expected[which], what=f"seed {seed}, pass {which} of {layer}")
-        reasons |= {row.reason for row in report.rows}
-    assert any("side by side" in reason for reason in reasons)
+        wanted -= any("side by side" in row.reason for row in report.rows)
+        if wanted == 0:
+            break
+    assert wanted == 0
 
 
 def test_a_forward_pass_on_few_pixels_reads_its_weights_in_place():

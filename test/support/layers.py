@@ -136,6 +136,7 @@ _RIVAL_WORK = {
     "sparse": _KINDS - {"sparse_rows"},
     "Winograd": _KINDS - {"transformed"},
     "depthwise": _KINDS - {"depthwise_rows"},
+    "planar": _KINDS - {"planar_loads"},
     "oneDNN": _KINDS - {"onednn_calls"},
 }
 
