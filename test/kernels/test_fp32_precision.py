@@ -10,7 +10,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import BF16, F32, assert_close, relative_error, routed, rows_of
-from layers import DIRECT_INT16, ENTRIES, FORMATS, JOINT, SEEDS, WINOGRAD, Entry, Layer, favouring, random_layer
+from layers import (
+    DIRECT_INT16,
+    ENTRIES,
+    FORMATS,
+    JOINT,
+    SEEDS,
+    WINOGRAD,
+    Entry,
+    Layer,
+    assert_within_contract,
+    favouring,
+    random_layer,
+)
 from test_contract import KINDS, channels_of_any_size, check_plan, one_hot, operands_of
 
 import torch_mkldnn_ext as ext
@@ -34,6 +46,16 @@ def precision(setting, operator="conv"):
         backend.fp32_precision = before
 
 
+def check_sums(layer, which, operands, got, setting, what):
+    """The typical size of a sum comes from its terms. The results would understate it if most of them meet only
+    padding, or if they are few and cancel by chance."""
+    assert_within_contract(layer, which, operands, got, what, CONTRACT[setting])
+    squares = layer.exact(which, [t.square() for t in operands])
+    has_terms, expected_norm = squares > 0, squares.sum().sqrt().item()
+    what = f"{what}, pass {which} of {layer}"
+    assert_close(got[has_terms], layer.exact(which, operands)[has_terms], LIMITS[setting], what, floor=expected_norm)
+
+
 @pytest.mark.parametrize(("setting", "entry"), NARROW, ids=str)
 def test_each_narrow_product_matches_float64(setting, entry):
     passes = set()
@@ -45,8 +67,7 @@ def test_each_narrow_product_matches_float64(setting, entry):
             with precision(setting):
                 run = layer.run_as(entry, which, operands, rng.choice([0, rng.randrange(10000)]), rng.choice([1, 2, 7]))
             assert run.result.dtype == F32
-            what = f"seed {seed}, pass {which} of {layer} by {run.plan}"
-            assert_close(run.result, layer.exact(which, operands), LIMITS[setting], what)
+            check_sums(layer, which, operands, run.result, setting, f"seed {seed} by {run.plan}")
             passes |= {which} if run.is_granted else set()
     assert passes == set(entry.passes)
 
@@ -59,7 +80,7 @@ def test_both_gradients_at_once_in_bf16_products(entry):
         with precision("bf16"):
             got = layer.both_gradients(entry, operands, seed)
         for which in (1, 2):
-            assert_close(got[which - 1], layer.exact(which, operands), LIMITS["bf16"], f"pass {which} of {layer}")
+            check_sums(layer, which, operands, got[which - 1], "bf16", f"seed {seed}")
 
 
 @pytest.mark.parametrize("entry", [entry for entry in ENTRIES + JOINT if entry.format in ("bf16", "amx")], ids=str)

@@ -144,8 +144,8 @@ def check_gradient_sums(run, centred):
 
 @pytest.mark.parametrize("entry", ENTRIES + JOINT, ids=str)
 def test_each_entry_with_what_is_fused_into_it(entry):
-    """x is an activation of a norm, and y a norm. The images hold only 1 and -1, so that no rounding moves a normalised
-    value across the activation's kink."""
+    """x is an activation of a norm, and y a norm. Before its norm x holds only 1 and -1, so that no rounding moves a
+    normalised value across the activation's kink."""
     facts = set()
     for seed in range(max(SEEDS // 3, 5)):
         rng = random.Random(f"fused {entry} {seed}")
@@ -154,12 +154,13 @@ def test_each_entry_with_what_is_fused_into_it(entry):
             layer = layer_for(rng, entry, dtype)
             if all(math.prod(size) > max(64 * size[1], 4096) for size in (layer.x, layer.y)):
                 break
+        can_fuse_groups = math.prod(layer.x[2:]) >= 16  # a group norm of fewer pixels runs on stock
         norm, activation = (
-            rng.choice([batch_norm, batch_norm, group_norm]),
+            rng.choice([batch_norm, batch_norm, group_norm if can_fuse_groups else batch_norm]),
             rng.choice([F.relu, F.silu, F.leaky_relu, F.hardswish]),
         )
         y, x, weight = layer.random_operands(dtype)
-        y, x = y.sign(), x.sign()
+        x = x.sign()
         normal = norm(x.double()).to(dtype).double().requires_grad_()
         active = activation(normal)
         operands = [batch_norm(y.double()).to(dtype), active.detach().to(dtype), weight]
