@@ -54,36 +54,49 @@ ALWAYS_INLINE Vec scale_for_pairs(const float* from, int64_t length, Vec factor,
   return lane_numbers() % 3 == 0 && lane_numbers() < 3 * kPairsInBlock ? products : Vec{};
 }
 
+// Quantizes at most kLanes rows. Lane i of `squares` is the sum of the squares of row i, after kPrescale. The words may
+// overwrite the rows.
+[[gnu::noinline]] inline void quantize_measured_rows(Format format, const float* from, int64_t pitch, int64_t rows,
+                                                     int64_t length, Vec squares, const QuantizedRows& target) {
+  const QuantizedRows to = target;  // a local copy, which the stores below cannot alias
+  const Vec unit = unit_for(format, squares), inverse = kPrescale / unit;
+  // With a unit of zero, a row of zeros gives exact zeros.
+  const Vec stored = squares == 0.f ? Vec{} : unit * (1 / kPrescale);
+  for (int64_t i = 0; i < rows; i++) to.units[i * to.unit] = stored[i];
+  if (format == Format::int16) {
+    for (int64_t i = 0; i < rows; i++) {
+      const Vec factor = splat(inverse[i]);
+      float* words = to.words + i * to.row;
+      for (int64_t j = 0; j < length; j += kLanes, words += to.vector)
+        *reinterpret_cast<UnalignedHalves*>(words) = narrowed(counted(load(from + i * pitch + j), factor) & 0xffff);
+    }
+    return;
+  }
+  Vec products[kLanes];
+  for (int64_t i = 0; i < rows; i++)
+    products[i] = scale_for_pairs(from + i * pitch, length, splat(inverse[i]), to.words + i * to.row, to.vector);
+  for (int64_t i = rows; i < kLanes; i++) products[i] = Vec{};
+  const Vec corrections = totals(products);
+  for (int64_t i = 0; i < rows; i++) to.units[i * to.unit + to.to_correction] = corrections[i];
+}
+
 // Each row of `length` floats enters one sum. Its last vector has to be filled up with zeros.
 [[gnu::noinline]] inline void quantize_rows(Format format, const float* from, int64_t pitch, int64_t rows,
-                                            int64_t length, const QuantizedRows& to) {
-  for (int64_t first = 0; first < rows; first += kLanes) {
-    const int64_t count = std::min<int64_t>(kLanes, rows - first);
-    const float* const block = from + first * pitch;
+                                            int64_t length, QuantizedRows to) {
+  for (; rows > 0; rows -= kLanes, from += kLanes * pitch) {
+    const int64_t count = std::min<int64_t>(kLanes, rows);
     Vec sums[kLanes];
     for (int64_t i = 0; i < kLanes; i++) {
       Vec sum{};
       for (int64_t j = 0; j < length && i < count; j += kLanes) {
-        const Vec value = load(block + i * pitch + j) * kPrescale;
+        const Vec value = load(from + i * pitch + j) * kPrescale;
         sum += value * value;
       }
       sums[i] = sum;
     }
-    const Vec squares = totals(sums), unit = unit_for(format, squares), inverse = kPrescale / unit;
-    // With a unit of zero, a row of zeros gives exact zeros.
-    const Vec stored = squares == 0.f ? Vec{} : unit * (1 / kPrescale);
-    for (int64_t i = 0; i < count; i++) {
-      const float* const row = block + i * pitch;
-      float* words = to.words + (first + i) * to.row;
-      const Vec factor = splat(inverse[i]);
-      to.units[(first + i) * to.unit] = stored[i];
-      if (format == Format::paired) sums[i] = scale_for_pairs(row, length, factor, words, to.vector);
-      for (int64_t j = 0; j < length && format == Format::int16; j += kLanes, words += to.vector)
-        *reinterpret_cast<UnalignedHalves*>(words) = narrowed(counted(load(row + j), factor) & 0xffff);
-    }
-    if (format != Format::paired) continue;
-    const Vec corrections = totals(sums);
-    for (int64_t i = 0; i < count; i++) to.units[(first + i) * to.unit + to.to_correction] = corrections[i];
+    quantize_measured_rows(format, from, pitch, count, length, totals(sums), to);
+    to.words += kLanes * to.row;
+    to.units += kLanes * to.unit;
   }
 }
 

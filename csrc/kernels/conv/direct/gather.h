@@ -97,19 +97,23 @@ class DirectGather final : public BoxKernel {
     boxes_.stage<Bf16>(input_, task.box, channels, task.scratch);
   }
 
-  // Makes the second copy of the staged box, and the guard's sums.
-  void quantize(const Task& task) const {
+  // Turns the staged box into words, and makes the guard's sums. A vector of pixels of one chunk stays in the first
+  // cache between the two.
+  [[gnu::noinline]] void quantize(const Task& task) const {
     const int64_t pitch = layout_.pitch;
     fill(layout_.pixel_sums.in(task.scratch), 0, layout_.pixel_sums.floats);
-    boxes_.for_staged_runs(task.box, [&](Range pixels) {
-      const float* const from = task.scratch + pixels.first * pitch;
-      float* const to = layout_.quantized.in(task.scratch) + pixels.first * pitch;
-      guard_->measure(from, pitch, pixels.count, pixel_sums(task).from(pixels.first));
-      for (int64_t i = 0; i < chunks_; i++) {
-        quantize_rows(
-            plan_.format, from + chunk(i).first, pitch, pixels.count, chunk(i).count,
-            {to + plan_.words(chunk(i).first), pitch, block_words(plan_.format), to + units_ + i, pitch, chunks_});
-      }
+    boxes_.for_staged_runs(task.box, [&](Range run) {
+      for_blocks(run, kLanes, [&](Range pixels) {
+        float* const first = task.scratch + pixels.first * pitch;
+        const PixelSums sums = pixel_sums(task).from(pixels.first);
+        for (int64_t i = 0; i < chunks_; i++) {
+          const auto [channel, count] = chunk(i);
+          const Vec squares = sums.add_vector(first + channel, pitch, pixels.count, count, guard_->shares() + channel);
+          quantize_measured_rows(
+              plan_.format, first + channel, pitch, pixels.count, count, squares,
+              {first + plan_.words(channel), pitch, block_words(plan_.format), first + units_ + i, pitch, chunks_});
+        }
+      });
     });
   }
 
@@ -148,17 +152,21 @@ class DirectGather final : public BoxKernel {
     RatedRows& rows = thread_rows;
     list_rows(task.box, rows.all);
     const Range panels = panels_of(task.place.block);
-    const float* input = plain_ ? plain_->words() : task.scratch - plan_.words(reads(task.place.block).first);
+    const float* const input = plain_ ? plain_->words() : task.scratch - plan_.words(reads(task.place.block).first);
     if (guard_) {
       quantize(task);
       guard_->rate(pixel_sums(task), layout_.pitch, product_->lists, rows);
-      input = layout_.quantized.in(task.scratch);
     }
+    float* unscaled = nullptr;
     for (int64_t p = panels.first; p < panels.end(); p++) {
       PanelWriter writer = writer_for(task, panels_.writes(p));
       const bool has_failures = guard_ && guard_->split(p, writer.channels.count, rows);
       multiply(task, *product_, input, has_failures ? rows.passing : rows.all, p, writer);
-      if (has_failures) multiply(task, *repair_, task.scratch, rows.failing, p, writer);
+      if (has_failures && !unscaled) {
+        unscaled = layout_.unscaled.in(task.scratch);
+        boxes_.stage(input_, task.box, reads(task.place.block), unscaled);
+      }
+      if (has_failures) multiply(task, *repair_, unscaled, rows.failing, p, writer);
       writer.finish();
     }
   }
@@ -214,7 +222,7 @@ class DirectGather final : public BoxKernel {
                               taps_};
   const Boxes boxes_{result_.batch, gather_.axes, plan_.box, layout_.pitch};
   const int64_t width_ = panels_.width, chunks_ = ceil_div(inputs_, plan_.input_block);
-  const int64_t units_ = plan_.words(round_up(inputs_, kLanes));  // where they begin in a quantized pixel
+  const int64_t units_ = round_up(inputs_, kLanes);  // where they begin in a quantized pixel
   const std::vector<int64_t> partial_rows_ = multiples(layout_.partial.floats / width_, width_);
   Extent strides_ = boxes_.strides();  // of what the microkernel reads
   std::optional<Plain> plain_;

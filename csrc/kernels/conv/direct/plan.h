@@ -52,21 +52,20 @@ struct DirectScratch : ScratchLayout {
     const bool scaled = is_scaled(plan.format);
     const int64_t channels = panels.most_read(plan.result_block), chunk = plan.input_block;
     const int64_t scales = scale_floats(plan.format) * ceil_div(panels.inputs, chunk);
-    pitch = scaled ? staged_pitch(std::max(plan.words(whole_vectors(channels, panels.lanes)) + scales, channels),
-                                  panels.lanes)
+    pitch = scaled ? staged_pitch(whole_vectors(channels, panels.lanes) + scales, panels.lanes)
                    : compact_pitch(plan.words(channels), panels.lanes, panels.is_lanewise);
     staged = take(is_clipped(plan) ? 0 : staged_floats(pixels, pitch));
-    quantized = take(scaled ? staged.floats : 0);
     pixel_sums = take(scaled ? 2 * staged_floats(pixels, 1) : 0);
     partial = take(chunk < panels.inputs || (scaled && taps > 1) ? plan.box.points() * phases * panels.width : 0);
     weights = take(plan.shares_weights ? 0 : taps * chunk * panels.width);
     copies = take(amx_copy_floats(plan.format, taps * plan.words(chunk), panels.width, panels.lanes));
+    unscaled = take(scaled ? staged.floats : 0);
   }
 
   int64_t pitch;
-  // In a scaled format the box is staged in f32. The second copy has the same pitch: each pixel's words, the
-  // unit of each chunk, and then the corrections.
-  ScratchPart staged, quantized, pixel_sums, partial, weights, copies;
+  // In a scaled format the box is staged in f32, and its words overwrite it. Each pixel's channels are followed by the
+  // unit of each chunk, and then by the corrections. If the guard wants repairs, the box is staged again in `unscaled`.
+  ScratchPart staged, pixel_sums, partial, weights, copies, unscaled;
 };
 
 constexpr int64_t kCrowdedPitch = 128;  // floats, whose multiples leave the rows of a panel few sets of the first cache

@@ -28,6 +28,31 @@ struct PixelSums {
     from(few).add_many_channels(staged + few * pitch, pitch, pixels - few, channels, shares);
   }
 
+  // The same for at most kLanes pixels. Returns the sums of their squares.
+  ALWAYS_INLINE Vec add_vector(const float* staged, int64_t pitch, int64_t pixels, int64_t channels,
+                               const float* shares) const {
+    Vec all_magnitudes[kLanes], all_squares[kLanes];
+    for (int i = 0; i < kLanes; i += 4) {
+      const float* rows[4];
+      Vec magnitude[4] = {}, square[4] = {};
+      UNROLL for (int j = 0; j < 4; j++) rows[j] = staged + std::min<int64_t>(i + j, pixels - 1) * pitch;
+      for_vectors(i < pixels ? channels : 0, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+        const Vec share = load(shares + c);
+        UNROLL for (int j = 0; j < 4; j++) {
+          const Vec value = load(rows[j] + c, lanes) * kPrescale;
+          magnitude[j] += abs(value) * share;
+          square[j] += value * value;
+        }
+      });
+      UNROLL for (int j = 0; j < 4; j++) all_magnitudes[i + j] = magnitude[j];
+      UNROLL for (int j = 0; j < 4; j++) all_squares[i + j] = square[j];
+    }
+    const Vec squares = first_lanes(totals(all_squares), static_cast<unsigned>(pixels));
+    add_to(magnitudes, first_lanes(totals(all_magnitudes), static_cast<unsigned>(pixels)));
+    add_to(magnitudes + map, squares);
+    return squares;
+  }
+
  private:
   // Here the lanes are pixels.
   [[gnu::noinline]] void add_few_channels(const float* staged, int64_t pixels, int64_t channels,
@@ -47,27 +72,8 @@ struct PixelSums {
 
   [[gnu::noinline]] void add_many_channels(const float* staged, int64_t pitch, int64_t pixels, int64_t channels,
                                            const float* shares) const {
-    for (int64_t first = 0; first < pixels; first += kLanes) {
-      Vec all_magnitudes[kLanes], all_squares[kLanes];
-      for (int i = 0; i < kLanes; i += 4) {
-        const float* rows[4];
-        Vec magnitude[4] = {}, square[4] = {};
-        UNROLL for (int j = 0; j < 4; j++) rows[j] = staged + std::min(first + i + j, pixels - 1) * pitch;
-        for_vectors(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
-          const Vec share = load(shares + c);
-          UNROLL for (int j = 0; j < 4; j++) {
-            const Vec value = load(rows[j] + c, lanes) * kPrescale;
-            magnitude[j] += abs(value) * share;
-            square[j] += value * value;
-          }
-        });
-        UNROLL for (int j = 0; j < 4; j++) all_magnitudes[i + j] = magnitude[j];
-        UNROLL for (int j = 0; j < 4; j++) all_squares[i + j] = square[j];
-      }
-      const unsigned count = std::min<int64_t>(pixels - first, kLanes);
-      add_to(magnitudes + first, first_lanes(totals(all_magnitudes), count));
-      add_to(magnitudes + map + first, first_lanes(totals(all_squares), count));
-    }
+    for (int64_t first = 0; first < pixels; first += kLanes)
+      from(first).add_vector(staged + first * pitch, pitch, std::min<int64_t>(pixels - first, kLanes), channels, shares);
   }
 };
 

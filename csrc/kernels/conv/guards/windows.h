@@ -45,7 +45,7 @@ class WindowGuard {
       load_pixels(input, {first / pixels, std::min(first % pixels, pixels - run), run}, {0, input.channels}, staged,
                   pitch);
       fill(sums, 0, 2 * map);
-      measure(staged, pitch, run, {sums, map});
+      PixelSums{sums, map}.add(staged, pitch, run, input.channels, shares());
       const float contrast = contrast_of(std::reduce(sums, sums + run), std::reduce(sums + map, sums + map + run));
       failed += !(contrast < limit_ / profile_.likely_penalty());
     }
@@ -56,9 +56,8 @@ class WindowGuard {
   // Each panel is judged in turn, once all of its chunks are in `weight_sums`.
   void judge_panel(Range filters) { limits_.push_back(limit_ / weight_sums.penalty(0, filters, {0, chunks_})); }
 
-  void measure(const float* staged, int64_t pitch, int64_t pixels, const PixelSums& sums) const {
-    sums.add(staged, pitch, pixels, conv_.input().channels, profile_.shares(0));
-  }
+  // With which PixelSums weighs the input's channels.
+  const float* shares() const { return profile_.shares(0); }
 
   // Finds the contrast of each row, whose offsets count in a staged copy of that pitch.
   static void rate(const PixelSums& sums, int32_t pitch, std::span<const TapList> lists, RatedRows& rows) {
