@@ -11,8 +11,10 @@ bool should_verify(const Rule& rule, at::ArrayRef<Tensor> tensors) {
   // Reading a gradient that is a pending convolution would run it without this operator as its epilogue. The epilogue
   // would then never be verified, so the convolution's own check takes the place of this one.
   const at::NoGradGuard no_grad;
-  const bool reads_pending = rule.is_backward && is_whole(tensors[0]) && is_pending(expression_of(tensors[0]));
-  return !reads_pending;
+  const auto waits = [](const Tensor& t) { return is_whole(t) && is_pending(expression_of(t)); };
+  if (rule.is_backward) return !waits(tensors[0]);
+  const bool may_add_gradients = tensors.size() == 2 && in_backward();
+  return !may_add_gradients || std::ranges::none_of(tensors, waits);
 }
 
 }  // namespace

@@ -32,7 +32,14 @@ struct Moments {
 // gathers the sums with which the norm's backward pass begins. A kernel that cannot do so stores g, and leaves `sums`
 // empty.
 struct FusedBackward {
-  FastCase x;                     // laid out like the gradient
+  // At the end of a residual block, g first gains the skip connection's gradient, and the sums are for another norm.
+  struct Residual {
+    Image skip_gradient, norm_input;
+    const float* centre;
+  };
+
+  FastCase x;  // all images are laid out like the gradient
+  std::optional<Residual> residual = {};
   std::vector<double> sums = {};  // [set][kSums][channel]; a set is a sample if the norm has statistics for each
 };
 enum Sum { kSumOut, kSumOutTimesCentred, kSums };

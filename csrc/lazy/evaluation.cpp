@@ -24,32 +24,6 @@ bool is_formula(const ExpressionNode& node) {
   return node.kind == ExpressionNode::step || node.kind == ExpressionNode::concatenation;
 }
 
-// Runs one of the graph's pending convolutions, and returns false if there is none. If its only reader multiplies it by
-// the derivative of an activation, that step is offered to the convolution as its epilogue.
-bool run_one_pending(Graph& graph) {
-  const auto& entries = graph.entries();
-  const auto found = std::ranges::find(entries, ExpressionNode::pending, [](const auto& entry) { return entry->kind; });
-  if (found == entries.end()) return false;
-  const auto reader = std::ranges::find_if(entries, [&](const Graph::Entry& entry) {
-    return entry->kind == ExpressionNode::step && entry->op == Op::derivative && entry->operands[0] == *found->handle;
-  });
-  const bool is_only_reader = reader != entries.end() && found->handle->use_count() == 1;
-  const bool may_fuse = is_only_reader && (*reader)->dtype == (*found)->dtype;
-  const auto activation = may_fuse ? FastForm::differentiated_by(**reader->handle) : std::nullopt;
-
-  const Expression convolution = *found->handle;
-  const Expression last_step = activation ? *reader->handle : convolution;
-  Computed result;
-  graph.compute({convolution, last_step},
-                [&] { result = convolution->convolution(activation ? &*activation : nullptr); });
-  const bool is_fused = activation && result.facts.sums;
-  if (is_fused) {  // the activation gets a row in the report, although it took no time of its own
-    const Trace trace("activation", "backward", "in convolution", {last_step->sizes(), last_step->dtype});
-  }
-  become_buffer(is_fused ? *last_step : *convolution, std::move(result));
-  return true;
-}
-
 // What the caller wants from an evaluation of `root`.
 struct Request {
   enum Use {
@@ -196,13 +170,6 @@ class Evaluation {
   const Request& request_;
 };
 
-void run_all_pending(const Expression& expression) {
-  while (true) {
-    Graph graph(expression);
-    if (!run_one_pending(graph)) return;
-  }
-}
-
 // Returns the share of the channels that come from a ReLU.
 double rectified_share(const ExpressionNode& node) {
   if (node.kind == ExpressionNode::step) {
@@ -281,11 +248,6 @@ void compact(const Expression& expression) {
   Tensor copy = reordered(memory, preserved_strides(memory));
   const Graph graph(expression);
   become_buffer(*expression, {std::move(copy)});
-}
-
-bool is_pending(const Expression& expression) {
-  const Graph graph(expression);
-  return expression->kind == ExpressionNode::pending;
 }
 
 bool is_borrowed(const Expression& expression) {
@@ -430,7 +392,7 @@ Tensor pixel_sums(const Expression& expression, const Grid& grid) {
 
 std::shared_ptr<const GradientSums> gradient_sums(const Expression& grad, const Expression& x,
                                                   at::ArrayRef<float> centre, bool writes) {
-  run_all_pending(grad);
+  run_all_pending(grad, x, centre);
   auto known = facts_of(grad).sums;
   if (known && (!x || (known->x.lock() == x && centre.equals(known->centre)))) return known;
   const Grid grid{grad->grid.sizes};

@@ -5,7 +5,7 @@
 // expected, so do not pass an expression of which the caller keeps a second copy.
 #pragma once
 
-#include "lazy/lowering.h"
+#include "lazy/pending.h"
 
 namespace mkldnn_ext {
 
@@ -18,7 +18,6 @@ void compact(const Expression& expression);
 // Returns the node's memory if it has some, and otherwise an undefined tensor.
 Tensor memory_if_any(const Expression& expression);
 
-bool is_pending(const Expression& expression);
 bool is_borrowed(const Expression& expression);
 
 // Returns the parts of a concatenation that has not been written out. Any other expression is its only part.

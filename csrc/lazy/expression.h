@@ -54,11 +54,10 @@ struct Computed {
   Facts facts = {};
 };
 
-struct FastForm;  // lowering.h defines it; this file only passes the pointer on
+struct EpilogueForm;  // pending.h defines it; this file only passes the pointer on
 
-// A convolution that has not run yet. If it is given an activation, it may multiply its result by that activation's
-// derivative in its epilogue. The result has `facts.sums` exactly if it did so.
-using Pending = std::function<Computed(const FastForm* activation)>;
+// A convolution that has not run yet. It may be offered an epilogue. The result has `facts.sums` exactly if it took it.
+using Pending = std::function<Computed(const EpilogueForm* epilogue)>;
 
 // Once a node is shared, only a thread that holds a Graph (graph.h) may change it, or read the fields that can change.
 struct ExpressionNode {
@@ -81,6 +80,7 @@ struct ExpressionNode {
   std::atomic<int> recorded_reads = 0;  // how many recorded operators have read it; each will send it a gradient
 
   at::IntArrayRef sizes() const { return grid.sizes; }
+  bool is_step(kernels::Op which) const { return kind == step && op == which; }
 
   // The size of its values once they are written out.
   double bytes() const { return grid.numel() * c10::elementSize(dtype); }

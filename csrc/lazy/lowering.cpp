@@ -6,8 +6,6 @@ namespace {
 using kernels::Act;
 using kernels::Op;
 
-bool is_step(const Expression& node, Op op) { return node->kind == ExpressionNode::step && node->op == op; }
-
 // Matches an expression against the formula of a fast case, and fills in `form`. It works from the outermost step
 // inwards. An image is an operand with a value for each element, and a coefficient has one for each channel.
 class Matcher {
@@ -30,14 +28,14 @@ class Matcher {
   std::optional<FastForm> match_input(Expression node) {
     // A norm's gradient ends with addend * addend_scale + v. The steps inside that are not rounded to bf16.
     at::ScalarType inner_dtype = dtype_;
-    if (form.act.kind == Act::none && is_step(node, Op::multiply_add) && is_image(node->operands[0]) &&
+    if (form.act.kind == Act::none && node->is_step(Op::multiply_add) && is_image(node->operands[0]) &&
         is_coefficient(node->operands[1])) {
       form.addend = node->operands[0]->memory;
       addend_scale_ = node->operands[1];
       node = node->operands[2];
       inner_dtype = at::kFloat;
     }
-    if (is_step(node, Op::normalize) && node->dtype == inner_dtype) {
+    if (node->is_step(Op::normalize) && node->dtype == inner_dtype) {
       mean_ = node->operands[1];
       scale_ = node->operands[2];
       shift_ = node->operands[3];
@@ -97,7 +95,7 @@ class Matcher {
 
   // If `node` applies `op` to a coefficient and another operand, returns the coefficient and sets `node` to the other.
   Expression take_coefficient(Expression& node, Op op) const {
-    if (!is_step(node, op) || node->dtype != dtype_) return nullptr;
+    if (!node->is_step(op) || node->dtype != dtype_) return nullptr;
     for (const int i : {1, 0}) {
       Expression coefficient = node->operands[i];
       if (!is_coefficient(coefficient)) continue;
@@ -196,7 +194,7 @@ kernels::Array array_for(const ExpressionNode& node, const Grid& grid) {
 
 std::optional<FastForm> FastForm::of(const Expression& root) {
   Matcher matcher(*root);
-  if (!is_step(root, Op::activate)) return matcher.match_input(root);
+  if (!root->is_step(Op::activate)) return matcher.match_input(root);
   if (!matcher.match_activation(*root)) return std::nullopt;
   return matcher.match_input(root->operands[0]);
 }
@@ -205,7 +203,7 @@ std::optional<FastForm> FastForm::differentiated_by(const ExpressionNode& deriva
   Matcher matcher(derivative);
   if (!matcher.match_activation(derivative)) return std::nullopt;
   const Expression& saved = derivative.operands[1];
-  if (!is_step(saved, Op::activate)) return matcher.match_input(saved);
+  if (!saved->is_step(Op::activate)) return matcher.match_input(saved);
   // ReLU and an in-place leaky ReLU save their result and not their input. Their derivative is the same at both.
   if (!keeps_sign(matcher.form) || saved->dtype != derivative.dtype) return std::nullopt;
   auto form = of(saved);

@@ -15,7 +15,7 @@
 //  6. An expression is written out if it alone keeps more memory alive than its values would take (retention.h).
 //
 // Each file in this folder uses only those that stand before it here: keys, scope, strides, image, expression, graph,
-// lowering, evaluation, retention, guarded_storage, lifetime, guarded_tensor, storage, extension_node.
+// lowering, pending, evaluation, retention, guarded_storage, lifetime, guarded_tensor, storage, extension_node.
 #pragma once
 
 #include "lazy/evaluation.h"

@@ -38,6 +38,7 @@ class BoxKernel {
 
   struct Place {
     int64_t box, block;
+    bool operator==(const Place&) const = default;
   };
 
   struct Task {

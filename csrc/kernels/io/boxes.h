@@ -49,6 +49,7 @@ class Boxes {
   int64_t most_points() const { return size_.points(); }
   int64_t staged_floats() const { return kernels::staged_floats(size_.samples, sample_stride_); }
   int64_t staged_pixels() const { return size_.staged_pixels(axes_); }
+  int64_t sample_stride() const { return sample_stride_; }
   const Extent& strides() const { return strides_; }
   int64_t point_stride(int d) const { return axes_[d].staged_step() * strides_[d]; }
 
@@ -70,6 +71,13 @@ class Boxes {
     }
     box.samples = piece(samples_, size_.samples, index);
     return box;
+  }
+
+  // The position along each axis of a box's first staged pixel.
+  Extent first_position(const Box& box) const {
+    Extent at;
+    for (int d = 0; d < 3; d++) at[d] = box.axis[d].first * axes_[d].step + axes_[d].low;
+    return at;
   }
 
   // The number of the box that has a grid point, or of the nearest.
@@ -191,9 +199,9 @@ class Boxes {
   // that follow each other both there and in the image count as one.
   template <class F>
   ALWAYS_INLINE void for_input_rows(const Image& x, const Box& box, F body) const {
-    Extent start, count, step;
+    Extent start = first_position(box), count, step;
     for (int d = 0; d < 3; d++) {
-      start[d] = (box.axis[d].first * axes_[d].step + axes_[d].low) * axes_[d].spacing;
+      start[d] *= axes_[d].spacing;
       count[d] = axes_[d].staged(box.axis[d].count);
       step[d] = axes_[d].skip() * axes_[d].spacing;
     }

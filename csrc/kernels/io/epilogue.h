@@ -22,8 +22,10 @@ class Epilogue {
   Epilogue(const Convolution& conv, int64_t boxes, bool single_samples)
       : to(conv.result),
         bias(conv.bias),
-        streamed(streams(to)),
+        // A layer beside a norm is in training, whose steps touch far more memory than the caches hold.
+        streamed(streams(to, /*is_cold=*/conv.moments || conv.fused)),
         fused(conv.fused && (single_samples || !conv.fused->x.sample_stride) ? &conv.fused->x : nullptr),
+        residual(fused && conv.fused->residual ? &*conv.fused->residual : nullptr),
         measures(conv.moments != nullptr),
         conv_(conv),
         sets_(single_samples ? to.batch : 1),
@@ -40,6 +42,8 @@ class Epilogue {
   // does.
   void look_ahead(const Boxes& boxes, const auto& box, Range channels, Lookahead& ahead) const {
     if (fused) boxes.look_ahead({*fused}, box, channels, ahead);
+    if (residual) boxes.look_ahead({residual->skip_gradient}, box, channels, ahead);
+    if (residual) boxes.look_ahead({residual->norm_input}, box, channels, ahead);
     if (!streamed) boxes.look_ahead({to}, box, channels, ahead);
   }
 
@@ -90,6 +94,7 @@ class Epilogue {
   const float* const bias;
   const bool streamed;
   const FastCase* const fused;
+  const FusedBackward::Residual* const residual;
   const bool measures;
 
  private:
@@ -134,7 +139,8 @@ class PanelWriter final : public RowConsumer {
     with_type(epilogue.to.dtype, [&]<class T>(T) {
       if (epilogue.fused) {
         with_activator(epilogue.fused->act.kind, [&]<class A>(std::type_identity<A>) {
-          differentiate<A>(values, static_cast<const T*>(epilogue.fused->data) + base, rows, count);
+          epilogue.residual ? differentiate<A, T, true>(values, base, rows, count)
+                            : differentiate<A, T, false>(values, base, rows, count);
         });
       } else if (epilogue.measures || epilogue.bias) {
         measure<T>(values, count, epilogue.bias);
@@ -148,6 +154,19 @@ class PanelWriter final : public RowConsumer {
       }
     });
     rows_ += count;
+  }
+
+  // These two are for a kernel that stores by itself. It gives the same rows for each vector of channels in turn.
+  template <class T>
+  [[gnu::noinline]] void measure_vector(int64_t channel, const float* values, int64_t rows) {
+    if (epilogue.measures) add_moments<T, kLanes>(channel - channels.first, values, rows, rows_ == 0);
+    if (channel + kLanes >= channels.end()) rows_ += rows;
+  }
+
+  ALWAYS_INLINE void add_gradient_sums(int64_t channel, Vec sum, Vec centred, int64_t rows) {
+    add_to(sums_ + kSumOut * kPanel + channel - channels.first, sum);
+    add_to(sums_ + kSumOutTimesCentred * kPanel + channel - channels.first, centred);
+    if (channel + kLanes >= channels.end()) rows_ += rows;
   }
 
   void finish() {
@@ -184,50 +203,84 @@ class PanelWriter final : public RowConsumer {
         const Vec bias = load(biases + channels.first + c);
         for (int64_t i = 0; i < count; i++) add_to(column + i * kPanel, bias);
       }
-      if (!epilogue.measures) continue;
-      if (rows_ == 0) {
-        const auto row = [&](int64_t i) INLINE_LAMBDA { return as_stored<T>(load(column + i * kPanel)); };
-        store(sums_ + c, pivot_of(std::min<int64_t>(count, kPivotRows), row));
-      }
-      const Vec pivot = load(sums_ + c);
-      Vec sums[2][2] = {};  // two sets, to hide the latency of long runs
-      const auto add = [&](int set, int64_t i) INLINE_LAMBDA {
-        const Vec distance = as_stored<T>(load(column + i * kPanel)) - pivot;
-        sums[set][0] += distance;
-        sums[set][1] += distance * distance;
-      };
-      for (int64_t i = 1; i < count; i += 2) {
-        add(0, i - 1);
-        add(1, i);
-      }
-      if (count % 2) add(0, count - 1);
-      const Vec distances = sums[0][0] + sums[1][0], squares = sums[0][1] + sums[1][1];
-      const Vec before = load(sums_ + kPanel + c), after = before + distances;
-      store(sums_ + kPanel + c, after);
-      add_to(lost_ + c, distances - (after - before));
-      add_to(sums_ + 2 * kPanel + c, squares);
+      if (epilogue.measures) add_moments<T, kPanel>(c, column, count, rows_ == 0);
     }
   }
 
-  template <class A, class T>
-  [[gnu::noinline]] void differentiate(float* values, const T* x, const int64_t* rows, int64_t count) {
-    // The convolution's result is rounded, and so is its product with the derivative. If that is 0 or 1, once will do.
-    constexpr bool kPicks = A::kKind == Act::none || A::kKind == Act::clamp;
+  // Of the vector of channels that begins at `lane`, whose rows are that far apart.
+  template <class T, int Pitch>
+  ALWAYS_INLINE void add_moments(int64_t lane, const float* values, int64_t count, bool is_first) {
+    const auto row = [&](int64_t i) INLINE_LAMBDA { return as_stored<T>(load(values + i * Pitch)); };
+    if (is_first) store(sums_ + lane, pivot_of(std::min<int64_t>(count, kPivotRows), row));
+    const Vec pivot = load(sums_ + lane);
+    Vec sums[2][2] = {};  // two sets, to hide the latency of long runs
+    const auto add = [&](int set, int64_t i) INLINE_LAMBDA {
+      const Vec distance = row(i) - pivot;
+      sums[set][0] += distance;
+      sums[set][1] += distance * distance;
+    };
+    for (int64_t i = 1; i < count; i += 2) {
+      add(0, i - 1);
+      add(1, i);
+    }
+    if (count % 2) add(0, count - 1);
+    const Vec distances = sums[0][0] + sums[1][0], squares = sums[0][1] + sums[1][1];
+    const Vec before = load(sums_ + kPanel + lane), after = before + distances;
+    store(sums_ + kPanel + lane, after);
+    add_to(lost_ + lane, distances - (after - before));
+    add_to(sums_ + 2 * kPanel + lane, squares);
+  }
+
+  // A whole panel goes row by row, since the lines of one column may all fall into one set of the first cache. An
+  // activation with an exponential has too few registers for that, and does not wait for the cache anyway.
+  template <class A, class T, bool IsResidual>
+  [[gnu::noinline]] void differentiate(float* values, int64_t base, const int64_t* rows, int64_t count) {
+    if (!has_exponential(A::kKind) && channels.count == kPanel)
+      return differentiate_vectors<A, T, IsResidual, kPanelVectors>(values, base, rows, count, 0, Whole{});
     for_vectors(channels.count, [&](int64_t c, auto lanes) INLINE_LAMBDA {
-      const A act(epilogue.fused->act, channels.first + c);
-      const Normalizer<T> norm(*epilogue.fused, sample_, channels.first + c);
-      Vec sum{}, centred{};
-      for (int64_t i = 0; i < count; i++) {
-        const Vec input = load(x + rows[i] + c, lanes);
-        const Vec result = load(values + i * kPanel + c);
-        const Vec grad = as_stored<T>(act.backward(kPicks ? result : as_stored<T>(result), norm(input)));
-        store(values + i * kPanel + c, grad);
-        sum += grad;
-        centred += grad * (input - norm.mean);
-      }
-      add_to(sums_ + kSumOut * kPanel + c, sum);
-      add_to(sums_ + kSumOutTimesCentred * kPanel + c, centred);
+      differentiate_vectors<A, T, IsResidual, 1>(values, base, rows, count, c, lanes);
     });
+  }
+
+  template <class A, class T, bool IsResidual, int Vectors>
+  ALWAYS_INLINE void differentiate_vectors(float* values, int64_t base, const int64_t* rows, int64_t count,
+                                           int64_t first, auto lanes) {
+    const auto start_of = [&](const Image& image)
+                              INLINE_LAMBDA { return static_cast<const T*>(image.data) + base + first; };
+    const T* const x = start_of(*epilogue.fused);
+    const T* const skip = IsResidual ? start_of(epilogue.residual->skip_gradient) : nullptr;
+    const T* const norm_input = IsResidual ? start_of(epilogue.residual->norm_input) : x;
+    struct Column {
+      A act;
+      Normalizer<T> norm;
+      Vec centre, sum = {}, centred = {};
+    };
+    const auto column_at = [&](int64_t channel) INLINE_LAMBDA {
+      const Normalizer<T> norm(*epilogue.fused, sample_, channel);
+      return Column{A(epilogue.fused->act, channel), norm,
+                    IsResidual ? load(epilogue.residual->centre + channel) : norm.mean};
+    };
+    [&]<int... V>(std::integer_sequence<int, V...>) INLINE_LAMBDA {
+      Column columns[]{column_at(channels.first + first + V * kLanes)...};
+      for (int64_t i = 0; i < count; i++) {
+        const int64_t row = rows[i];
+        UNROLL for (int v = 0; v < Vectors; v++) {
+          auto& [act, norm, centre, sum, centred] = columns[v];
+          float* const value = values + i * kPanel + first + v * kLanes;
+          const int64_t at = row + v * kLanes;
+          const Vec input = load(x + at, lanes);
+          const Vec result = IsResidual ? as_stored<T>(load(value)) + load(skip + at, lanes) : load(value);
+          const Vec grad = differentiated(act, norm, input, result);
+          store(value, grad);
+          sum += grad;
+          centred += grad * ((IsResidual ? load(norm_input + at, lanes) : input) - centre);
+        }
+      }
+      UNROLL for (int v = 0; v < Vectors; v++) {
+        add_to(sums_ + kSumOut * kPanel + first + v * kLanes, columns[v].sum);
+        add_to(sums_ + kSumOutTimesCentred * kPanel + first + v * kLanes, columns[v].centred);
+      }
+    }(std::make_integer_sequence<int, Vectors>{});
   }
 
   const int64_t box_, sample_;

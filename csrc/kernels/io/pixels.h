@@ -47,6 +47,28 @@ struct Normalizer {
   ALWAYS_INLINE Vec operator()(Vec x) const { return as_stored<T>(in_f32(x)); }
 };
 
+// A clamp's bounds are numbers of type T, and its derivative is 0 or 1. So it makes no difference whether its operands
+// are rounded as well as its result.
+template <class A>
+constexpr bool kCommutesWithRounding = A::kKind == Act::none || A::kKind == Act::clamp;
+
+// A FastCase's value for x, before its last rounding.
+template <class A, class T>
+ALWAYS_INLINE Vec activated_in_f32(const A& act, const Normalizer<T>& norm, Vec x) {
+  return act(kCommutesWithRounding<A> ? norm.in_f32(x) : norm(x));
+}
+
+template <class A, class T>
+ALWAYS_INLINE Vec activated(const A& act, const Normalizer<T>& norm, Vec x) {
+  return as_stored<T>(activated_in_f32(act, norm, x));
+}
+
+// A gradient of that value, which is yet to be rounded to T, times the activation's derivative.
+template <class A, class T>
+ALWAYS_INLINE Vec differentiated(const A& act, const Normalizer<T>& norm, Vec x, Vec grad) {
+  return as_stored<T>(act.backward(kCommutesWithRounding<A> ? grad : as_stored<T>(grad), norm(x)));
+}
+
 // `count` pixels of one sample, `step` apart. `pixel` counts from the start of the sample.
 struct Run {
   int64_t sample, pixel, count, step = 1;
@@ -91,11 +113,14 @@ ALWAYS_INLINE void look_ahead_of(const Program& program, Run run, Range channels
 }
 
 // Whether a result should bypass the caches: it is too large to stay there, and its pixels are whole cache lines.
-inline bool streams(const Image& y) {
+// Memory `is_cold` if no cache is likely to hold it, so that a plain store would read each line first. On a Zen 5 it
+// then pays to stream whatever overflows the cores' own caches. Narrower tiers are unmeasured.
+inline bool streams(const Image& y, bool is_cold = false) {
   const int64_t element = bytes_of(y.dtype), bytes = y.pixels() * y.channels * element;
+  const int64_t cached_floats = is_cold && kLanes == 16 ? cache_floats() * thread_count() : shared_cache_floats();
   const auto whole_lines = [](int64_t offset) { return offset % 64 == 0; };
   return whole_lines(reinterpret_cast<std::intptr_t>(y.data)) && whole_lines(y.pitch * element) &&
-         whole_lines(y.channels * element) && bytes >= 4 * shared_cache_floats() && kLanes > 4;
+         whole_lines(y.channels * element) && bytes >= 4 * cached_floats && kLanes > 4;
 }
 
 // As load_pixels, for one fast case. With `roomy` it writes whole vectors.
@@ -136,11 +161,9 @@ template <class To>
       });
     }
     with_activator(x.act.kind, [&]<class A>(std::type_identity<A>) INLINE_LAMBDA {
-      // A clamp's bounds are numbers of type T, so it makes no difference whether its input is rounded too.
-      constexpr bool kCommutes = A::kKind == Act::none || A::kKind == Act::clamp;
       copy([&](int64_t c, auto) INLINE_LAMBDA {
         return [=, norm = Normalizer<T>(x, run.sample, c), act = A(x.act, c)](Vec v, int64_t)
-                   INLINE_LAMBDA { return rounded(act(kCommutes ? norm.in_f32(v) : norm(v))); };
+                   INLINE_LAMBDA { return rounded(activated_in_f32(act, norm, v)); };
       });
     });
   });

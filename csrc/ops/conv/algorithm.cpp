@@ -44,7 +44,7 @@ void sample_densities(kernels::Problem& p, const Geometry& g, const ConvolutionP
     p.y.density = density_of(Reader(operands.y.expression).input(), pixels);
   } else if (p.is_one_row_of_pixels() && p.y_channels >= 64) {
     if (!p.backward()) p.x.density = density_of(Reader(operands.x.expression).input(), pixels);
-    if (p.backward() && p.x.density < 1) p.x.density = density_of(*pass.epilogue, pixels);
+    if (p.backward() && p.x.density < 1) p.x.density = density_of(pass.epilogue->activation, pixels);
   }
 }
 
@@ -126,8 +126,8 @@ kernels::Problem problem_of(const Geometry& g, const ConvolutionPass& pass, cons
   if (pass.pass != Pass::forward) p.y = read(operands.y);
   if (pass.pass != Pass::input_gradient) p.x = read(operands.x);
   if (pass.pass != Pass::weight_gradient) p.bf16 &= operands.weight.scalar_type() == at::kBFloat16;
-  const bool is_masked =
-      pass.epilogue && pass.epilogue->act.kind == kernels::Act::clamp && !pass.epilogue->sample_stride;
+  const FastForm* const activation = pass.epilogue ? &pass.epilogue->activation : nullptr;
+  const bool is_masked = activation && activation->act.kind == kernels::Act::clamp && !activation->sample_stride;
   if (is_masked || (!p.backward() && operands.x.cost.is_rectified)) p.x.density = kRectifiedDensity;
   p.precision = p.bf16 ? Precision::bf16 : allowed_precision(pass);
   p.onednn_precision = precision_of(at::Float32Op::CONV);

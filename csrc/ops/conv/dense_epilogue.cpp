@@ -30,9 +30,11 @@ Tensor dense_activation_input(const FastForm& form) {
 
 }  // namespace
 
-Tensor dense_epilogue(const Tensor& grad, const FastForm& form) {
+Tensor dense_epilogue(const Tensor& result, const EpilogueForm& epilogue) {
   using kernels::Act;
   const BelowAutogradGuard below_autograd;
+  const auto& [form, residual] = epilogue;
+  const Tensor grad = residual ? result.add(residual->skip_gradient) : result;
   const Tensor x = dense_activation_input(form);
   switch (form.act.kind) {
     case Act::none:

@@ -1,11 +1,11 @@
 // What verify() expects of a convolution's epilogue, from torch's own operators.
 #pragma once
 
-#include "lazy/lowering.h"
+#include "lazy/pending.h"
 
 namespace mkldnn_ext {
 
-// A float64 gradient times the derivative of the form's activation.
-Tensor dense_epilogue(const Tensor& grad, const FastForm& form);
+// What the epilogue makes of a convolution's result in float64.
+Tensor dense_epilogue(const Tensor& result, const EpilogueForm& epilogue);
 
 }  // namespace mkldnn_ext

@@ -97,7 +97,12 @@ KernelCall::KernelCall(const Geometry& g, const ConvolutionPass& pass, const Alg
   if (bias.defined()) conv_.bias = biases_.data();
   if (pass.expects_norm) conv_.moments = &moments_;
   if (pass.epilogue) {
-    fused_.x = sized(pass.epilogue->raw(), p.x_size);
+    const auto& [activation, residual] = *pass.epilogue;
+    fused_.x = sized(activation.raw(), p.x_size);
+    if (residual) {
+      fused_.residual = {sized(image_of(residual->skip_gradient), p.x_size),
+                         sized(image_of(residual->norm_input), p.x_size), residual->centre.data()};
+    }
     conv_.fused = &fused_;
   }
 }
@@ -108,9 +113,11 @@ Outcome KernelCall::take_outcome() {
   Computed result{result_};
   if (!moments_.mean.empty()) result.facts.moments = std::make_shared<kernels::Moments>(std::move(moments_));
   if (!fused_.sums.empty()) {
-    const std::vector<float>& mean = pass_.epilogue->mean;
-    result.facts.sums = std::make_shared<GradientSums>(std::move(fused_.sums), pass_.epilogue->x_node,
-                                                       std::vector(mean.begin(), mean.end() - kernels::kChannelSlack));
+    const auto& [activation, residual] = *pass_.epilogue;
+    const std::vector<float>& mean = residual ? residual->centre : activation.mean;
+    result.facts.sums =
+        std::make_shared<GradientSums>(std::move(fused_.sums), residual ? residual->norm_node : activation.x_node,
+                                       std::vector(mean.begin(), mean.end() - kernels::kChannelSlack));
   }
   return {verdict_, std::move(result), is_done ? weight_gradient_ : Tensor(), repaired_};
 }

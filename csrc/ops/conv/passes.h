@@ -37,7 +37,7 @@ struct ConvolutionPass {
   bool channels_last = true;  // the order of a weight gradient; other results always have it
   bool expects_norm = false;  // so the result's moments are worth gathering on the way
   // An input gradient may go on through the derivative of this. If it does, it comes with GradientSums.
-  const FastForm* epilogue = nullptr;
+  const EpilogueForm* epilogue = nullptr;
   bool rough = false;              // the result need be no more accurate than bf16, whatever its dtype
   bool is_linear = false;          // so it follows fp32_precision for matrix products
   double input_gradient_cost = 0;  // as in kernels::Problem

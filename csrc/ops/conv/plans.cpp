@@ -22,7 +22,7 @@ struct StudiedPass {
   std::optional<ConvolutionPass> input_pass = {};  // if both gradients are wanted
   ConvolutionOperands operands = {};
   Tensor bias = {};
-  std::optional<FastForm> epilogue = {};
+  std::optional<EpilogueForm> epilogue = {};
   bool has_values = true;
 };
 
@@ -88,14 +88,14 @@ struct ProblemHandle : torch::CustomClassHolder {
     }
     s.bias = bias.value_or(Tensor());
     check_bias("Problem", s.bias, g.sizes_of(pass)[1], dtype);
-    if (which == kBothGradients) s.input_pass = {Pass::input_gradient, dtype, flags};
+    if (which == kBothGradients) s.input_pass = {Pass::input_gradient, operands[1].scalar_type(), flags};
     s.pass.expects_norm = fuses && pass == Pass::forward;
     if (fuses && which % 2) {
       const Expression x = expression_of(operands[1]);
       const Graph graph(x);
-      s.epilogue = FastForm::of(x);
-      TORCH_CHECK(s.epilogue && suits_epilogue(*s.epilogue), "Problem: x is not an activation of a norm");
-      (s.input_pass ? *s.input_pass : s.pass).epilogue = &*s.epilogue;
+      const std::optional<FastForm> activation = FastForm::of(x);
+      TORCH_CHECK(activation && suits_epilogue(*activation), "Problem: x is not an activation of a norm");
+      (s.input_pass ? *s.input_pass : s.pass).epilogue = &s.epilogue.emplace(*activation);
     }
     if (s.input_pass) s.pass.input_gradient_cost = cycles_of(g, *s.input_pass, s.operands);
     problem = problem_of(s.input_pass ? g : Trimmed(g, flags).geometry, s.pass, s.operands);

@@ -38,6 +38,10 @@ class ConvolutionBackward final : public KernelNode {
     save(layer.input.requires_grad() ? layer.weight : Tensor());
   }
 
+  // The input is a residual block's result, and this layer is its first reader. So its gradient is the last to be
+  // added.
+  bool follows_residual_block = false;
+
  private:
   template <class Operands, class T>
   Operands arranged(T grad, T input, const Tensor& weight) const {
@@ -75,40 +79,50 @@ class ConvolutionBackward final : public KernelNode {
   // next. So it is left pending, for its reader to run with that epilogue. A pass that gives the weight gradient too
   // cannot wait. It runs with the likely epilogue, and runs again if the reader wants another.
   Expression input_gradient(const ConvolutionOperands& operands, Tensor& weight_gradient) const {
-    const Expression& x = operands.x.expression;
-    std::optional<FastForm> likely;
-    if (input_pass_.pass == Pass::input_gradient && x && operands.x.cost.terms && x->recorded_reads == 1) {
-      const Graph graph(x);
-      likely = FastForm::of(x);
-    }
-    const bool activates = likely && likely->act.kind != kernels::Act::none;
     // A hook may update the weights before the reader comes, so a pending pass has a copy, which has to be worth
     // making.
-    const bool may_wait =
-        activates && may_be_lazy() && operands.weight.numel() <= x->grid.numel() && !is_borrowed(operands.y.expression);
-    if (likely && (!suits_epilogue(*likely) || (activates ? !may_wait : !likely->is_norm))) likely.reset();
+    const double x_over_weight = 1.0 * c10::multiply_integers(geometry_.x) / operands.weight.numel();
+    const bool may_wait = may_be_lazy() && x_over_weight >= 1 && !is_borrowed(operands.y.expression);
+    // A residual block's sums are worth the copy and a separate pass only where they would wait for memory.
+    const bool is_far = c10::multiply_integers(geometry_.x) >= cache_floats() * thread_count();
+    if (follows_residual_block && may_wait && is_far && x_over_weight >= 4) return pending_input_gradient(operands);
+    const Expression& x = operands.x.expression;
+    std::optional<EpilogueForm> likely;
+    if (input_pass_.pass == Pass::input_gradient && x && operands.x.cost.terms && x->recorded_reads == 1) {
+      const Graph graph(x);
+      if (auto form = FastForm::of(x); form && suits_epilogue(*form)) likely.emplace(*std::move(form));
+    }
+    const bool activates = likely && likely->activation.act.kind != kernels::Act::none;
+    if (likely && (activates ? !may_wait : !likely->activation.is_norm)) likely.reset();
 
     ConvolutionPass pass = input_pass_;
     pass.epilogue = likely ? &*likely : nullptr;
-    Computed done;
     if (auto both = wanted(1) ? convolve_both(geometry_, pass, weight_pass_, operands) : std::nullopt) {
-      std::tie(done, weight_gradient) = *std::move(both);
+      Computed& done = both->first;
+      weight_gradient = std::move(both->second);
       if (!activates || !done.facts.sums) return buffer(std::move(done));
-    } else if (!likely || !activates) {
-      return buffer(convolve(geometry_, pass, operands));
+      return pending_input_gradient(operands, {{std::move(done), std::move(likely->activation)}});
     }
+    return likely && activates ? pending_input_gradient(operands) : buffer(convolve(geometry_, pass, operands));
+  }
+
+  // `guess` is a result that went through the derivative of that activation.
+  Expression pending_input_gradient(const ConvolutionOperands& operands,
+                                    std::optional<std::pair<Computed, FastForm>> guess = {}) const {
     const ConvolutionOperands kept{operands.y, {}, reordered(operands.weight, preserved_strides(operands.weight))};
     return pending(
-        [geometry = geometry_, pass, kept, done, likely, module = running_module](const FastForm* wanted_epilogue) {
-          if (done.memory.defined() && wanted_epilogue && wanted_epilogue->is_same(*likely)) return done;
+        [geometry = geometry_, pass = input_pass_, kept, guess = std::move(guess),
+         module = running_module](const EpilogueForm* epilogue) {
+          if (guess && epilogue && !epilogue->residual && epilogue->activation.is_same(guess->second))
+            return guess->first;
           const NoRoutingGuard no_routing;
           const BelowAutogradGuard below_autograd;
           const Override same_module(running_module, module);
-          ConvolutionPass again = pass;
-          again.epilogue = wanted_epilogue && suits_epilogue(*wanted_epilogue) ? wanted_epilogue : nullptr;
-          return convolve(geometry, again, kept);
+          ConvolutionPass fused = pass;
+          fused.epilogue = epilogue && suits_epilogue(epilogue->activation) ? epilogue : nullptr;
+          return convolve(geometry, fused, kept);
         },
-        x->sizes(), pass.dtype);
+        geometry_.x, input_pass_.dtype);
   }
 
   variable_list dense_gradients(const Tensor& grad, const variable_list& saved) override {
@@ -162,7 +176,9 @@ Tensor run_layer(const Layer& layer, const Geometry& g, bool transposed) {
   const auto node = needs_history({input, weight, bias})
                         ? c10::make_intrusive<ConvolutionBackward>(g, transposed, layer, format)
                         : nullptr;
-  ConvolutionInput x = expression_of(input);
+  Expression values = expression_of(input);
+  if (node && !transposed) node->follows_residual_block = values->recorded_reads == 1 && ends_residual_block(values);
+  ConvolutionInput x = std::move(values);
   const Tensor filters = values_of(weight);
   ConvolutionPass pass{transposed ? Pass::input_gradient : Pass::forward, input.scalar_type(), flags};
   // A norm seldom follows a bias, but the moments cost little beside a long sum.
