@@ -32,7 +32,8 @@ class CoactivitySample {
     parallel_tasks(threads_for(6 * vectors, threads), 2, (kRun + 4) * pitch_, [&](int64_t task, float* scratch) {
       (task ? y : x) = sample_sizes(task ? conv.y : conv.x, scratch);
     });
-    parallel_tasks(threads_for(3 * vectors * (taps_ + 1), threads), kWords, x_boxes_.staged_floats(),
+    parallel_tasks(threads_for(3 * vectors * (taps_ + 1), threads), kWords,
+                   std::max(x_boxes_.staged_floats(), y_boxes_.staged_floats()),
                    [&](int64_t word, float* staged) { find_bits(word, staged); });
     pair_up(threads);
     // With fewer pixels than the sample wants, the floors are too uncertain for a format whose errors are near the
@@ -99,10 +100,12 @@ class CoactivitySample {
   }
 
   // The bits are [tap][word][channel], with y after the last tap of x.
-  float* bits(int64_t tap, int64_t word) const { return bits_.data() + (tap * kWords + word) * pitch_; }
+  float* bits(int64_t tap, int64_t word) const {
+    return bits_.data() + tap * kWords * x_pitch_ + word * (tap < taps_ ? x_pitch_ : pitch_);
+  }
 
   void find_bits(int64_t word, float* staged) const {
-    for (int64_t tap = 0; tap <= taps_; tap++) fill(bits(tap, word), 0, pitch_);
+    for (int64_t tap = 0; tap <= taps_; tap++) fill(bits(tap, word), 0, tap < taps_ ? x_pitch_ : pitch_);
     const auto add = [&](const float* pixel, int64_t step, Range places, const Channels& side, int64_t channels,
                          float* to) INLINE_LAMBDA {
       for (int64_t c = 0; c < channels; c += kLanes) {
@@ -199,11 +202,12 @@ class CoactivitySample {
   const int64_t inputs_ = conv_.x.channels / conv_.groups, outputs_ = conv_.y.channels / conv_.groups;
   const int64_t vectors_ = ceil_div(outputs_, kLanes);
   const int64_t pitch_ = odd_lines(std::max(conv_.x.channels, conv_.y.channels) + kLanes);
+  const int64_t x_pitch_ = odd_lines(conv_.x.channels);  // a layer of few inputs may have thousands of taps
   const Tiling runs_ = tilings(Gather(conv_.window, conv_.y.size, false), {}, {1, {1, 1, kRun}})[0];
-  const Boxes x_boxes_{conv_.x.batch, runs_.input_axes(), runs_.box, pitch_};
+  const Boxes x_boxes_{conv_.x.batch, runs_.input_axes(), runs_.box, x_pitch_};
   const Boxes y_boxes_{conv_.y.batch, runs_.result_axes(), runs_.box, pitch_};
   const std::vector<Phase::Tap> offsets_ = runs_.staged_taps(conv_.window.kernel, x_boxes_.strides());
-  const Scratch bits_{(taps_ + 1) * kWords * pitch_};
+  const Scratch bits_{kWords * (taps_ * x_pitch_ + pitch_)};
   std::vector<std::uint16_t> missed_ = std::vector<std::uint16_t>(conv_.x.channels * vectors_);  // a bit for each pair
 };
 

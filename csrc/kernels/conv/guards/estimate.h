@@ -28,7 +28,8 @@ inline Work witness_work(const Search& s, double amplification) {
   const Problem& p = s.p;
   const double vectors = p.taps() * p.x_channels * s.m.vectors(p.results()), pixels = s.y.pixels;
   Work work(s);
-  work.measured = 0.5 * vectors;
+  // The sample compares each element's bits, and finds those of each tap for 32 runs of pixels.
+  work.measured = 0.5 * vectors + 32 * p.taps() * s.m.vectors(p.x_channels);
   // Among fewer pixels than the sample has, many pairs of channels are never coactive.
   const bool is_uneven = p.has_uneven_channels || pixels < 64;
   // The search and the repairs read both images about twice. After transforms, a few pairs may need that even if the

@@ -73,7 +73,8 @@ struct PixelSums {
   [[gnu::noinline]] void add_many_channels(const float* staged, int64_t pitch, int64_t pixels, int64_t channels,
                                            const float* shares) const {
     for (int64_t first = 0; first < pixels; first += kLanes)
-      from(first).add_vector(staged + first * pitch, pitch, std::min<int64_t>(pixels - first, kLanes), channels, shares);
+      from(first).add_vector(staged + first * pitch, pitch, std::min<int64_t>(pixels - first, kLanes), channels,
+                             shares);
   }
 };
 
