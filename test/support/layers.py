@@ -54,7 +54,7 @@ class Entry(NamedTuple):
 _ALL = [
     *(Entry(method, "f32", passes_of(method)) for method in ops.methods()),
     Entry("direct", variant="clipped"),
-    Entry("depthwise", passes=(BOTH_GRADIENTS,)),
+    *(Entry(method, passes=(BOTH_GRADIENTS,)) for method in ("depthwise", "unrolled")),
     Entry("direct", "paired"),
     *(Entry(method, "int16") for method in ("Winograd", "direct")),
     *(

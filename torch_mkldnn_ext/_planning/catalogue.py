@@ -133,7 +133,14 @@ def _any_layer(rng: random.Random, ranges: Ranges) -> Layer:
 
 
 def passes_of(method: str) -> tuple[int, ...]:
-    some = {"scatter": (1,), "masked": (1,), "sparse": (0, 2), "listed": (2,), "joint": (BOTH_GRADIENTS,)}
+    some = {
+        "scatter": (1,),
+        "masked": (1,),
+        "listed": (2,),
+        "joint": (BOTH_GRADIENTS,),
+        "sparse": (0, 2),
+        "unrolled": (0, 2),
+    }
     return some.get(method, (0, 1, 2))
 
 
@@ -147,6 +154,10 @@ def _suited(rng: random.Random, layer: Layer, method: str) -> Layer:
         groups, inputs, outputs = max(inputs, rng.choice([2, 37])), 1, 1
         if rng.random() < 0.1:  # one window covers the image
             sides, padding, dilation = kernel, [0] * rank, [1] * rank
+    elif method == "unrolled":
+        groups, inputs, outputs = max(inputs, rng.choice([8, 37, 72])), 1, 1
+        sides, kernel, dilation = (sides * 2)[:2], [3, 3], [1, 1]
+        padding, stride = [min(amount, 4) for amount in (padding * 2)[:2]], [min(stride[0], 2)] * 2
     elif method in ("sparse", "masked"):
         outputs = -(-outputs // 128) * rng.choice([128, 384])  # whole panels on every tier
     elif method == "scatter":

@@ -12,6 +12,8 @@
 #include "kernels/conv/planar/weight_gradient.h"
 #include "kernels/conv/scatter/kernel.h"
 #include "kernels/conv/sparse/kernel.h"
+#include "kernels/conv/unrolled/forward.h"
+#include "kernels/conv/unrolled/gradients.h"
 #include "kernels/conv/winograd/gather.h"
 #include "kernels/conv/winograd/weight_gradient.h"
 
@@ -20,10 +22,11 @@ namespace mkldnn_ext::kernels::TIER {
 // A method may have one kernel for the passes that write an image, and another for the weight gradient.
 template <class ImageKernel, class GradientKernel = ImageKernel>
 Verdict run(const Convolution& conv, const Plan& plan) {
-  return conv.pass == Pass::weight_gradient ? GradientKernel(conv, plan).run() : ImageKernel(conv, plan).run();
+  return conv.weight_gradient.data ? GradientKernel(conv, plan).run() : ImageKernel(conv, plan).run();
 }
 
 constexpr Method kMethods[]{
+    {"unrolled", "depthwise", search_unrolled, run<UnrolledForward, UnrolledGradients>},
     {"depthwise", "depthwise", search_depthwise, run<Depthwise>},
     {"Winograd", "Winograd", search_winograd, run<WinogradGather, WinogradWeightGradient>},
     {"direct", "direct", search_direct, run<DirectGather, DirectWeightGradient>},
