@@ -9,7 +9,19 @@ import statistics
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, as_lazy, assert_close, channels_last, check_function, is_lazy, routed, rows_of, threads
+from helpers import (
+    BF16,
+    F32,
+    as_lazy,
+    assert_close,
+    channels_last,
+    check_function,
+    is_lazy,
+    routed,
+    rows_of,
+    threads,
+    written,
+)
 from layers import (
     ENTRIES,
     FORMATS,
@@ -189,6 +201,52 @@ def test_each_entry_with_what_is_fused_into_it(entry):
     assert {(which, "result") for which in entry.passes} <= facts
     if entry.method not in ("scatter", "planar", "oneDNN"):  # which have no epilogue
         assert {(which, "sums" if which else "mean") for which in entry.passes if which != 2} <= facts
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, scale: F.relu6(batch_norm(x)),
+        lambda x, scale: F.silu(group_norm(x)),
+        lambda x, scale: F.hardswish(x * scale),
+        lambda x, scale: F.gelu(x * scale + scale),  # has an offset, so it is staged
+        lambda x, scale: x.sin() + x,
+    ],
+)
+def test_the_unrolled_loops_read_the_bits_that_an_expression_has_in_memory(formula, stride, dtype):
+    layer = Layer([3, 70, 13, 18], [70, 1, 3, 3], [1, 0], [stride] * 2, [1, 1], 70)
+    y, x, weight = layer.random_operands(dtype)
+    scale = torch.randn(70, 1, 1).to(dtype)
+
+    def results(writes):
+        found = []
+        for which in (0, BOTH_GRADIENTS):
+            hidden = formula(as_lazy(x), scale)
+            operands = [y, written(hidden) if writes else hidden, weight]
+            # An expression changes the costs, so the plan is picked by its name.
+            plans = Entry("unrolled").plans(problem(layer, which, operands))
+            found += min(plans, key=lambda plan: plan.describe()).run().values()
+        return found
+
+    with threads(1):
+        for got, expected in zip(routed(results)(False), routed(results)(True), strict=True):
+            assert torch.equal(got, expected)
+
+
+def test_the_unrolled_gradients_leave_the_derivative_of_a_staged_x_to_its_reader():
+    layer = Layer([3, 70, 13, 18], [70, 1, 3, 3], [1, 1], [1, 1], [1, 1], 70)
+    y, x, weight = layer.random_operands()
+    scale = torch.randn(70, 1, 1)
+
+    def run():
+        operands = [y, F.relu(as_lazy(x) * scale + scale), weight]
+        return layer.run_as(Entry("unrolled"), BOTH_GRADIENTS, operands, must=True, fuses=True)
+
+    got = routed(run)()
+    assert "sums" not in got.facts
+    assert_close(got.result, layer.exact(1, [y, x, weight]))
 
 
 FORMULAS = [

@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16, F32, as_lazy_bits, assert_same_bits, routed, threads
+from helpers import BF16, F32, as_lazy_bits, assert_same_bits, routed, threads, written
 from layers import favouring
 
 import torch_mkldnn_ext as ext
@@ -69,12 +69,6 @@ class Case:
 
     def __call__(self, prepare=as_lazy_bits):
         return self.activation(self.before_activation(prepare))
-
-
-def written(y):
-    """Materialize a lazy tensor."""
-    y.data_ptr()
-    return y
 
 
 def depthwise(y):

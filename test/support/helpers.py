@@ -258,6 +258,12 @@ def as_lazy_bits(tensor):
     return F.pad(channels_last(tensor), (0, 0)).contiguous()
 
 
+def written(y):
+    """Materialize a lazy tensor."""
+    y.data_ptr()
+    return y
+
+
 def is_lazy(tensor):
     return ops.is_lazy(tensor)
 

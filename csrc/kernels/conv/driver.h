@@ -129,7 +129,9 @@ class BoxKernel {
   // Where a panel of a block's sums belongs in the weight gradient, and the floats between the panel's rows.
   virtual std::pair<WeightPanel, int64_t> gradient_panel(int64_t, int64_t) const { return {}; }
 
-  void open_epilogue(const Boxes& boxes) { epilogue_.emplace(conv_, boxes.count(), plan_.box.samples == 1); }
+  void open_epilogue(const Boxes& boxes, bool may_differentiate = true) {
+    epilogue_.emplace(conv_, boxes.count(), plan_.box.samples == 1, may_differentiate);
+  }
 
   // For one panel of a task's results. The caller finishes it.
   PanelWriter writer_for(const Task& task, Range channels) const {

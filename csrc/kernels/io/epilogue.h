@@ -19,12 +19,13 @@ struct RowConsumer {
 class Epilogue {
  public:
   // `single_samples` says that no box spans two samples.
-  Epilogue(const Convolution& conv, int64_t boxes, bool single_samples)
+  Epilogue(const Convolution& conv, int64_t boxes, bool single_samples, bool may_differentiate = true)
       : to(conv.result),
         bias(conv.bias),
         // A layer beside a norm is in training, whose steps touch far more memory than the caches hold.
         streamed(streams(to, /*is_cold=*/conv.moments || conv.fused)),
-        fused(conv.fused && (single_samples || !conv.fused->x.sample_stride) ? &conv.fused->x : nullptr),
+        fused(may_differentiate && conv.fused && (single_samples || !conv.fused->x.sample_stride) ? &conv.fused->x
+                                                                                                  : nullptr),
         residual(fused && conv.fused->residual ? &*conv.fused->residual : nullptr),
         measures(conv.moments != nullptr),
         conv_(conv),

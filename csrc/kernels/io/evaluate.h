@@ -55,18 +55,17 @@ class EvaluationPass {
     Evaluator evaluator(program, task.set, 1, pixels.count, channels);
     const Range placed{program.channels.first + channels.first, channels.count};
     alignas(64) float sums[kMostSums][kBlockFloats + kLanes];
-    for (int64_t i = 0; i < kinds_; i++) fill(sums[i], 0, round_up(evaluator.rows * channels.count, kLanes));
+    // A block's rows are added up in registers, down to the fewest that are whole vectors.
+    const int64_t sum_rows = std::min(evaluator.rows, std::lcm<int64_t>(channels.count, kLanes) / channels.count);
+    for (int64_t i = 0; i < kinds_; i++) fill(sums[i], 0, round_up(sum_rows * channels.count, kLanes));
 
     for_blocks(pixels, evaluator.rows, [&](Range block) {
       const Range next = overlap(task.rows, {block.end() + evaluator.rows, evaluator.rows});
       evaluator.run(block.first, block.count, &ahead, look_ahead(program, task.set, next, channels, ahead));
       for (size_t i = 0; i < e_.images.size(); i++)
         write(evaluator[program.stored[i]], e_.images[i], {task.set, block.first, block.count}, placed);
-      for (int64_t i = 0; i < kinds_; i++) {
-        const float* const values = evaluator[program.summed[i]];
-        for_vectors(block.count * channels.count,
-                    [&](int64_t at, auto lanes) INLINE_LAMBDA { add_to(sums[i] + at, load(values + at, lanes)); });
-      }
+      for (int64_t i = 0; i < kinds_; i++)
+        add_pieces(evaluator[program.summed[i]], block.count * channels.count, sum_rows * channels.count, sums[i]);
       if (e_.pixel_sums) {
         add_rows(evaluator[program.summed[0]], block.count, channels.count,
                  e_.pixel_sums + task.set * e_.pixels + block.first);
@@ -75,7 +74,7 @@ class EvaluationPass {
 
     for (int64_t i = 0; i < kinds_; i++) {
       double* const to = totals_.of(task.index) + i * rows_.width + placed.first - task.channels.first;
-      for (int64_t row = 0; row < evaluator.rows; row++) {
+      for (int64_t row = 0; row < sum_rows; row++) {
         for (int64_t c = 0; c < channels.count; c++) to[c] += sums[i][row * channels.count + c];
       }
     }
@@ -104,6 +103,21 @@ class EvaluationPass {
     for (int64_t row = 0; row < run.count; row++) {
       auto* const first = address<std::uint8_t>(to.image, run.sample, run.pixel + row) + channels.first;
       convert(values + row * channels.count, first, channels.count);
+    }
+  }
+
+  // Cuts `count` values into pieces of that length, and adds each piece to `sums`.
+  static void add_pieces(const float* values, int64_t count, int64_t length, float* sums) {
+    for (int64_t lane = 0; lane < std::min(length, count); lane += kLanes) {
+      Vec even{}, odd{};
+      int64_t at = lane;
+      for (; at + length + kLanes <= count; at += 2 * length) {
+        even += load(values + at);
+        odd += load(values + at + length);
+      }
+      for (; at < count; at += length)
+        even += load(values + at, static_cast<int>(std::min<int64_t>(count - at, kLanes)));
+      add_to(sums + lane, even + odd);
     }
   }
 

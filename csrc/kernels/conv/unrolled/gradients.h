@@ -12,11 +12,10 @@ class UnrolledGradients final : public UnrolledKernel {
   using UnrolledKernel::UnrolledKernel;
 
   Verdict run() {
-    if (conv_.result.data) weights_.share(plan_.threads);
-    // The derivative needs x's norm, which staging leaves behind.
-    Convolution unfused = conv_;
-    unfused.fused = nullptr;
-    if (conv_.result.data) epilogue_.emplace(fast_x_ ? conv_ : unfused, boxes_.count(), plan_.box.samples == 1);
+    if (conv_.result.data) {
+      weights_.share(plan_.threads);
+      open_epilogue(boxes_, /*may_differentiate=*/fast_x_ != nullptr);  // staging leaves x's norm behind
+    }
     sum_weight_gradient(grid(), {ceil_div(plan_.result_block, kPanel), weights_.floats});
     return check_finite_gradient();
   }
