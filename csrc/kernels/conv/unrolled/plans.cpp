@@ -43,7 +43,9 @@ void search_unrolled(Search& s) {
     // The forward pass evaluates a row of x again for each pair of rows of results that meets it. Nothing hides that
     // work, which takes about three times as long as in staging.
     const double repeats = forward ? 1.0 / (p.window.stride[1] * p.window.stride[1]) : 0;
-    if (s.x.terms == 1) work.normalized += (1 + 3 * repeats) * s.x.pixels * vectors * s.x.effort;
+    constexpr int kRoundingEffort = 8;  // of widening a bf16 value, and of rounding its activation
+    const double x_effort = s.x.effort + (forward && p.bf16) * kRoundingEffort;
+    if (s.x.terms == 1) work.normalized += (1 + 3 * repeats) * s.x.pixels * vectors * x_effort;
     if (block < p.groups) work.written_rows += s.x.pixels * blocks;
     // The next box is fetched while this one is in use.
     const double fetched =
