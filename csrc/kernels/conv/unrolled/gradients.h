@@ -78,30 +78,34 @@ class UnrolledGradients final : public UnrolledKernel {
     const int lanes = column.channels.count;
     const A act(x_form_.act, channel);
     const Normalizer<T> norm = norm_of<T>(column);
-    const bool writes_result = operands.writer, differentiates = writes_result && epilogue_->fused,
-               streams = is_streamed();
-    Vec weights[Taps] = {}, weight_sums[Taps] = {}, sum{}, centred{};
+    const bool differentiates = operands.writer && epilogue_->fused, streams = is_streamed();
+    // Without an input gradient, any values will do for the weights.
+    const float* const packed =
+        operands.writer ? weights_.get(channel / kPanel) + channel % kPanel : operands.weight_sums;
+    Vec weights[Taps], weight_sums[Taps] = {}, sum{}, centred{};
     int64_t offsets[Taps];
     UNROLL for (int t = 0; t < Taps; t++) {
       offsets[t] = list.segments[t].a;
-      if (writes_result) weights[t] = load(weights_.get(channel / kPanel) + channel % kPanel + list.segments[t].b);
+      weights[t] = load(packed + list.segments[t].b);
     }
-    const int64_t x_ahead = gather_.result_step[1] * column.row;  // the next row comes from the second cache
     const int lines = ahead.lines_during(kPixelsPerFetch * kPixelWork);
-    const int64_t y_step = layout_.pitch, x_step = gather_.result_step[2] * column.pitch,
-                  result_step = gather_.result_step[2] * conv_.result.pitch;
+    const int64_t stride = Taps == 9 ? 1 : 2, width = part.axis[2].count;
+    const int64_t y_step = layout_.pitch, x_step = stride * column.pitch, result_step = stride * conv_.result.pitch;
+    const int64_t y_row = boxes_.point_stride(1), x_row = stride * column.row,
+                  result_row = conv_.x.size[2] * result_step;
+    const Extent corner = list.result_of(gather_, {0, part.axis[1].first, part.axis[2].first});
+    const float* y = operands.y;
+    const T* x = static_cast<const T*>(column.x) + (column.origin + corner[1] * column.row + corner[2] * column.pitch);
+    T* const result = static_cast<T*>(conv_.result.data);
+    int64_t place = offset_at(conv_.result, sample, corner) + channel;
 
     for (int64_t h = 0; h < part.axis[1].count; h++) {
-      const Extent at = list.result_of(gather_, {0, part.axis[1].first + h, part.axis[2].first});
-      const float* y = operands.y + h * boxes_.point_stride(1);
-      const T* x = static_cast<const T*>(column.x) + (column.origin + at[1] * column.row + at[2] * column.pitch);
-      T* result = writes_result ? static_cast<T*>(result_.data) + offset_at(result_, sample, at) + channel : nullptr;
-      for (int64_t left = part.axis[2].count; left > 0; left -= kPixelsPerFetch) {
+      for (int64_t left = width; left > 0; left -= kPixelsPerFetch) {
         ahead.fetch(lines);
         for (const float* const end = y + std::min(left, kPixelsPerFetch) * y_step; y != end;
              y += y_step, x += x_step) {
-          asm("" : "+r"(y));  // or the compiler keeps a pointer for each tap
-          __builtin_prefetch(x + x_ahead);
+          asm("" : "+r"(y));              // or the compiler keeps a pointer for each tap
+          __builtin_prefetch(x + x_row);  // the next row comes from the second cache
           const Vec input = load(x, lanes), active = activated(act, norm, input);
           Vec chains[kChains];
           UNROLL for (int t = 0; t < Taps; t++) {
@@ -119,10 +123,13 @@ class UnrolledGradients final : public UnrolledKernel {
             sum += grad;
             centred += grad * (input - norm.mean);
           }
-          store_result(result, grad, lanes, streams);
-          result += result_step;
+          store_result(result + place, grad, lanes, streams);
+          place += result_step;
         }
       }
+      y += y_row - width * y_step;
+      x += x_row - width * x_step;
+      place += result_row - width * result_step;
     }
     UNROLL for (int t = 0; t < Taps; t++) add_to(operands.weight_sums + list.segments[t].b, weight_sums[t]);
     if (differentiates) operands.writer->add_gradient_sums(channel, sum, centred, part.points());

@@ -53,6 +53,8 @@ void search_unrolled(Search& s) {
         (forward ? cut->staged_pixels : cut->staged_pixels * std::max<int64_t>(s.y.terms, 1) + cut->points * phases);
     work.spill(2 * fetched, 4 * s.x.pixels * vectors);
     if (forward) {
+      work.written += s.y.pixels * vectors;
+      if (p.groups % m.lanes) work.written_rows += 3 * s.y.pixels;  // a masked store that overlaps the one before waits
       work.pack(vectors * p.taps());
       e.main_region(cut->count * blocks, work);
       return plan;
@@ -62,6 +64,9 @@ void search_unrolled(Search& s) {
     const double floats = 1.0 * p.taps() * round_up(block, m.panel());
     plan.parts = parts_for(m, blocks, floats, cut->count, at[2]);
     e.weight_regions(plan.parts, blocks, floats, work);
+    // No estimate counts the input gradient that comes with it. Here that adds a third, and to the sliding kernels
+    // half.
+    e.handicap = 0.85;
     return plan;
   };
   const int box = boxes.below(kFirstCacheFloats / width);
