@@ -156,8 +156,8 @@ def _suited(rng: random.Random, layer: Layer, method: str) -> Layer:
             sides, padding, dilation = kernel, [0] * rank, [1] * rank
     elif method == "unrolled":
         groups, inputs, outputs = max(inputs, rng.choice([8, 37, 72])), 1, 1
-        sides, kernel, dilation = (sides * 2)[:2], [3, 3], [1, 1]
-        padding, stride = [min(amount, 4) for amount in (padding * 2)[:2]], [min(stride[0], 2)] * 2
+        sides, kernel, dilation = [sides[0], sides[-1]], [3, 3], [1, 1]
+        padding, stride = [min(padding[i], 4) for i in (0, -1)], [min(stride[0], 2)] * 2
     elif method in ("sparse", "masked"):
         outputs = -(-outputs // 128) * rng.choice([128, 384])  # whole panels on every tier
     elif method == "scatter":

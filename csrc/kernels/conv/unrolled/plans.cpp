@@ -22,9 +22,10 @@ void search_unrolled(Search& s) {
   const double vectors = m.vectors(p.groups), phases = volume(gather.result_step);
   const int64_t panels = ceil_div(p.groups, m.panel()), width = std::min(p.groups, m.panel());
   const Candidates blocks_of = Candidates::cutting(p.groups, m.panel(), 1024, m.panel());
-  // Of a multiplication, against one of the sliding kernels. The loops need 32 registers, and a vector has to be a
-  // whole cache line. With AVX2 they took up to twice as long as those.
-  const double effort = m.lanes == kLineFloats ? 0.6 : 3;
+  // The loops need 32 registers, and a vector has to be a whole cache line. With AVX2 they took up to twice as long as
+  // the sliding kernels, so narrower tiers list these plans for the tests, and do not choose them.
+  const bool suits_tier = m.lanes == kLineFloats;
+  const double effort = suits_tier ? 0.6 : 2;  // of a multiplication, against one of the sliding kernels
   BoxCandidates boxes(p.batch, gather.axes, Candidates::doubling(16, 512));
 
   const auto estimate = [&](const Search::Point& at, Estimate& e) -> std::optional<Plan> {
@@ -35,7 +36,8 @@ void search_unrolled(Search& s) {
     const double columns = cut->count * cut->box.samples * phases * vectors, rows = columns * cut->box.size[1];
     Work work(s);
     work.depthwise_fma = s.y.pixels * p.taps() * vectors * effort;
-    work.depthwise_rows = columns;
+    e.handicap = suits_tier ? 1 : 10;
+    work.depthwise_rows = 1.6 * columns;  // each loads its weights and coefficients
     work.slides = rows;
     work.move_both_images();
     // An expression of several images is staged. Any other is taken to be computed in registers.
@@ -66,7 +68,7 @@ void search_unrolled(Search& s) {
     e.weight_regions(plan.parts, blocks, floats, work);
     // No estimate counts the input gradient that comes with it. Here that adds a third, and to the sliding kernels
     // half.
-    e.handicap = 0.85;
+    e.handicap *= 0.85;
     return plan;
   };
   const int box = boxes.below(kFirstCacheFloats / width);
